@@ -1,0 +1,59 @@
+"""Ship events to Kinesis, RabbitMQ or your own function in batches, from tasks and threads."""
+
+from ._core.adapters import (
+    ChannelSpecificMessageHandler,
+    CustomMessageHandler,
+    GlobalMessageHandler,
+)
+from ._core.codec import Codec, Format, GzipCodec, JsonCodec, ZstdCodec
+from ._core.errors import (
+    BatchSenderError,
+    BufferFull,
+    ConfigurationError,
+    DeliveryFailed,
+    DestinationError,
+    EncodeError,
+    InvalidMessage,
+    MessageTooLarge,
+    NoHandler,
+    SenderClosed,
+    UndeliveredError,
+    WouldDeadlock,
+)
+from ._core.handler import MessageHandler
+from ._core.message import Message
+from ._core.protocol import MessageSender
+from ._core.sender import QueueMessageSender
+from ._core.settings import RetryPolicy, SenderSettings
+from ._core.stats import ChannelStats, Stats
+
+__all__ = [
+    "BatchSenderError",
+    "BufferFull",
+    "ChannelSpecificMessageHandler",
+    "ChannelStats",
+    "Codec",
+    "ConfigurationError",
+    "CustomMessageHandler",
+    "DeliveryFailed",
+    "DestinationError",
+    "EncodeError",
+    "Format",
+    "GlobalMessageHandler",
+    "GzipCodec",
+    "InvalidMessage",
+    "JsonCodec",
+    "Message",
+    "MessageHandler",
+    "MessageSender",
+    "MessageTooLarge",
+    "NoHandler",
+    "QueueMessageSender",
+    "RetryPolicy",
+    "SenderClosed",
+    "SenderSettings",
+    "Stats",
+    "UndeliveredError",
+    "WouldDeadlock",
+    "ZstdCodec",
+]

@@ -1,0 +1,1 @@
+"""The sender. docs/architecture.md is the map of these modules."""

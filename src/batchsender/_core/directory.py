@@ -1,0 +1,106 @@
+"""The sender's channels by name, with their handlers and weights."""
+
+from collections import OrderedDict
+from types import MappingProxyType
+
+from .channel import Channel
+from .errors import ConfigurationError, InvalidMessage, NoHandler
+from .route import Route
+from .settings import SenderSettings
+from .stats import ChannelStats, Load, Series, Stats, Tally
+
+MAX_LABELS = 100
+OTHER_LABEL = "_other"
+
+
+class Directory:
+    def __init__(self, settings: SenderSettings) -> None:
+        self._settings = settings
+        self.routes: dict[str | None, Route] = {}  # None stands for every other channel
+        self.weights: dict[str, float] = {}
+        self.channels: dict[str, Channel] = {}
+        self.busy: dict[Channel, None] = {}
+        self._idle: OrderedDict[Channel, None] = OrderedDict()  # longest idle first
+        self.changed: dict[Channel, None] = {}  # since the scheduler last looked
+        self._series: dict[str, Series] = {}
+
+    def route_for(self, name: str) -> Route:
+        """Needs no lock."""
+        if not isinstance(name, str) or not name:
+            raise InvalidMessage("channel must be a str that is not empty, such as 'events'")
+        route = self.routes.get(name) or self.routes.get(None)
+        if route is None:
+            raise NoHandler(
+                f"channel {name!r} has no handler; call add_message_handler(handler) "
+                f"or add_message_handler(handler, channel={name!r}) first"
+            )
+        return route
+
+    def add_route(self, name: str | None, route: Route) -> None:
+        if name in self.routes:
+            which = "every other channel" if name is None else f"channel {name!r}"
+            raise ConfigurationError(f"{which} has a handler already; give each channel one")
+        known = None if name is None else self.channels.get(name)
+        if known in self.busy:
+            raise ConfigurationError(
+                f"channel {name!r} has messages pending for the default handler; "
+                "add its own before it is used, or after wait_for_idle()"
+            )
+        self.routes[name] = route
+        if known is not None:
+            known.route = route
+            known.clear()
+        elif name is not None and self.has_room_for_a_channel:
+            self.open(name)
+
+    @property
+    def has_room_for_a_channel(self) -> bool:
+        return len(self.channels) < self._settings.max_channels or bool(self._idle)
+
+    def open(self, name: str) -> Channel:
+        if len(self.channels) >= self._settings.max_channels and self._idle:
+            del self.channels[self._idle.popitem(last=False)[0].name]
+        if len(self._series) < MAX_LABELS and name not in self._series:
+            self._series[name] = Series(name)
+        channel = Channel(name, self.route_for(name), self.series_of(name), self._settings)
+        channel.share.weight = self.weights.get(name, 1)
+        self.channels[name] = channel
+        self._idle[channel] = None
+        return channel
+
+    def series_of(self, name: str) -> Series:
+        series = self._series.get(name) or self._series.get(OTHER_LABEL)
+        return series or self._series.setdefault(OTHER_LABEL, Series(OTHER_LABEL))
+
+    def note_change(self, channel: Channel) -> None:
+        self.changed[channel] = None
+        if channel.pending or channel.waiting_puts:
+            self._idle.pop(channel, None)
+            self.busy[channel] = None
+        elif channel in self.busy:
+            del self.busy[channel]
+            self._idle[channel] = None
+
+    def knows_others_than(self, names: set[str]) -> bool:
+        return len(self.channels) > len(names) or not self.weights.keys() <= names
+
+    def total(self) -> Tally:
+        total = Tally()
+        for series in self._series.values():
+            total.add(series.tally)
+        return total
+
+    def snapshot(self, now: float) -> Stats:
+        loads = {label: Load() for label in self._series}
+        total = Load()
+        channels = {}
+        for name, channel in self.channels.items():
+            load = channel.load(now)
+            channels[name] = ChannelStats(*channel.tally.figures(load))
+            if channel.pending:
+                loads[channel.series.label].add(load)
+                total.add(load)
+        series = {label: self._series[label].freeze(load) for label, load in loads.items()}
+        return Stats(
+            *self.total().figures(total), MappingProxyType(channels), MappingProxyType(series)
+        )

@@ -1,0 +1,95 @@
+"""Every error that the library raises."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .message import Message
+
+
+class BatchSenderError(Exception):
+    """The base of every error below."""
+
+
+class ConfigurationError(BatchSenderError, ValueError):
+    """A setting, a handler or a handler's option is wrong."""
+
+
+class InvalidMessage(BatchSenderError, ValueError):
+    """The message was not accepted, and offering it again cannot help."""
+
+
+class MessageTooLarge(InvalidMessage):
+    """The message passes a limit of its handler, or could never fit in the buffer."""
+
+
+class EncodeError(InvalidMessage):
+    """The payload or the headers cannot be put in the form that the destination needs."""
+
+
+class BufferFull(BatchSenderError):
+    """The message was not accepted because there is no room for it now."""
+
+
+class NoHandler(BatchSenderError):
+    """The message was not accepted because nothing would send it."""
+
+
+class SenderClosed(BatchSenderError):
+    """The message was not accepted because the sender is closing or closed."""
+
+
+class WouldDeadlock(BatchSenderError):
+    """The call would wait for something that cannot happen while it waits."""
+
+
+class DestinationError(BatchSenderError, OSError):
+    """For a handler to raise when the destination is at fault and no message is.
+
+    The batch is retried whole, and the failure never counts toward `stuck_after`.
+    """
+
+
+class DeliveryFailed(BatchSenderError):
+    """The `message` of a `send()` call was given up."""
+
+    def __init__(self, message: Message) -> None:
+        super().__init__(message)
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"a message for {self.message.channel!r} was given up: {self.message.last_error}"
+
+
+class UndeliveredError(BatchSenderError):
+    """The sender closed with `messages` unsent, and no `on_failure` took them."""
+
+    def __init__(self, messages: list[Message]) -> None:
+        super().__init__(messages)
+        self.messages = messages
+
+    def __repr__(self) -> str:
+        return f"UndeliveredError(<{len(self.messages)} messages>)"
+
+    def __str__(self) -> str:
+        return (
+            f"{len(self.messages)} message(s) were unsent when the sender closed; "
+            "take them from this error's .messages, or give the sender a working on_failure "
+            f"(the first says: {self.messages[0].last_error})"
+        )
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wrap the imports of an optional library, so that its absence names the remedy."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{error.name} is missing; install batchsender with its {extra!r} extra: "
+            f"batchsender[{extra}]",
+            name=error.name,
+        ) from error

@@ -1,0 +1,77 @@
+"""Shares worker time among channels, by weight."""
+
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from itertools import count
+from typing import Generic, TypeVar
+
+Owner = TypeVar("Owner")
+
+LEAST_CALL_TIME = 1e-6  # calls too quick for the clock still take turns
+
+
+@dataclass(eq=False, slots=True)
+class Share(Generic[Owner]):
+    owner: Owner
+    weight: float = 1
+    used: float = 0  # seconds of finished calls, over the weight
+    running_since: list[float] = field(default_factory=list)
+    is_ready: bool = False
+    heap_ticket: int | None = None
+
+    def standing(self, now: float) -> tuple[float, float]:
+        """The lowest is served next. Running calls count, or a slow channel would hog the slots."""
+        running = len(self.running_since)
+        return self.used + (running * now - sum(self.running_since)) / self.weight, (
+            running / self.weight
+        )
+
+
+class Fairness(Generic[Owner]):
+    """Only ready or running shares are ever looked at, so idle ones cost nothing."""
+
+    def __init__(self) -> None:
+        self.running: dict[Share[Owner], None] = {}
+        self._unserved: list[tuple[float, int, Share[Owner]]] = []  # ready, with no call running
+        self._tickets = count()
+        self._floor = 0.0  # where a share starts when it becomes ready: idleness banks no credit
+        self._ready_weight = 0.0
+
+    def set_ready(self, share: Share[Owner], is_ready: bool, now: float) -> None:
+        if is_ready != share.is_ready:
+            share.is_ready = is_ready
+            self._ready_weight += share.weight if is_ready else -share.weight
+            if is_ready:
+                share.used += max(0.0, self._floor - share.standing(now)[0])
+        if not is_ready:
+            share.heap_ticket = None
+        elif share.heap_ticket is None and not share.running_since:
+            share.heap_ticket = next(self._tickets)
+            heappush(self._unserved, (share.used, share.heap_ticket, share))
+
+    def pick(self, now: float, *, only_unserved: bool) -> Share[Owner] | None:
+        heap = self._unserved
+        while heap and heap[0][1] != heap[0][2].heap_ticket:
+            heappop(heap)
+        unserved = heap[0][2] if heap else None
+        ready = [share for share in (unserved, *self.running) if share and share.is_ready]
+        if not ready:
+            return None
+        lowest = min(ready, key=lambda share: share.standing(now))
+        self._floor = max(self._floor, lowest.standing(now)[0])
+        return unserved if only_unserved else lowest
+
+    def call_started(self, share: Share[Owner], now: float) -> None:
+        share.heap_ticket = None
+        share.running_since.append(now)
+        self.running[share] = None
+
+    def call_ended(self, share: Share[Owner], started_at: float, now: float) -> None:
+        seconds = max(now - started_at, LEAST_CALL_TIME)
+        share.used += seconds / share.weight
+        share.running_since.remove(started_at)
+        if not share.running_since:
+            del self.running[share]
+            if not share.is_ready and self._ready_weight > 0:
+                # Or a stream of new channels, all starting at the floor, would starve an old one.
+                self._floor += seconds / (self._ready_weight + share.weight)

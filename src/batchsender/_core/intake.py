@@ -1,0 +1,230 @@
+"""Room in the buffers: who gets it, and who is refused or dropped."""
+
+from math import inf, nextafter
+
+from .channel import GATHER_SECONDS, Channel
+from .directory import Directory
+from .errors import BatchSenderError, BufferFull, NoHandler, SenderClosed
+from .lease import Lease
+from .ledger import Ledger
+from .message import Message, explain_giving_up, total_size
+from .route import Route
+from .settings import SenderSettings
+
+MOST_LEASED = 512
+LEAST_SLOT_SIZE = 1024
+
+
+class Intake:
+    def __init__(self, settings: SenderSettings, directory: Directory, ledger: Ledger) -> None:
+        self._settings = settings
+        self._directory = directory
+        self._ledger = ledger
+        self.is_closed = False
+        self.leases: dict[str, Lease] = {}
+        self.last_accepted_at = -inf
+        self._bytes = self._leased_bytes = 0
+        self.freed: dict[Channel, None] = {}  # those where a waiting put may now fit
+        self.is_starved = False  # a put waits for room that all channels share
+
+    def offer(self, route: Route, messages: list[Message], now: float, force: bool = False) -> None:
+        """Accept them all, or raise. With `force`, the caller has been told yes already."""
+        name, size = messages[0].channel, total_size(messages)
+        channel = self.prepare(route, name, len(messages), size, now, force)
+        if why_full := self.why_full(channel, len(messages), size):
+            self.hurry_for_room(channel, size)
+            if self._may_drop():
+                if not self._drop_oldest(channel, len(messages), size):
+                    self._drop_newest(channel, messages, now)
+                    return
+            elif not force:
+                raise self.refuse(name, len(messages), buffer_full(why_full))
+        self.append(channel, messages, size, now)
+        self.count_enqueued(channel, len(messages))
+        self.grant_lease(channel, messages[-1]._size, now)
+
+    def foresee_refusal(self, messages: list[Message]) -> BatchSenderError | None:
+        """For code that interrupts a change: a rough answer that only reads."""
+        channel = self._directory.channels.get(messages[0].channel)
+        if refusal := self._why_no_channel(channel):
+            return refusal
+        why_full = self.why_full(channel, len(messages), total_size(messages))
+        return buffer_full(why_full) if why_full and not self._may_drop() else None
+
+    def refuse(self, name: str, count: int, error: BatchSenderError) -> BatchSenderError:
+        channel = self._directory.channels.get(name)
+        for tally in channel.tallies if channel else [self._directory.series_of(name).tally]:
+            tally.refused += count
+        return error
+
+    def prepare(
+        self, route: Route, name: str, count: int, size: int, now: float, force: bool = False
+    ) -> Channel:
+        """Find the channel, and call in the leases that would blur the answer on room."""
+        channel = self._directory.channels.get(name)
+        if not force and (refusal := self._why_no_channel(channel)):
+            raise self.refuse(name, count, refusal)
+        channel = channel or self._directory.open(name)
+        if channel.route is not route and not force:
+            raise NoHandler(f"channel {name!r} got a new handler during this call; call again")
+        self.seal(channel, now)
+        self.call_in_leases(size, now)
+        return channel
+
+    def _why_no_channel(self, channel: Channel | None) -> BatchSenderError | None:
+        if self.is_closed:
+            return sender_closed()
+        if channel is None and not self._directory.has_room_for_a_channel:
+            return BufferFull(
+                f"all {self._settings.max_channels:,} channels have messages pending; "
+                "use fewer channel names, or raise max_channels"
+            )
+        return None
+
+    def why_full(self, channel: Channel | None, count: int, size: int) -> str | None:
+        if channel and channel.waiting_puts:
+            return f"put() calls are waiting for room in channel {channel.name!r}"
+        if self.is_starved:
+            return "put() calls are waiting for room in the sender"
+        return self.why_channel_is_full(channel, count, size) or self.why_sender_is_full(size)
+
+    def why_channel_is_full(self, channel: Channel | None, count: int, size: int) -> str | None:
+        pending, pending_bytes = (channel.pending, channel.pending_bytes) if channel else (0, 0)
+        if pending + count > self._settings.max_pending:
+            limit = f"max_pending={self._settings.max_pending}"
+        elif pending_bytes + size > self._settings.max_pending_bytes:
+            limit = f"max_pending_bytes={self._settings.max_pending_bytes}"
+        else:
+            return None
+        return f"{f'channel {channel.name!r}' if channel else 'the channel'} would pass {limit}"
+
+    def why_sender_is_full(self, size: int) -> str | None:
+        if self._bytes + size > self._settings.max_total_bytes:
+            return f"the sender would pass max_total_bytes={self._settings.max_total_bytes}"
+        if self._ledger.is_swamped:
+            return "on_failure has fallen behind the messages that are given up"
+        return None
+
+    def hurry_for_room(self, channel: Channel, size: int) -> None:
+        # A caller who finds no room cannot fill a batch, so lingering gains nothing.
+        if self._settings.linger:
+            self.end_linger(channel if self.why_sender_is_full(size) is None else None)
+
+    def end_linger(self, channel: Channel | None) -> None:
+        for hurried in [channel] if channel else list(self._directory.busy):
+            if hurried.linger_ends_for != self.last_accepted_at:
+                hurried.linger_ends_for = self.last_accepted_at
+                self._directory.note_change(hurried)
+
+    def _may_drop(self) -> bool:
+        return self._settings.when_full != "raise" and not self._ledger.is_swamped
+
+    def _drop_oldest(self, channel: Channel, count: int, size: int) -> bool:
+        """Make room in the channel, unless that would take messages in flight or a put's turn."""
+        if self._settings.when_full != "drop_oldest":
+            return False
+        if channel.waiting_puts or channel.buffer.unclaimed or self.is_starved:
+            return False
+        spare = channel.pending - sum(len(call.messages) for call in channel.calls)
+        spare_bytes = channel.pending_bytes - sum(call.size for call in channel.calls)
+        if self.why_full(channel, count - spare, size - spare_bytes):
+            return False
+        dropped = []
+        while self.why_full(channel, count, size):
+            dropped.append(channel.pop_oldest())
+            self.release(channel, dropped[-1:])
+        explain_giving_up(dropped, "dropped as the oldest, because the buffer was full")
+        self._ledger.give_up(channel, dropped)
+        return True
+
+    def _drop_newest(self, channel: Channel, messages: list[Message], now: float) -> None:
+        self._stamp(messages, now)
+        self._ledger.unfinished += len(messages)
+        self.count_enqueued(channel, len(messages))
+        explain_giving_up(messages, "dropped on arrival, because the buffer was full")
+        self._ledger.give_up(channel, messages)
+
+    # The books.
+
+    def _stamp(self, messages: list[Message], now: float) -> float:
+        # Strictly rising, so that a time also marks a place in the order of acceptance.
+        self.last_accepted_at = moment = max(now, nextafter(self.last_accepted_at, inf))
+        for message in messages:
+            message._accepted_at = moment
+        return moment
+
+    def append(self, channel: Channel, messages: list[Message], size: int, now: float) -> None:
+        self._stamp(messages, now)
+        self._occupy(channel, messages, size)
+
+    def _occupy(self, channel: Channel, messages: list[Message], size: int) -> None:
+        channel.pending += len(messages)
+        channel.pending_bytes += size
+        self._bytes += size
+        self._ledger.unfinished += len(messages)
+        channel.buffer.messages += messages
+        self._directory.note_change(channel)
+
+    def count_enqueued(self, channel: Channel, count: int) -> None:
+        for tally in channel.tallies:
+            tally.enqueued += count
+
+    def release(self, channel: Channel, messages: list[Message]) -> None:
+        size = total_size(messages)
+        channel.pending -= len(messages)
+        channel.pending_bytes -= size
+        self._bytes -= size
+        channel.buffer.unblock(messages)
+        if channel.waiting_puts:
+            self.freed[channel] = None
+        self._directory.note_change(channel)
+
+    # Leases.
+
+    def grant_lease(self, channel: Channel, message_size: int, now: float) -> None:
+        """A lease ends one short of any limit, so that the message which reaches it is noticed."""
+        settings = self._settings
+        slot_size = max(2 * message_size, LEAST_SLOT_SIZE)
+        free_bytes = min(
+            settings.max_pending_bytes - channel.pending_bytes,
+            (settings.max_total_bytes - self._bytes - self._leased_bytes) // 2,
+        )
+        room = min(settings.max_pending - channel.pending, free_bytes // slot_size)
+        if (room_in_batch := channel.room_in_batch(slot_size)) > 0:
+            room = min(room, room_in_batch)
+        # Sealing costs a step for each unused slot, so a quiet channel gets few.
+        slots = min(room - 1, 8 * len(channel.buffer.messages), MOST_LEASED)
+        if slots > 0 and not (self.is_closed or channel.waiting_puts or self.is_starved):
+            lease = Lease(channel.route, slots, slot_size, self._stamp([], now))
+            self._leased_bytes += lease.reserved_bytes
+            self.leases[channel.name] = lease
+
+    def seal(self, channel: Channel, now: float) -> None:
+        """Move what the channel's lease holds to its buffer, and refund the rest of the room."""
+        lease = self.leases.get(channel.name)
+        if lease is None:
+            return
+        messages = lease.seal()
+        del self.leases[channel.name]
+        self._leased_bytes -= lease.reserved_bytes
+        if self._settings.retry.max_age and now - lease.opened_at > GATHER_SECONDS:
+            self._stamp(messages, now)  # their true times are unknown; none may expire early
+        self._occupy(channel, messages, total_size(messages))
+        self.count_enqueued(channel, len(messages))
+
+    def call_in_leases(self, size: int, now: float) -> None:
+        """Take back leased room if the sender seems to have none for `size` bytes."""
+        if self._bytes + self._leased_bytes + size > self._settings.max_total_bytes:
+            self.seal_all(now)
+
+    def seal_all(self, now: float) -> None:
+        for name in list(self.leases):
+            self.seal(self._directory.channels[name], now)
+
+
+def buffer_full(why: str) -> BufferFull:
+    return BufferFull(f"{why}; await put() to wait for room, or raise the limit")
+
+
+def sender_closed() -> SenderClosed:
+    return SenderClosed("the sender is closed; await start() to use it again")

@@ -1,0 +1,153 @@
+"""The callers of `put` who wait for room, first come first served."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from heapq import heapify, heappop, heappush
+from itertools import count
+
+from .channel import Channel
+from .directory import Directory
+from .errors import BufferFull, WouldDeadlock
+from .intake import Intake, sender_closed
+from .ledger import Ledger, Wake
+from .message import Message
+from .route import Route
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    number: int
+    channel: Channel
+    message: Message
+    wake: Wake
+
+
+class WaitingLine:
+    """A ticket waits, is granted a place in the buffer, and is then claimed by its caller.
+
+    Only the claim accepts the message, so a caller who is cancelled before it has sent nothing.
+    """
+
+    def __init__(
+        self,
+        directory: Directory,
+        intake: Intake,
+        ledger: Ledger,
+        wake_later: Callable[[Wake], None],
+    ) -> None:
+        self._directory = directory
+        self._intake = intake
+        self._ledger = ledger
+        self._wake_later = wake_later
+        self._waiting: dict[Channel, OrderedDict[Ticket, None]] = {}
+        self._granted: dict[Ticket, None] = {}
+        self._numbers = count()
+
+    def join(
+        self,
+        route: Route,
+        message: Message,
+        wake: Wake,
+        deadlock: WouldDeadlock | None,
+        pause: bool,
+        now: float,
+    ) -> Ticket | None:
+        """Accept the message and return None, or return a ticket to wait on.
+
+        With `pause`, a caller who has filled a batch waits one turn, so that the loop can send it.
+        """
+        channel = self._intake.prepare(route, message.channel, 1, message._size, now)
+        ticket = Ticket(next(self._numbers), channel, message, wake)
+        if self._intake.why_full(channel, 1, message._size) is None:
+            if not (pause and channel.room_in_batch() <= 0):
+                self._intake.offer(route, [message], now)
+                return None
+            self._grant(ticket, now)
+        elif deadlock:
+            raise deadlock
+        else:
+            self._waiting.setdefault(channel, OrderedDict())[ticket] = None
+            channel.waiting_puts += 1
+            self._line_moved(channel, now)
+        return ticket
+
+    def serve(self, now: float) -> None:
+        intake = self._intake
+        if not (intake.freed or intake.is_starved):
+            return
+        channels = self._waiting if intake.is_starved else intake.freed
+        heads = [(head.number, head) for head in map(self._head, channels) if head]
+        heapify(heads)
+        intake.freed.clear()
+        intake.is_starved = False
+        while heads:
+            ticket = heappop(heads)[1]
+            channel, size = ticket.channel, ticket.message._size
+            if intake.why_channel_is_full(channel, 1, size):
+                continue
+            intake.call_in_leases(size, now)
+            if intake.why_sender_is_full(size):
+                intake.is_starved = True
+                intake.seal_all(now)
+                intake.hurry_for_room(channel, size)
+                return
+            self._leave_line(ticket)
+            self._grant(ticket, now)
+            if head := self._head(channel):
+                heappush(heads, (head.number, head))
+
+    def claim(self, ticket: Ticket, now: float) -> None:
+        channel, name = ticket.channel, ticket.channel.name
+        if ticket in self._granted:
+            del self._granted[ticket], channel.buffer.unclaimed[ticket.message]
+            self._intake.count_enqueued(channel, 1)
+            self._directory.note_change(channel)
+            if name not in self._intake.leases:
+                self._intake.grant_lease(channel, ticket.message._size, now)
+        elif ticket in self._waiting.get(channel, ()):
+            self.withdraw(ticket, now)
+            error = BufferFull(f"channel {name!r} had no room in time; wait longer, or send less")
+            raise self._intake.refuse(name, 1, error)
+        else:
+            raise self._intake.refuse(name, 1, sender_closed())
+
+    def withdraw(self, ticket: Ticket, now: float) -> None:
+        channel, message = ticket.channel, ticket.message
+        if ticket in self._granted:
+            del self._granted[ticket], channel.buffer.unclaimed[message]
+            self._intake.seal(channel, now)
+            channel.buffer.messages.remove(message)
+            self._intake.release(channel, [message])
+            self._ledger.finish([message])
+        elif ticket in self._waiting.get(channel, ()):
+            self._leave_line(ticket)
+        self._line_moved(channel, now)
+
+    def turn_everyone_away(self, now: float) -> None:
+        for ticket in [ticket for line in self._waiting.values() for ticket in line]:
+            self._leave_line(ticket)
+            self._directory.note_change(ticket.channel)
+            self._wake_later(ticket.wake)
+        for ticket in list(self._granted):
+            self.withdraw(ticket, now)
+
+    def _head(self, channel: Channel) -> Ticket | None:
+        return next(iter(self._waiting.get(channel, ())), None)
+
+    def _grant(self, ticket: Ticket, now: float) -> None:
+        self._granted[ticket] = ticket.channel.buffer.unclaimed[ticket.message] = None
+        self._intake.append(ticket.channel, [ticket.message], ticket.message._size, now)
+        self._wake_later(ticket.wake)
+
+    def _leave_line(self, ticket: Ticket) -> None:
+        channel = ticket.channel
+        del self._waiting[channel][ticket]
+        channel.waiting_puts -= 1
+        if not channel.waiting_puts:
+            del self._waiting[channel]
+
+    def _line_moved(self, channel: Channel, now: float) -> None:
+        self._directory.note_change(channel)
+        self._intake.freed[channel] = None
+        self.serve(now)

@@ -1,0 +1,122 @@
+"""The envelope that carries a payload from `enqueue` to a handler."""
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
+from typing import Any, Literal, Self
+
+import msgspec
+
+from .codec import Format
+
+MAX_ERROR_LENGTH = 500
+
+Verdict = Literal["failed", "deferred", "rejected"]
+
+
+class History(msgspec.Struct, gc=False):
+    """What went wrong for a message. Most never need one."""
+
+    retry_count: int = 0
+    last_error: str | None = None
+    verdict: Verdict | None = None  # on the current attempt
+    blamed_since: float | None = None  # a reading of Progress.seconds
+
+
+class Message(msgspec.Struct, eq=False):
+    """One payload on its way. Messages compare by identity.
+
+    Under a handler with a codec, `payload` is the encoded bytes and `format` says what they are.
+    Otherwise `payload` is the caller's own object and `format` is None.
+    """
+
+    payload: Any
+    channel: str
+    key: str | None = None
+    headers: Mapping[str, Any] | None = None
+    format: Format | None = None
+    # The rest belongs to the core.
+    _size: int = 0
+    _accepted_at: float = 0.0
+    _id: str | None = None
+    _history: History | None = None
+
+    @property
+    def id(self) -> str:
+        """Unique across processes, and the same on each attempt."""
+        if self._id is None:
+            new = f"{_id_prefix}{next(_id_counter)}"
+            self._id = self._id or new  # another thread may have asked meanwhile
+        return self._id
+
+    @property
+    def retry_count(self) -> int:
+        """0 on the first attempt, 1 on the second, and so on."""
+        return self._history.retry_count if self._history else 0
+
+    @property
+    def last_error(self) -> str | None:
+        """Why the latest attempt failed, or why the message was given up."""
+        return self._history.last_error if self._history else None
+
+    def fail(self, reason: str) -> Self:
+        """Have this message retried, with `reason` as its `last_error`."""
+        return self._mark("failed", reason)
+
+    def defer(self, reason: str) -> Self:
+        """As `fail`, when the destination is at fault: it never counts toward `stuck_after`."""
+        return self._mark("deferred", reason)
+
+    def reject(self, reason: str) -> Self:
+        """Give this message up for good, whether or not the handler also returns it."""
+        return self._mark("rejected", reason)
+
+    def _mark(self, verdict: Verdict | None, reason: str) -> Self:
+        history = history_of(self)
+        history.verdict = verdict
+        history.last_error = str(reason)[:MAX_ERROR_LENGTH]
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Message {self.id} for {self.channel!r}, retry_count={self.retry_count}>"
+
+
+def history_of(message: Message) -> History:
+    if message._history is None:
+        message._history = History()
+    return message._history
+
+
+def explain_giving_up(messages: Iterable[Message], why: str) -> None:
+    for message in messages:
+        earlier = message.last_error
+        message._mark(None, f"{why}; last error: {earlier}" if earlier else why)
+
+
+accepted_at = attrgetter("_accepted_at")
+_size = attrgetter("_size")
+
+
+def total_size(messages: Iterable[Message]) -> int:
+    return sum(map(_size, messages))
+
+
+def count_within(messages: list[Message], max_bytes: int) -> int:
+    """How many of the first messages fit in `max_bytes`; one always does."""
+    if total_size(messages) <= max_bytes:
+        return len(messages)
+    totals = itertools.accumulate(map(_size, messages))
+    return max(1, sum(total <= max_bytes for total in totals))
+
+
+def _renew_id_prefix() -> None:
+    global _id_prefix
+    _id_prefix = f"{os.urandom(10).hex()}-"
+
+
+_id_prefix: str
+_id_counter = itertools.count(1)
+_renew_id_prefix()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_id_prefix)

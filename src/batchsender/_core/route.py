@@ -1,0 +1,118 @@
+"""A handler as one sender uses it: its limits, and the making of messages that respect them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .errors import (
+    BatchSenderError,
+    ConfigurationError,
+    EncodeError,
+    InvalidMessage,
+    MessageTooLarge,
+)
+from .handler import NO_LIMIT, MessageHandler
+from .message import History, Message
+
+_LIMITS = ("max_batch_messages", "max_batch_bytes", "max_message_bytes")
+_MEMBERS = (*_LIMITS, "codec", "ordering", "check", "open", "aclose", "send_batch")
+_SIZED = (bytes, str, bytearray, memoryview)
+
+
+class Route:
+    def __init__(
+        self,
+        handler: MessageHandler,
+        *,
+        ordered: bool = False,
+        batch_size: int = NO_LIMIT,
+        buffer_bytes: int = NO_LIMIT,
+    ) -> None:
+        _check_handler(handler)
+        self.handler = handler
+        self.ordered = ordered
+        self.ordering = handler.ordering
+        self.batch_size = min(batch_size, handler.max_batch_messages)
+        self.batch_bytes = handler.max_batch_bytes
+        self._max_size = min(buffer_bytes, handler.max_message_bytes, handler.max_batch_bytes)
+        self._size_limit_is_ours = self._max_size == buffer_bytes
+        self._encode = handler.codec.encode if handler.codec else None
+        has_check = getattr(handler.check, "__func__", None) is not MessageHandler.check
+        self._check = handler.check if has_check else None
+
+    def wrap(
+        self, payload: Any, channel: str, key: str | None, headers: Mapping[str, Any] | None
+    ) -> Message:
+        """Runs for every message, outside any lock."""
+        if payload is None:
+            raise InvalidMessage("the payload is None; pass a value, or b'' for an empty message")
+        if key is not None and not isinstance(key, str):
+            raise InvalidMessage(f"key must be a str, not {type(key).__name__}; pass str(key)")
+        if headers is not None:
+            headers = _copy_headers(headers)
+
+        if self._encode is None:
+            body_format = None
+            size = len(payload) if isinstance(payload, _SIZED) else 0
+        else:
+            try:
+                payload, body_format = self._encode(payload, headers)
+            except BatchSenderError:
+                raise
+            except Exception as error:
+                # Only the types: an encoder's own words may quote the payload.
+                raise EncodeError(
+                    f"the codec of channel {channel!r} raised {type(error).__name__} for this "
+                    f"{type(payload).__name__}; convert it first, or use another codec"
+                ) from error
+            size = len(payload)
+
+        if size > self._max_size:
+            raise self._too_large(size, channel)
+        message = Message(payload, channel, key, headers, body_format, size)
+        if self._check is not None:
+            self._check(message)
+        return message
+
+    def adopt(self, message: Message) -> Message:
+        """Make another handler's message fit this one, without encoding anything twice."""
+        if self._encode is not None and message.format is None:
+            adopted = self.wrap(message.payload, message.channel, message.key, message.headers)
+            adopted._id = message.id
+            adopted._history = History(message.retry_count, message.last_error)
+            return adopted
+        if message._size > self._max_size:
+            raise self._too_large(message._size, message.channel)
+        if self._check is not None:
+            self._check(message)
+        return message
+
+    def _too_large(self, size: int, channel: str) -> MessageTooLarge:
+        limit, remedy = f"the handler of channel {channel!r} takes", "compress it"
+        if self._size_limit_is_ours:
+            limit, remedy = "the buffer holds", "raise max_pending_bytes and max_total_bytes"
+        return MessageTooLarge(
+            f"the message has {size:,} bytes and {limit} at most {self._max_size:,}; "
+            f"split it, or {remedy}"
+        )
+
+
+def _copy_headers(headers: Mapping[str, Any]) -> dict[str, Any] | None:
+    if not isinstance(headers, Mapping) or not all(isinstance(name, str) for name in headers):
+        raise InvalidMessage("headers must be a mapping whose keys are str")
+    return dict(headers) or None
+
+
+def _check_handler(handler: MessageHandler) -> None:
+    if isinstance(handler, type):
+        raise ConfigurationError(f"{handler.__name__} is a class; pass an instance of it")
+    if missing := [name for name in _MEMBERS if not hasattr(handler, name)]:
+        raise ConfigurationError(
+            f"this {type(handler).__name__} is not a handler (it has no {missing[-1]}); wrap a "
+            "function in GlobalMessageHandler, or make your class a subclass of MessageHandler"
+        )
+    if getattr(handler.send_batch, "__func__", None) is MessageHandler.send_batch:
+        raise ConfigurationError(f"{type(handler).__name__} must define send_batch")
+    for name in _LIMITS:
+        limit = getattr(handler, name)
+        if not isinstance(limit, int) or limit < 1:
+            raise ConfigurationError(f"the handler's {name}={limit!r} must be an int of 1 or more")

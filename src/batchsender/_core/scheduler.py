@@ -1,0 +1,154 @@
+"""Hands the worker slots to channels, and settles the calls that come back."""
+
+import random
+from dataclasses import replace
+from heapq import heappop, heappush
+from itertools import count
+from math import inf
+
+from . import trouble
+from .channel import Call, Channel
+from .directory import Directory
+from .fairness import Fairness
+from .handler import Outcome
+from .intake import Intake
+from .ledger import Ledger
+from .line import WaitingLine
+from .message import Message, accepted_at, explain_giving_up
+from .settings import SenderSettings
+
+LONGEST_DELAY_WHILE_CLOSING = 0.4
+
+
+class Scheduler:
+    def __init__(
+        self,
+        settings: SenderSettings,
+        directory: Directory,
+        intake: Intake,
+        line: WaitingLine,
+        ledger: Ledger,
+    ) -> None:
+        self._settings = settings
+        self._directory = directory
+        self._intake = intake
+        self._line = line
+        self._ledger = ledger
+        self._fairness: Fairness[Channel] = Fairness()
+        self._timers: list[tuple[float, int, Channel]] = []
+        self._tiebreak = count()
+        self._running = 0
+        self._jitter = random.Random().random  # leaves the program's own random numbers alone
+        longest = min(settings.retry.max_delay, LONGEST_DELAY_WHILE_CLOSING)
+        self._closing_policy = replace(settings.retry, max_delay=longest)
+
+    def due_at(self) -> float:
+        return self._timers[0][0] if self._timers else inf
+
+    def begin_calls(self, now: float) -> list[Call]:
+        changed = self._directory.changed
+        while self._timers and self._timers[0][0] <= now:
+            channel = heappop(self._timers)[-1]
+            if channel.timer_at <= now:
+                channel.timer_at = inf
+                changed[channel] = None
+
+        calls: list[Call] = []
+        while True:
+            self._line.serve(now)
+            for channel in changed:
+                self._review(channel, now)
+            changed.clear()
+            chosen = self._choose(now)
+            if chosen is None:
+                return calls
+            self._intake.seal(chosen, now)
+            call = chosen.begin_call(now, self._intake.is_closed)
+            self._running += 1
+            self._fairness.call_started(chosen.share, now)
+            changed[chosen] = None
+            if call.messages:
+                calls.append(call)
+            else:
+                self.end_call(call, Outcome([], [], []), now)
+
+    def _review(self, channel: Channel, now: float) -> None:
+        due_at = channel.due_at(self._intake.is_closed)
+        self._fairness.set_ready(channel.share, due_at <= now, now)
+        if now < due_at < channel.timer_at:
+            channel.timer_at = due_at
+            heappush(self._timers, (due_at, next(self._tiebreak), channel))
+
+    def _choose(self, now: float) -> Channel | None:
+        slots = self._settings.max_concurrency
+        if self._running >= slots:
+            return None
+        keep_last_slot = (
+            slots >= 3
+            and self._running == slots - 1
+            and self._directory.knows_others_than({s.owner.name for s in self._fairness.running})
+        )
+        share = self._fairness.pick(now, only_unserved=keep_last_slot)
+        return share.owner if share else None
+
+    def end_call(self, call: Call, outcome: Outcome, now: float) -> None:
+        if not call.is_open:
+            return
+        channel = call.channel
+        self._free_slot(call, now)
+        policy = self._closing_policy if self._intake.is_closed else self._settings.retry
+        if outcome.failed:
+            self._ledger.log.note(trouble.FAILING, channel, outcome.failed, outcome.error)
+        self._observe(call, outcome, now)
+        sent, given_up = channel.end_call(call, outcome, policy, now, self._jitter())
+        if outcome.failed and policy.max_age is not None:
+            self._intake.seal(channel, now)
+            expired = channel.pop_older_than(now - policy.max_age)
+            explain_giving_up(expired, f"older than max_age={policy.max_age:g} s")
+            given_up = given_up + expired
+        if sent and not channel.has_failing_messages:
+            self._ledger.log.recovered(channel)
+        self._intake.release(channel, sent + given_up if given_up else sent)
+        self._ledger.confirm(channel, sent)
+        self._ledger.give_up(channel, given_up)
+
+    def _free_slot(self, call: Call, now: float) -> None:
+        self._running -= 1
+        self._fairness.call_ended(call.channel.share, call.started_at, now)
+
+    def _observe(self, call: Call, outcome: Outcome, now: float) -> None:
+        if self._settings.statistics_enabled and call.messages:
+            series = call.channel.series
+            series.batch_size.observe(len(call.messages))
+            series.handler_seconds.observe(now - call.started_at)
+            if outcome.sent:
+                series.delivery_seconds.observe(max(0.0, now - outcome.sent[0]._accepted_at))
+
+    def set_weight(self, name: str, weight: float, now: float) -> None:
+        self._directory.weights[name] = weight
+        if channel := self._directory.channels.get(name):
+            self._fairness.set_ready(channel.share, False, now)
+            channel.share.weight = weight
+            self._directory.note_change(channel)
+
+    def retry_at_once(self) -> None:
+        for channel in list(self._directory.busy):
+            channel.backoff.hurry()
+            channel.retries.make_due()
+            self._directory.note_change(channel)
+
+    def abandon_all(self, now: float) -> None:
+        """Give up whatever is pending. The intake is closed, so no lease or put is open."""
+        for channel in list(self._directory.busy):
+            left: list[Message] = [m for queue in channel.waiting_queues() for m in queue]
+            explain_giving_up(left, "the sender closed before it was sent")
+            for call in channel.calls:
+                self._free_slot(call, now)
+                explain_giving_up(
+                    call.messages, "in flight when the sender closed: outcome unknown"
+                )
+                left += call.messages
+            left.sort(key=accepted_at)
+            channel.clear()
+            self._intake.release(channel, left)
+            self._ledger.give_up(channel, left, left_over=True)

@@ -1,0 +1,357 @@
+"""The public face: each method checks its call, changes the state under the guard, and waits."""
+
+import logging
+import math
+import threading
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+from types import TracebackType
+from typing import Any, Self, TypeVar, TypeVarTuple
+
+import anyio
+import anyio.lowlevel
+
+from .adapters import as_failure_handler
+from .errors import (
+    ConfigurationError,
+    DeliveryFailed,
+    InvalidMessage,
+    UndeliveredError,
+    WouldDeadlock,
+)
+from .handler import MessageHandler
+from .ledger import Receipt, Watch
+from .line import Ticket
+from .loop import Waiter
+from .message import Message
+from .route import Route
+from .run import Run
+from .settings import SenderSettings
+from .state import State
+from .stats import Stats, Tally
+
+Args = TypeVarTuple("Args")
+T = TypeVar("T")
+Headers = Mapping[str, Any] | None
+
+
+class QueueMessageSender:
+    """Buffers messages by channel and hands them to handlers in batches. Making one does no I/O.
+
+    `on_failure`, a function of a list of messages or any handler, gets every message given up.
+    """
+
+    def __init__(
+        self,
+        settings: SenderSettings | None = None,
+        *,
+        name: str = "default",
+        on_failure: MessageHandler | Callable[[list[Message]], object] | None = None,
+        logger: logging.Logger | None = None,
+    ) -> None:
+        if not isinstance(settings, SenderSettings | None):
+            raise ConfigurationError("settings must be a SenderSettings; see its from_mapping()")
+        self.name = name
+        failure_route = None if on_failure is None else Route(as_failure_handler(on_failure))
+        self._state = State(settings or SenderSettings(), failure_route)
+        self._logger = logger or logging.getLogger("batchsender").getChild(name)
+        self._leases = self._state.intake.leases
+        self._route_for = self._state.directory.route_for
+        self._run: Run | None = None
+
+    @property
+    def settings(self) -> SenderSettings:
+        return self._state.settings
+
+    def add_message_handler(
+        self, handler: MessageHandler, channel: str | None = None, *, ordered: bool = False
+    ) -> None:
+        """Send `channel` to `handler`; with no channel, every one that has none of its own."""
+        if channel is not None:
+            _check_channel(channel)
+        settings = self.settings
+        route = Route(
+            handler,
+            ordered=ordered,
+            batch_size=settings.requests_per_worker,
+            buffer_bytes=min(settings.max_pending_bytes, settings.max_total_bytes),
+        )
+        self._state.guard.run(self._state.directory.add_route, channel, route)
+        if self._run is not None:
+            self._run.open_handler(handler)
+
+    def set_channel_weight(self, channel: str, weight: float) -> None:
+        """Set the channel's share of worker time among those with a backlog (default 1)."""
+        _check_channel(channel)
+        if not isinstance(weight, int | float) or not 0 < weight < math.inf:
+            raise ConfigurationError(f"weight={weight!r} is not valid; use a number above 0")
+        self._change_when_safe(self._state.scheduler.set_weight, channel, weight)
+
+    # Sending.
+
+    def enqueue(
+        self, payload: Any, channel: str, *, key: str | None = None, headers: Headers = None
+    ) -> None:
+        """Accept the message or raise. Never blocks; safe from tasks, threads and signals."""
+        lease = self._leases.get(channel)
+        route = self._route_for(channel) if lease is None else lease.route
+        message = route.wrap(payload, channel, key, headers)
+        if lease is None or not lease.take(message):
+            self._offer(route, [message])
+
+    def enqueue_many(self, payloads: Iterable[Any], channel: str) -> None:
+        """As `enqueue`, for all of the payloads or none."""
+        if isinstance(payloads, str | bytes | bytearray | Mapping):
+            raise InvalidMessage(f"a {type(payloads).__name__} is one payload; use enqueue()")
+        route = self._route_for(channel)
+        if messages := [route.wrap(payload, channel, None, None) for payload in payloads]:
+            self._offer(route, messages)
+
+    async def put(
+        self,
+        payload: Any,
+        channel: str,
+        *,
+        key: str | None = None,
+        headers: Headers = None,
+        timeout: float | None = None,
+    ) -> None:
+        """As `enqueue`, but wait up to `timeout` for room. If cancelled, it accepted nothing."""
+        route = self._route_for(channel)
+        await self._put(route, route.wrap(payload, channel, key, headers), timeout)
+
+    def put_blocking(
+        self,
+        payload: Any,
+        channel: str,
+        *,
+        key: str | None = None,
+        headers: Headers = None,
+        timeout: float | None = None,
+    ) -> None:
+        """As `put`, for threads other than the event loop's."""
+        run = self._run
+        if run and not run.is_finished and run.loop.is_current_thread():
+            raise WouldDeadlock("put_blocking() would block the sender's own loop; await put()")
+        route = self._route_for(channel)
+        message = route.wrap(payload, channel, key, headers)
+        if self._take_leased_room(route, message):
+            return
+        if self._state.guard.is_interrupting():
+            raise WouldDeadlock("put_blocking() interrupted the sender's own code; use enqueue()")
+        room = threading.Event()
+        if ticket := self._join_line(route, message, room.set, pause=False):
+            with self._claiming(ticket):
+                room.wait(None if timeout is None else min(timeout, threading.TIMEOUT_MAX))
+
+    async def send(
+        self,
+        payload: Any,
+        channel: str,
+        *,
+        key: str | None = None,
+        headers: Headers = None,
+        timeout: float | None = None,
+    ) -> None:
+        """As `put`, then wait until the destination confirms the message or it is given up.
+
+        `timeout` bounds only the wait for room. Cancelling after that leaves delivery as it was.
+        """
+        if deadlock := self._why_waiting_cannot_end("send()"):
+            raise deadlock
+        route = self._route_for(channel)
+        message = route.wrap(payload, channel, key, headers)
+        waiter, receipts = Waiter(), self._state.ledger.receipts
+        receipt = receipts[message] = Receipt(waiter.wake)
+        try:
+            await self._put(route, message, timeout)
+            if self.settings.linger:
+                self._change(self._state.end_linger, channel)
+            await waiter.wait()
+        finally:
+            receipts.pop(message, None)
+        if not receipt.was_sent:
+            raise DeliveryFailed(message)
+
+    def _offer(self, route: Route, messages: list[Message]) -> None:
+        intake = self._state.intake
+        if not self._state.guard.is_interrupting():
+            self._change(intake.offer, route, messages)
+        elif refusal := intake.foresee_refusal(messages):
+            name, count = messages[0].channel, len(messages)
+            self._state.guard.run_when_safe(partial(intake.refuse, name, count, refusal))
+            raise refusal
+        else:
+            self._change_when_safe(partial(intake.offer, force=True), route, messages)
+
+    def _take_leased_room(self, route: Route, message: Message) -> bool:
+        lease = self._leases.get(message.channel)
+        return lease is not None and lease.route is route and lease.take(message)
+
+    async def _put(self, route: Route, message: Message, timeout: float | None) -> None:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        if not self._take_leased_room(route, message):
+            room = Waiter()
+            if ticket := self._join_line(route, message, room.wake, pause=True):
+                with self._claiming(ticket):
+                    await room.wait(timeout)
+
+    def _join_line(
+        self, route: Route, message: Message, wake: Callable[[], None], *, pause: bool
+    ) -> Ticket | None:
+        deadlock = self._why_waiting_cannot_end("waiting for room")
+        return self._change(self._state.line.join, route, message, wake, deadlock, pause)
+
+    @contextmanager
+    def _claiming(self, ticket: Ticket) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._change_when_safe(self._state.line.withdraw, ticket)
+            raise
+        self._change(self._state.line.claim, ticket)
+
+    # Waiting.
+
+    async def wait_for_idle(self, timeout: float | None = None) -> bool:
+        """True once every message is sent or given up; False if `timeout` passes first."""
+        state = self._state
+        return await self._watch("wait_for_idle()", lambda w, _: state.ledger.watch(w), timeout)
+
+    async def flush(self, timeout: float | None = None) -> bool:
+        """As `wait_for_idle`, for the messages accepted before this call. It ends any linger."""
+        return await self._watch("flush()", self._state.watch_for_flush, timeout)
+
+    async def _watch(
+        self, call: str, begin: Callable[[Watch, float], None], timeout: float | None
+    ) -> bool:
+        waiter, watches = Waiter(), self._state.ledger.watches
+        watch = Watch(waiter.wake)
+        try:
+            self._change(begin, watch)
+            if watch.is_met:
+                await anyio.lowlevel.checkpoint()
+            elif deadlock := self._why_waiting_cannot_end(call):
+                raise deadlock
+            else:
+                await waiter.wait(timeout)
+        finally:
+            self._state.guard.run_when_safe(lambda: watches.pop(watch, None))
+        return watch.is_met
+
+    def _why_waiting_cannot_end(self, call: str) -> WouldDeadlock | None:
+        if self._run is None:
+            return WouldDeadlock(f"{call} needs a running sender; await start() first")
+        if self._run.is_current_handler():
+            return WouldDeadlock(f"{call} in the sender's own handler would wait for that handler")
+        return None
+
+    def _change(self, change: Callable[[*Args, float], T], *args: *Args) -> T:
+        try:
+            return self._state.guard.run(change, *args, self._state.clock())
+        finally:
+            if self._run is not None:
+                self._run.request_step()
+
+    def _change_when_safe(self, change: Callable[[*Args, float], object], *args: *Args) -> None:
+        self._state.guard.run_when_safe(lambda: change(*args, self._state.clock()))
+        if self._run is not None:
+            self._run.request_step()
+
+    # Counts.
+
+    def stats(self) -> Stats:
+        """A frozen snapshot. Safe from any thread."""
+        state = self._state
+        return state.read(lambda: state.directory.snapshot(state.clock()))
+
+    @property
+    def enqueued_message_count(self) -> int:
+        return self._total().enqueued if self.settings.statistics_enabled else 0
+
+    @property
+    def sent_message_count(self) -> int:
+        return self._total().sent if self.settings.statistics_enabled else 0
+
+    @property
+    def failed_message_count(self) -> int:
+        return self._total().failed if self.settings.statistics_enabled else 0
+
+    @property
+    def pending_message_count(self) -> int:
+        return self._total().pending
+
+    @property
+    def undelivered(self) -> list[Message]:
+        """What the latest close could neither send nor pass to `on_failure`."""
+        return list(self._state.ledger.leftovers)
+
+    def _total(self) -> Tally:
+        return self._state.read(self._state.directory.total)
+
+    # Starting and closing.
+
+    async def start(self) -> None:
+        """Begin sending. This never waits for a destination, and does nothing if running."""
+        while self._run is not None and not self._run.is_finished:
+            if not self._state.intake.is_closed:
+                return
+            if deadlock := self._why_waiting_cannot_end("start()"):
+                raise deadlock
+            await self._run.wait_until_finished()
+        self._run = Run(self._state, self._logger)
+        self._run.start()
+
+    async def aclose(self, timeout: float | None = None) -> None:
+        """Refuse new messages, and send the rest for up to `timeout` (`shutdown_timeout`).
+
+        What is left goes to `on_failure`. Without one, or if it fails, raises UndeliveredError.
+        """
+        if leftovers := await self._close(timeout):
+            raise UndeliveredError(leftovers)
+
+    async def _close(self, timeout: float | None) -> list[Message]:
+        if self._run is None:
+            await self.start()  # what was buffered before start deserves its chance
+        if deadlock := self._why_waiting_cannot_end("aclose()"):
+            raise deadlock
+        run = self._run
+        assert run is not None
+        run.close(self.settings.shutdown_timeout if timeout is None else timeout)
+        try:
+            with anyio.CancelScope(shield=True):
+                await run.wait_until_finished()
+        except BaseException:  # asyncio's own cancellation passes through the shield
+            run.abandon()
+            raise
+        return run.take_leftovers()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            await self.aclose()
+        else:
+            await self._close(None)  # the body's error comes first; see `undelivered`
+
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """For `FastAPI(lifespan=sender.lifespan)`."""
+        async with self:
+            yield
+
+    def __repr__(self) -> str:
+        return f"<QueueMessageSender {self.name!r}>"
+
+
+def _check_channel(channel: str) -> None:
+    if not isinstance(channel, str) or not channel:
+        raise ConfigurationError(f"channel={channel!r} is not valid; use a name such as 'events'")

@@ -1,0 +1,122 @@
+"""The sender's settings, and how they are read from a mapping or the environment."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from configparser import ConfigParser
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+
+from .errors import ConfigurationError
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
+Seconds = Annotated[float, msgspec.Meta(ge=0)]
+PositiveSeconds = Annotated[float, msgspec.Meta(gt=0)]
+
+MIB = 1024 * 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class RetryPolicy:
+    """When a failed message is tried again, and when it is given up."""
+
+    max_attempts: Count | None = None
+    max_age: PositiveSeconds | None = None
+    stuck_after: PositiveSeconds | None = 300
+    initial_delay: Seconds = 0.1
+    max_delay: Seconds = 5
+
+    def __post_init__(self) -> None:
+        _validate(self)
+
+    def delay(self, failures: int, jitter: float) -> float:
+        """The wait after that many failures in a row; `jitter` is from 0 to 1."""
+        doublings = min(failures - 1, 64)  # a long outage must not overflow a float
+        return min(self.initial_delay * 2.0**doublings, self.max_delay) * (1 + jitter) / 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class SenderSettings:
+    """Limits and timing for one sender; docs/settings.md describes each."""
+
+    max_concurrency: Count = 8
+    requests_per_worker: Count = 500
+    linger: Seconds = 0
+    max_pending: Count = 100_000
+    max_pending_bytes: Count = 64 * MIB
+    max_total_bytes: Count = 256 * MIB
+    max_channels: Count = 10_000
+    when_full: Literal["raise", "drop_newest", "drop_oldest"] = "raise"
+    retry: RetryPolicy = field(default_factory=RetryPolicy)
+    handler_timeout: PositiveSeconds = 30
+    shutdown_timeout: Seconds = 10
+    statistics_enabled: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.retry, RetryPolicy):
+            raise ConfigurationError(
+                "retry must be a RetryPolicy; for a mapping, use SenderSettings.from_mapping()"
+            )
+        _validate(self)
+
+    @classmethod
+    def from_mapping(cls, section: Mapping[str, Any]) -> Self:
+        """Read a section of a TOML, JSON, YAML or INI file.
+
+        The retry policy is a mapping under `retry`, or flat keys such as `retry_max_attempts`.
+        """
+        flat = dict(section)
+        retry = flat.pop("retry", {})
+        if isinstance(retry, RetryPolicy):
+            retry = vars(retry)
+        if not isinstance(retry, Mapping):
+            raise ConfigurationError("retry must be a mapping, such as {'max_attempts': 5}")
+        flat.update({f"retry.{key}": value for key, value in retry.items()})
+        return cls._parse(flat, {**_PATHS, **{path: path for path in _PATHS.values()}})
+
+    @classmethod
+    def from_env(cls, prefix: str = "BATCHSENDER_") -> Self:
+        """Read `BATCHSENDER_MAX_CONCURRENCY`, `BATCHSENDER_RETRY_MAX_ATTEMPTS` and so on."""
+        given = {name: text for name, text in os.environ.items() if name.startswith(prefix)}
+        return cls._parse(given, {prefix + key.upper(): path for key, path in _PATHS.items()})
+
+    @classmethod
+    def _parse(cls, given: Mapping[str, Any], paths: Mapping[str, str]) -> Self:
+        values: dict[str, dict[str, Any]] = {"": {}, "retry": {}}
+        for key, value in given.items():
+            if key not in paths:
+                similar = difflib.get_close_matches(str(key), paths, n=1)
+                hint = f"did you mean {similar[0]}?" if similar else f"use {', '.join(paths)}"
+                raise ConfigurationError(f"{key} is not a setting; {hint}")
+            owner, _, name = paths[key].rpartition(".")
+            values[owner][name] = _convert(key, value, _TYPES[paths[key]], strict=False)
+        return cls(retry=RetryPolicy(**values["retry"]), **values[""])
+
+
+def _validate(settings: RetryPolicy | SenderSettings) -> None:
+    for setting in fields(settings):
+        _convert(setting.name, getattr(settings, setting.name), setting.type, strict=True)
+
+
+def _convert(key: str, value: object, expected: Any, *, strict: bool) -> Any:
+    if isinstance(value, str) and not strict:
+        value = value.strip().lower()
+        if value in ("", "none"):
+            value = None
+        elif expected is bool:
+            value = ConfigParser.BOOLEAN_STATES.get(value, value)
+    try:
+        return msgspec.convert(value, expected, strict=strict)
+    except msgspec.ValidationError as error:
+        choices = getattr(expected, "__args__", ())
+        remedy = f"use one of {choices}" if choices and isinstance(choices[0], str) else error
+        raise ConfigurationError(f"{key}={value!r} is not valid: {remedy}") from None
+
+
+_TYPES = {
+    **{setting.name: setting.type for setting in fields(SenderSettings) if setting.name != "retry"},
+    **{f"retry.{setting.name}": setting.type for setting in fields(RetryPolicy)},
+}
+_PATHS = {path.replace(".", "_"): path for path in _TYPES}

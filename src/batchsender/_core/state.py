@@ -1,0 +1,64 @@
+"""The parts of one sender that outlive a run, joined together behind their lock."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from .directory import Directory
+from .guard import Guard
+from .intake import Intake
+from .ledger import Ledger, Watch
+from .line import WaitingLine
+from .loop import Clock
+from .route import Route
+from .scheduler import Scheduler
+from .settings import SenderSettings
+
+T = TypeVar("T")
+
+
+class State:
+    def __init__(self, settings: SenderSettings, on_failure: Route | None) -> None:
+        self.settings = settings
+        self.clock = Clock()
+        self.guard = Guard()
+        self.directory = Directory(settings)
+        self.ledger = Ledger(settings, on_failure, self.guard.wake_later)
+        self.intake = Intake(settings, self.directory, self.ledger)
+        self.line = WaitingLine(self.directory, self.intake, self.ledger, self.guard.wake_later)
+        self.scheduler = Scheduler(settings, self.directory, self.intake, self.line, self.ledger)
+
+    def read(self, reader: Callable[[], T]) -> T:
+        """Read with the leased messages counted, which is safe unless we interrupt a change."""
+        if self.guard.is_interrupting():
+            return reader()
+
+        def seal_and_read() -> T:
+            self.intake.seal_all(self.clock())
+            return reader()
+
+        return self.guard.run(seal_and_read)
+
+    # The methods below run under the guard.
+
+    def watch_for_flush(self, watch: Watch, now: float) -> None:
+        self.intake.seal_all(now)
+        watch.until = self.intake.last_accepted_at
+        self.ledger.watch(watch)
+        if self.settings.linger:
+            self.intake.end_linger(None)
+
+    def end_linger(self, name: str, now: float) -> None:
+        if channel := self.directory.channels.get(name):
+            self.intake.seal(channel, now)
+            self.intake.end_linger(channel)
+
+    def open_intake(self) -> None:
+        self.intake.is_closed = self.ledger.is_closing = False
+
+    def stop_intake(self, now: float) -> None:
+        if not self.intake.is_closed:
+            self.intake.is_closed = self.ledger.is_closing = True
+            self.ledger.leftovers = []
+            self.intake.seal_all(now)
+            self.line.turn_everyone_away(now)
+            self.scheduler.retry_at_once()

@@ -1,0 +1,117 @@
+"""The running counts, and the frozen snapshots that are made of them."""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+SIZE_BOUNDS = (1, 2, 5, 10, 25, 50, 100, 250, 500, 1000)
+SECONDS_BOUNDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class ChannelStats(msgspec.Struct, frozen=True):
+    """Always `enqueued == sent + failed + pending`."""
+
+    enqueued: int
+    sent: int
+    failed: int  # given up
+    pending: int
+    retried: int  # attempts after a message's first
+    refused: int  # with BufferFull or SenderClosed
+    pending_bytes: int
+    oldest_pending_seconds: float
+    active_workers: int
+
+
+class Histogram(msgspec.Struct, frozen=True):
+    """One count for each upper bound, not cumulative, and a last one for values above them all."""
+
+    bounds: tuple[float, ...]
+    counts: tuple[int, ...]
+    sum: float
+
+
+class SeriesStats(ChannelStats, frozen=True):
+    """The figures behind one metric label. Its counts never go down."""
+
+    batch_size: Histogram
+    handler_seconds: Histogram
+    delivery_seconds: Histogram
+
+
+class Stats(ChannelStats, frozen=True):
+    """The whole sender. Its totals include the channels that it has forgotten."""
+
+    channels: Mapping[str, ChannelStats]
+    series: Mapping[str, SeriesStats]
+
+
+@dataclass(slots=True)
+class Load:
+    pending_bytes: int = 0
+    oldest_pending_seconds: float = 0
+    active_workers: int = 0
+
+    def add(self, other: "Load") -> None:
+        self.pending_bytes += other.pending_bytes
+        self.oldest_pending_seconds = max(self.oldest_pending_seconds, other.oldest_pending_seconds)
+        self.active_workers += other.active_workers
+
+
+@dataclass(eq=False, slots=True)
+class Tally:
+    enqueued: int = 0
+    sent: int = 0
+    failed: int = 0
+    retried: int = 0
+    refused: int = 0
+
+    @property
+    def pending(self) -> int:
+        return self.enqueued - self.sent - self.failed
+
+    def add(self, other: "Tally") -> None:
+        self.enqueued += other.enqueued
+        self.sent += other.sent
+        self.failed += other.failed
+        self.retried += other.retried
+        self.refused += other.refused
+
+    def figures(self, load: Load) -> tuple[int, int, int, int, int, int, int, float, int]:
+        """The fields of ChannelStats."""
+        counts = (self.enqueued, self.sent, self.failed, self.pending, self.retried, self.refused)
+        return *counts, load.pending_bytes, load.oldest_pending_seconds, load.active_workers
+
+
+class Buckets:
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self._sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def freeze(self) -> Histogram:
+        return Histogram(self._bounds, tuple(self._counts), self._sum)
+
+
+class Series:
+    """Counts under one metric label. It outlives its channels, so that counters never reset."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.tally = Tally()
+        self.batch_size = Buckets(SIZE_BOUNDS)
+        self.handler_seconds = Buckets(SECONDS_BOUNDS)
+        self.delivery_seconds = Buckets(SECONDS_BOUNDS)
+
+    def freeze(self, load: Load) -> SeriesStats:
+        return SeriesStats(
+            *self.tally.figures(load),
+            self.batch_size.freeze(),
+            self.handler_seconds.freeze(),
+            self.delivery_seconds.freeze(),
+        )

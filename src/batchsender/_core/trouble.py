@@ -1,0 +1,84 @@
+"""Decides what to log: trouble when it starts, at intervals while it lasts, and when it ends."""
+
+import logging
+from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
+
+from .channel import Channel
+from .message import Message
+
+INTERVAL = 30.0
+
+
+class Topic(NamedTuple):
+    level: int
+    text: str
+
+
+FAILING = Topic(logging.WARNING, "channel %r: %d failed attempt(s) to send a message: %s")
+GIVEN_UP = Topic(logging.WARNING, "channel %r: gave %d message(s) up to on_failure: %s")
+LOST = Topic(logging.ERROR, "channel %r: gave up %d message(s), and there is no on_failure: %s")
+NOT_TAKEN = Topic(logging.ERROR, "channel %r: on_failure did not take %d message(s): %s")
+RECOVERED = Topic(logging.WARNING, "channel %r: sending again, with nothing left to retry")
+
+
+class Line(NamedTuple):
+    topic: Topic
+    args: tuple[object, ...]
+    error: BaseException | None = None
+
+
+@dataclass(slots=True)
+class _Unlogged:
+    name: str
+    count: int
+    reason: str | None
+    error: BaseException | None
+
+
+class TroubleLog:
+    """Counts by metric label, so a million channel names cannot make a million lines."""
+
+    def __init__(self) -> None:
+        self._unlogged: dict[tuple[Topic, str], _Unlogged] = {}
+        self._quiet_until: dict[tuple[Topic, str], float] = {}
+        self._failing: dict[str, str] = {}  # label: the channel that was logged as failing
+        self._lines: list[Line] = []
+
+    def note(
+        self,
+        topic: Topic,
+        channel: Channel,
+        messages: list[Message],
+        error: BaseException | None = None,
+    ) -> None:
+        key = (topic, channel.series.label)
+        earlier = self._unlogged[key].count if key in self._unlogged else 0
+        count, reason = earlier + len(messages), messages[0].last_error
+        self._unlogged[key] = _Unlogged(channel.name, count, reason, error)
+
+    def recovered(self, channel: Channel) -> None:
+        label = channel.series.label
+        unlogged = self._unlogged.get((FAILING, label))
+        if unlogged and unlogged.name == channel.name:
+            del self._unlogged[FAILING, label]
+        if self._failing.get(label) == channel.name:
+            del self._failing[label]
+            self._lines.append(Line(RECOVERED, (channel.name,)))
+
+    def due_at(self) -> float:
+        return min((self._quiet_until.get(key, -inf) for key in self._unlogged), default=inf)
+
+    def take_lines(self, now: float, *, everything: bool = False) -> list[Line]:
+        lines, self._lines = self._lines, []
+        for key in list(self._unlogged):
+            if everything or self._quiet_until.get(key, -inf) <= now:
+                (topic, label), note = key, self._unlogged.pop(key)
+                self._quiet_until[key] = now + INTERVAL
+                is_repeat = topic is FAILING and label in self._failing
+                if topic is FAILING:
+                    self._failing[label] = note.name
+                args = (note.name, note.count, note.reason)
+                lines.append(Line(topic, args, None if is_repeat else note.error))
+        return lines

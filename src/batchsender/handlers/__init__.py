@@ -1,0 +1,1 @@
+"""The built-in handlers. Each needs the extra of its name."""
