@@ -14,7 +14,7 @@ from .handler import Outcome
 from .intake import Intake
 from .ledger import Ledger
 from .line import WaitingLine
-from .message import Message, accepted_at, explain_giving_up
+from .message import accepted_at, explain_giving_up
 from .settings import SenderSettings
 
 LONGEST_DELAY_WHILE_CLOSING = 0.4
@@ -140,15 +140,13 @@ class Scheduler:
     def abandon_all(self, now: float) -> None:
         """Give up whatever is pending. The intake is closed, so no lease or put is open."""
         for channel in list(self._directory.busy):
-            left: list[Message] = [m for queue in channel.waiting_queues() for m in queue]
-            explain_giving_up(left, "the sender closed before it was sent")
             for call in channel.calls:
                 self._free_slot(call, now)
-                explain_giving_up(
-                    call.messages, "in flight when the sender closed: outcome unknown"
-                )
-                left += call.messages
-            left.sort(key=accepted_at)
+            in_flight = [message for call in channel.calls for message in call.messages]
+            explain_giving_up(in_flight, "in flight when the sender closed: outcome unknown")
+            waiting = [message for queue in channel.waiting_queues() for message in queue]
+            explain_giving_up(waiting, "the sender closed before it was sent")
+            left = sorted(in_flight + waiting, key=accepted_at)
             channel.clear()
             self._intake.release(channel, left)
             self._ledger.give_up(channel, left, left_over=True)

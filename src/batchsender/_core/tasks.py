@@ -6,6 +6,7 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import anyio
@@ -36,13 +37,15 @@ class Task:
         self._scope: anyio.CancelScope | None = None
 
         def report() -> None:
+            if not (self._has_begun or self.is_cancelled):
+                loop.spawn(run, report)  # someone cancelled every task, and nothing was tried
+                return
             self.is_done = True
-            if not self._has_begun:
-                self.error = TimeoutError("cancelled before it began")
             done(self)
             self.result = self.error = None  # what the work started may keep this object alive
 
-        loop.spawn(lambda: self._run(work, timeout), report)
+        run = partial(self._run, work, timeout)
+        loop.spawn(run, report)
 
     async def _run(self, work: Callable[[], Awaitable[object]], timeout: float) -> None:
         if self.is_cancelled:
@@ -120,7 +123,8 @@ async def call_function(function: Callable[..., object], *args: object) -> Any:
         if task is not None:
             task.thread_scope = scope
         # Its own limiter, so as not to compete with a web framework for the default one.
-        result = await anyio.to_thread.run_sync(
-            function, *args, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
+        # The result is boxed because trio refuses a bare coroutine.
+        [result] = await anyio.to_thread.run_sync(
+            lambda: [function(*args)], abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
         )
     return await result if inspect.isawaitable(result) else result

@@ -1,0 +1,119 @@
+"""What Kinesis accepts, and what its answers mean for each message."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from aiobotocore.session import AioSession
+
+from ..._core.codec import DEFAULT_CODEC, Codec
+from ..._core.errors import ConfigurationError, EncodeError, InvalidMessage, MessageTooLarge
+from ..._core.handler import MessageHandler
+from ..._core.message import Message
+from ..._core.settings import MIB
+from . import wire
+from .client import Client
+
+MAX_RECORDS = 500
+MAX_KEY_LENGTH = 256
+MAX_KEY_BYTES = 4 * MAX_KEY_LENGTH
+# Half of what AWS allows: emulators refuse more, and a shard takes only 1 MB a second.
+MAX_REQUEST_BYTES = 5 * MIB
+
+_NAME = r"[a-zA-Z0-9_.-]{1,128}"
+_STREAM = re.compile(rf"(arn:aws[a-z-]*:kinesis:[a-z0-9-]+:\d{{12}}:stream/)?{_NAME}")
+_STREAM_RULE = "use a stream's ARN, or its name of 1 to 128 letters, digits, '_', '.' and '-'"
+_DESTINATION_TROUBLE = ("ProvisionedThroughputExceededException", "InternalFailure", "KMS")
+
+
+class KinesisHandler(MessageHandler):
+    """Sends each batch as one PutRecords request, to `stream` or to the channel's name.
+
+    `client_options` are botocore's, such as `region_name` and `endpoint_url`. Raise
+    `max_record_bytes` only for a stream whose own limit has been raised.
+    """
+
+    max_batch_messages = MAX_RECORDS
+    ordering = "one_per_key"  # Kinesis keeps no order within a request
+
+    def __init__(
+        self,
+        stream: str | None = None,
+        *,
+        codec: Codec = DEFAULT_CODEC,
+        max_record_bytes: int = MIB,
+        session: AioSession | None = None,
+        **client_options: Any,
+    ) -> None:
+        if stream is not None and not (isinstance(stream, str) and _is_stream(stream)):
+            raise ConfigurationError(f"stream={stream!r} is not valid; {_STREAM_RULE}")
+        if not MIB <= max_record_bytes <= 10 * MIB:
+            raise ConfigurationError(f"{max_record_bytes=} is not valid; use 1 to 10 MiB, in bytes")
+        self.stream = stream
+        self.codec = codec or DEFAULT_CODEC
+        self.max_message_bytes = max_record_bytes
+        # Keys count toward the request's size, so leave room for the longest.
+        self.max_batch_bytes = max(
+            MAX_REQUEST_BYTES - MAX_RECORDS * MAX_KEY_BYTES, max_record_bytes
+        )
+        self._carries_headers = self.codec.carries_headers
+        self._client = Client(session, client_options)
+
+    def check(self, message: Message) -> None:
+        if self.stream is None and not _is_stream(message.channel):
+            raise InvalidMessage(f"channel {message.channel!r} names no stream; {_STREAM_RULE}")
+        if message.headers and not self._carries_headers:
+            raise EncodeError(
+                "Kinesis records have no headers; put them in the payload, "
+                "or give the handler a codec that carries them"
+            )
+        key = message.key
+        if key is not None and not (0 < len(key) <= MAX_KEY_LENGTH and _is_unicode(key)):
+            raise InvalidMessage(
+                f"a partition key has 1 to {MAX_KEY_LENGTH} Unicode characters and no lone "
+                f"surrogate, and this one has {len(key)}; hash it, or pass key=None"
+            )
+        if len(message.payload) + MAX_KEY_BYTES > self.max_message_bytes:
+            size = len(message.payload) + len((key or message.id).encode())
+            if size > self.max_message_bytes:
+                raise MessageTooLarge(
+                    f"the record has {size:,} bytes with its key and Kinesis takes at most "
+                    f"{self.max_message_bytes:,}; split it, or compress it"
+                )
+
+    async def open(self) -> None:
+        async with self._client.use():
+            pass
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+    async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
+        # Kinesis hashes the key, so unique ids spread the messages that have none.
+        records = [wire.Record(message.payload, message.key or message.id) for message in messages]
+        async with self._client.use() as client:
+            results = await wire.put_records(client, self.stream or channel, records)
+        return [
+            _mark_failed(message, result)
+            for message, result in zip(messages, results, strict=True)
+            if result.error_code or not result.shard_id
+        ]
+
+    def __repr__(self) -> str:
+        return f"KinesisHandler({self.stream!r})"
+
+
+def _mark_failed(message: Message, result: wire.Result) -> Message:
+    reason = f"Kinesis answered {result.error_code}: {result.error_message}"
+    if (result.error_code or "").startswith(_DESTINATION_TROUBLE):
+        return message.defer(reason)
+    return message.fail(reason)
+
+
+@lru_cache(maxsize=1024)
+def _is_stream(name: str) -> bool:
+    return _STREAM.fullmatch(name) is not None
+
+
+def _is_unicode(text: str) -> bool:
+    return text.isascii() or text.encode(errors="ignore").decode() == text

@@ -1,0 +1,8 @@
+"""RabbitMQ, over AMQP 0-9-1. Needs the `rabbitmq` extra."""
+
+from ..._core.errors import needs_extra
+
+with needs_extra("rabbitmq"):
+    from .handler import RabbitMQHandler
+
+__all__ = ["RabbitMQHandler"]

@@ -1,0 +1,190 @@
+"""What RabbitMQ accepts, and what its answers mean for each message."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from ssl import SSLContext
+from typing import Any
+
+from aiormq.exceptions import ChannelPreconditionFailed
+from yarl import URL
+
+from ..._core.codec import DEFAULT_CODEC, Codec
+from ..._core.errors import (
+    ConfigurationError,
+    DestinationError,
+    EncodeError,
+    InvalidMessage,
+    MessageTooLarge,
+)
+from ..._core.handler import MessageHandler, describe
+from ..._core.message import Message
+from ..._core.settings import MIB
+from . import wire
+from .link import Link
+
+DEFAULT_FRAME_MAX = 128 * 1024
+
+_SIZE_LIMIT = re.compile(r"larger than (?:configured )?max size (\d+)")
+_NAME_RULE = "use text of at most 255 bytes in UTF-8"
+
+
+class RabbitMQHandler(MessageHandler):
+    """Publishes persistent, mandatory messages, and counts one as sent when it is confirmed.
+
+    The routing key is by default the channel's name. `declare=True` makes the durable queue or, if
+    an exchange is named, the durable topic exchange. `max_message_bytes` is the broker's limit.
+    """
+
+    ordering = "resend_after_failure"
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        exchange: str = "",
+        routing_key: str | None = None,
+        declare: bool = False,
+        codec: Codec = DEFAULT_CODEC,
+        max_message_bytes: int = 16 * MIB,
+        ssl_context: SSLContext | None = None,
+    ) -> None:
+        for option, name in (("exchange", exchange), ("routing_key", routing_key or "")):
+            if not _is_short_string(name):
+                raise ConfigurationError(f"{option} is not valid; {_NAME_RULE}")
+        if routing_key == exchange == "":
+            raise ConfigurationError(
+                "an empty routing_key reaches no queue; name one, or pass None"
+            )
+        self._url = _parse_url(url)
+        if ssl_context is not None and self._url.scheme != "amqps":
+            raise ConfigurationError("ssl_context has no effect on an amqp:// URL; use amqps://")
+        self.exchange = exchange
+        self.routing_key = routing_key
+        self.codec = codec or DEFAULT_CODEC
+        self.max_message_bytes = self.max_batch_bytes = max_message_bytes
+        self._declare = declare
+        self._ssl_context = ssl_context
+        self._link: Link | None = None
+
+    def check(self, message: Message) -> None:
+        if self.routing_key is None and not _is_short_string(message.channel):
+            raise InvalidMessage(f"the channel's name is not a valid routing key; {_NAME_RULE}")
+        if message.headers:
+            _check_headers(message.headers, DEFAULT_FRAME_MAX)
+
+    async def open(self) -> None:
+        with self._blaming_the_broker():
+            await self._ready_link()
+
+    async def aclose(self) -> None:
+        link, self._link = self._link, None
+        if link is not None:
+            await link.aclose()
+
+    async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
+        routing_key = channel if self.routing_key is None else self.routing_key
+        with self._blaming_the_broker():
+            link = await self._ready_link()
+            if self._declare:
+                await link.declare(self.exchange, routing_key)
+            async with link.publisher() as publisher:
+                if publisher.frame_max < DEFAULT_FRAME_MAX:
+                    messages = _reject_large_headers(messages, publisher.frame_max)
+                answers = await publisher.publish(messages, self.exchange, routing_key)
+        if answers.states.count(wire.ACKED) == len(messages) and not answers.returned:
+            return []
+        link.declared.discard(self.exchange or routing_key)  # someone may have deleted it
+        return list(self._failures(messages, answers, routing_key))
+
+    async def _ready_link(self) -> Link:
+        broken = None
+        if self._link is None or self._link.is_broken:
+            broken, self._link = self._link, Link(self._url, self._ssl_context)
+        link = self._link
+        if broken is not None:
+            await broken.aclose()
+        await link.ready()
+        return link
+
+    def _failures(
+        self, messages: list[Message], answers: wire.Answers, routing_key: str
+    ) -> Iterator[Message]:
+        cause = describe(answers.closed_by) if answers.closed_by else "the connection was lost"
+        size_limit = _SIZE_LIMIT.search(cause)
+        if isinstance(answers.closed_by, ChannelPreconditionFailed) and not size_limit:
+            raise answers.closed_by  # one message is the cause, and splitting will find it
+        for message, state in zip(messages, answers.states, strict=True):
+            if size_limit and len(message.payload) > int(size_limit[1]):
+                yield message.reject(f"larger than RabbitMQ's limit of {size_limit[1]} bytes")
+            elif state == wire.UNCONFIRMED:
+                yield message.defer(f"RabbitMQ did not confirm it, outcome unknown: {cause}")
+            elif state == wire.NACKED:
+                yield message.defer("RabbitMQ refused it with a nack; its queue may be full")
+            elif message.id in answers.returned:
+                yield message.defer(
+                    f"unroutable: no queue is bound to exchange {self.exchange!r} for routing key "
+                    f"{routing_key!r}; declare or bind one"
+                )
+
+    @contextmanager
+    def _blaming_the_broker(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise DestinationError(f"RabbitMQ at {self._url.host}: {describe(error)}") from None
+
+    def __repr__(self) -> str:
+        return f"<RabbitMQHandler for {self._url.host}, exchange={self.exchange!r}>"
+
+
+def _parse_url(text: str) -> URL:
+    try:
+        url = URL(text)
+        # An "@" past the host means that a password with "/", "?" or "#" in it was cut in two.
+        if url.scheme in ("amqp", "amqps") and url.host and "@" not in str(url.relative()):
+            return url
+    except (TypeError, ValueError):
+        pass  # the parser's own words may quote the password
+    raise ConfigurationError(
+        "the URL is not valid; write amqp://user:password@host:5672/vhost or amqps://..., "
+        "with any special characters percent-encoded"
+    )
+
+
+def _is_short_string(text: str) -> bool:
+    try:
+        return len(text.encode()) <= 255
+    except (AttributeError, UnicodeEncodeError):
+        return False
+
+
+def _check_headers(headers: Mapping[str, Any], frame_max: int) -> None:
+    if "CC" in headers or "BCC" in headers:
+        raise EncodeError("RabbitMQ routes by the headers CC and BCC; use another name")
+    try:
+        size = len(wire.encode_table(headers))
+    except Exception:  # pamqp's own words quote the value
+        raise EncodeError(
+            "a header has no AMQP form; use names of at most 255 bytes, and values that are text, "
+            "bytes, 64-bit numbers, booleans, None, datetimes, or lists or dicts of those"
+        ) from None
+    # The broker drops the whole connection for a frame that is too large.
+    if size > (most := frame_max - wire.MAX_PROPERTIES_BYTES):
+        raise MessageTooLarge(
+            f"the headers have {size:,} bytes and RabbitMQ takes at most {most:,}; "
+            "move them to the payload"
+        )
+
+
+def _reject_large_headers(messages: list[Message], frame_max: int) -> list[Message]:
+    """For a broker whose frames are smaller than `enqueue` could know. Return the rest."""
+    fitting = []
+    for message in messages:
+        try:
+            _check_headers(message.headers or {}, frame_max)
+        except InvalidMessage as error:
+            message.reject(str(error))
+        else:
+            fitting.append(message)
+    return fitting

@@ -1,0 +1,155 @@
+"""Publishes a whole batch in one write on aio-pika's connection, and reads the broker's answers.
+
+aio-pika spends a task, two futures and several frame objects on each message. Here a message is a
+few byte strings, and a batch has one future.
+"""
+
+import asyncio
+import struct
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from aiormq.abc import ChannelFrame
+from pamqp import commands, encode, frame
+from pamqp.body import ContentBody
+from pamqp.header import ContentHeader
+
+from ..._core.codec import BINARY, Format
+from ..._core.message import Message
+
+UNCONFIRMED, ACKED, NACKED = 0, 1, 2
+FRAME_OVERHEAD = 8
+MAX_PROPERTIES_BYTES = 1024  # all of a content header but the table of headers
+
+_END = b"\xce"
+_PERSISTENT = b"\x02"
+_CONTENT_TYPE, _CONTENT_ENCODING, _HEADERS, _DELIVERY_MODE, _MESSAGE_ID = (
+    1 << bit for bit in (15, 14, 13, 12, 7)
+)
+_pack_frame = struct.Struct(">BHI").pack  # type, channel, size
+_pack_header = struct.Struct(">BHIHHQH").pack  # the same, class, weight, body size, flags
+_pack_length = struct.Struct(">I").pack
+
+
+def encode_batch(
+    messages: list[Message], exchange: str, routing_key: str, channel: int, frame_max: int
+) -> bytes:
+    """The frames that publish each message, persistent and mandatory."""
+    method = commands.Basic.Publish(mandatory=True)
+    # Set afterward: pamqp's constructor refuses names that RabbitMQ allows.
+    method.exchange, method.routing_key = exchange, routing_key
+    publish = frame.marshal(method, channel)
+    most = frame_max - FRAME_OVERHEAD
+    parts: list[bytes] = []
+    for message in messages:
+        body, message_id = message.payload, message.id.encode()
+        flags, properties = _encode_format(message.format or BINARY)
+        if message.headers:
+            flags |= _HEADERS
+            properties += encode_table(message.headers)
+        properties = b"%b%b%c%b" % (properties, _PERSISTENT, len(message_id), message_id)
+        header = _pack_header(2, channel, 14 + len(properties), 60, 0, len(body), flags)
+        parts += (publish, header, properties, _END)
+        for start in range(0, len(body), most):
+            piece = body[start : start + most]
+            parts += (_pack_frame(3, channel, len(piece)), piece, _END)
+    return b"".join(parts)
+
+
+@lru_cache(maxsize=64)
+def _encode_format(body_format: Format) -> tuple[int, bytes]:
+    flags = _CONTENT_TYPE | _DELIVERY_MODE | _MESSAGE_ID
+    properties = encode.short_string(body_format.content_type)
+    if body_format.content_encoding:
+        flags |= _CONTENT_ENCODING
+        properties += encode.short_string(body_format.content_encoding)
+    return flags, properties
+
+
+def encode_table(table: Mapping[str, Any]) -> bytes:
+    """As pamqp's, except that it neither cuts names short nor rounds floats to 32 bits."""
+    fields = b"".join(encode.short_string(name) + _encode_value(v) for name, v in table.items())
+    return _pack_length(len(fields)) + fields
+
+
+def _encode_value(value: Any) -> bytes:
+    if isinstance(value, float):
+        return b"d" + encode.double(value)
+    if isinstance(value, Mapping):
+        return b"F" + encode_table(value)
+    if isinstance(value, list | tuple):
+        items = b"".join(map(_encode_value, value))
+        return b"A" + _pack_length(len(items)) + items
+    return encode.encode_table_value(bytearray(value) if isinstance(value, bytes) else value)
+
+
+class Answers:
+    """What the broker has said about one batch."""
+
+    def __init__(self, count: int, first_tag: int) -> None:
+        self.first_tag = first_tag
+        self.states = bytearray(count)
+        self.returned: set[str | None] = set()  # message ids; a returned message is acked too
+        self.closed_by: BaseException | None = None
+        self.complete = asyncio.Event()
+
+    def confirm(self, tag: int, multiple: bool, state: int) -> None:
+        end = tag - self.first_tag + 1
+        start = 0 if multiple else end - 1
+        self.states[start:end] = self.states[start:end].replace(b"\0", b"%c" % state)
+        if UNCONFIRMED not in self.states:
+            self.complete.set()
+
+
+class Publisher:
+    """An aiormq channel in confirm mode, for one batch at a time.
+
+    It stands in for the channel's queue of incoming frames, keeps those that answer a publish, and
+    passes on the rest.
+    """
+
+    def __init__(self, channel: Any) -> None:
+        self.channel = channel
+        self._frames = channel.frames
+        self.get, self.task_done = self._frames.get, self._frames.task_done
+        channel.frames = self
+        self._next_tag = 1
+        self._answers = Answers(0, self._next_tag)
+        channel.closing.add_done_callback(self._closed)
+
+    async def publish(self, messages: list[Message], exchange: str, routing_key: str) -> Answers:
+        """Return when every message is confirmed, or the channel closes."""
+        frames = encode_batch(messages, exchange, routing_key, self.channel.number, self.frame_max)
+        answers = self._answers = Answers(len(messages), self._next_tag)
+        self._next_tag += len(messages)
+        await self.channel.write_queue.put(_Write(frames, should_close=False))
+        if messages and not self.channel.is_closed:
+            await answers.complete.wait()
+        return answers
+
+    @property
+    def frame_max(self) -> int:
+        return int(self.channel.connection.connection_tune.frame_max) or 2**31  # 0 is no limit
+
+    async def put(self, item: tuple[int, object]) -> None:
+        match item[1]:
+            case commands.Basic.Ack(delivery_tag=tag, multiple=multiple):
+                self._answers.confirm(tag, multiple, ACKED)
+            case commands.Basic.Nack(delivery_tag=tag, multiple=multiple):
+                self._answers.confirm(tag, multiple, NACKED)
+            case ContentHeader(properties=properties):  # nothing is consumed here, so a return
+                self._answers.returned.add(properties.message_id)
+            case commands.Basic.Return() | ContentBody():
+                pass
+            case _:
+                await self._frames.put(item)
+
+    def _closed(self, closing: asyncio.Future[None]) -> None:
+        self._answers.closed_by = None if closing.cancelled() else closing.exception()
+        self._answers.complete.set()
+
+
+class _Write(ChannelFrame):
+    def __repr__(self) -> str:  # aiormq logs this when debugging
+        return f"<a batch of {len(self.payload)} bytes>"

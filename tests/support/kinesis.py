@@ -1,0 +1,116 @@
+"""kinesalite with botocore as its independent client, and a fake for faults that it cannot make."""
+
+import base64
+import json
+import time
+import uuid
+from pathlib import Path
+
+import botocore.session
+from aiohttp import web
+
+from .processes import Server, free_ports, require
+
+KINESALITE = Path(__file__).parents[2] / ".tools/node_modules/kinesalite"
+CREDENTIALS = {"aws_access_key_id": "testing", "aws_secret_access_key": "testing"}
+
+
+def client_options(port):
+    return {"endpoint_url": f"http://127.0.0.1:{port}", "region_name": "us-east-1", **CREDENTIALS}
+
+
+class Kinesalite:
+    def __init__(self, folder, port=None):
+        self._folder = folder
+        self.port = port or free_ports(1)[0]
+        self.options = client_options(self.port)
+        self.client = botocore.session.Session().create_client("kinesis", **self.options)
+
+    def __enter__(self):
+        if not KINESALITE.exists():
+            raise RuntimeError("kinesalite is missing; run python3 scripts/test.py to install it")
+        # Its own command line would listen on every interface.
+        program = (
+            "require(process.argv[1])({createStreamMs: 0, updateStreamMs: 0, shardLimit: 1000})"
+            ".listen(+process.argv[2], '127.0.0.1')"
+        )
+        command = [require("node"), "-e", program, str(KINESALITE), str(self.port)]
+        self._server = Server(command, self.port, self._folder / "kinesalite.log")
+        return self
+
+    def __exit__(self, *_):
+        self._server.kill()
+
+    def create_stream(self, name=None, shards=1):
+        name = name or f"test-{uuid.uuid4().hex}"
+        self.client.create_stream(StreamName=name, ShardCount=shards)
+        self.wait_until_active(name)
+        return name
+
+    def wait_until_active(self, stream):
+        describe = self.client.describe_stream_summary
+        while describe(StreamName=stream)["StreamDescriptionSummary"]["StreamStatus"] != "ACTIVE":
+            time.sleep(0.01)
+
+    def shards(self, stream):
+        return self.client.list_shards(StreamName=stream)["Shards"]
+
+    def read_shard(self, stream, shard_id):
+        position = self.client.get_shard_iterator(
+            StreamName=stream, ShardId=shard_id, ShardIteratorType="TRIM_HORIZON"
+        )["ShardIterator"]
+        records = []
+        while position:
+            page = self.client.get_records(ShardIterator=position)
+            records += page["Records"]
+            position = page["Records"] and page.get("NextShardIterator")
+        return records
+
+    def records(self, stream):
+        shards = self.shards(stream)
+        return [record for shard in shards for record in self.read_shard(stream, shard["ShardId"])]
+
+    def bodies(self, stream):
+        return [record["Data"] for record in self.records(stream)]
+
+
+class FakeKinesis:
+    """Set `entry_error(data)` to fail single records, or `reply` to answer whole requests."""
+
+    def __init__(self):
+        self.requests = []
+        self.stored = []
+        self.entry_error = lambda data: None
+        self.reply = None
+
+    async def __aenter__(self):
+        application = web.Application(client_max_size=2**25)
+        application.router.add_post("/", self._answer)
+        self._runner = web.AppRunner(application, access_log=None)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
+        self.options = client_options(self._runner.addresses[0][1])
+        return self
+
+    async def __aexit__(self, *_):
+        await self._runner.cleanup()
+
+    def fail_requests(self, code, message="", status=400):
+        self.reply = (status, json.dumps({"__type": code, "message": message}))
+
+    async def _answer(self, request):
+        body = json.loads(await request.read())
+        self.requests.append({"headers": request.headers, **body})
+        if self.reply:
+            return web.Response(status=self.reply[0], text=self.reply[1])
+        results = []
+        for record in body["Records"]:
+            data = base64.b64decode(record["Data"])
+            if code := self.entry_error(data):
+                results.append({"ErrorCode": code, "ErrorMessage": "as scripted"})
+            else:
+                self.stored.append(data)
+                number = str(len(self.stored))
+                results.append({"ShardId": "shardId-000000000000", "SequenceNumber": number})
+        failed = sum("ErrorCode" in result for result in results)
+        return web.json_response({"FailedRecordCount": failed, "Records": results})

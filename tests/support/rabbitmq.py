@@ -1,0 +1,109 @@
+"""A private RabbitMQ node, and pika as an independent client of it."""
+
+import os
+import uuid
+from contextlib import contextmanager
+
+import pika
+import trustme
+
+from .processes import Server, free_ports, require
+
+SERVER = "/usr/lib/rabbitmq/bin/rabbitmq-server"  # the wrapper on PATH would switch user
+
+
+class RabbitMQ:
+    def __init__(self, folder, extra_config=""):
+        self.folder = folder
+        self.port, self.tls_port, dist_port, epmd_port = free_ports(4)
+        self.url = f"amqp://guest:guest@127.0.0.1:{self.port}/"
+        self.ca_file = folder / "ca.pem"
+        authority = trustme.CA()
+        authority.cert_pem.write_to_path(self.ca_file)
+        certificate = authority.issue_cert("127.0.0.1")
+        certificate.cert_chain_pems[0].write_to_path(folder / "server.pem")
+        certificate.private_key_pem.write_to_path(folder / "server.key")
+        (folder / "plugins").write_text("[].")
+        (folder / "env.conf").write_text("")
+        (folder / "rabbitmq.conf").write_text(
+            f"listeners.tcp.1 = 127.0.0.1:{self.port}\n"
+            f"listeners.ssl.1 = 127.0.0.1:{self.tls_port}\n"
+            f"ssl_options.certfile = {folder}/server.pem\n"
+            f"ssl_options.keyfile = {folder}/server.key\n"
+            f"{extra_config}\n"
+        )
+        self._environment = {
+            "PATH": os.environ["PATH"],
+            "LANG": "C.UTF-8",
+            "HOME": str(folder),
+            "ERL_EPMD_PORT": str(epmd_port),
+            "RABBITMQ_NODENAME": f"test{self.port}@localhost",
+            "RABBITMQ_DIST_PORT": str(dist_port),
+            "RABBITMQ_MNESIA_BASE": str(folder / "data"),
+            "RABBITMQ_LOG_BASE": str(folder / "logs"),
+            "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
+            "RABBITMQ_CONF_ENV_FILE": str(folder / "env.conf"),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "plugins"),
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": (
+                "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1} +sbwt none"
+            ),
+        }
+        self._epmd_port = epmd_port
+        self._node = None
+
+    def __enter__(self):
+        command = [require("epmd"), "-address", "127.0.0.1", "-port", str(self._epmd_port)]
+        self._epmd = Server(command, self._epmd_port, self.folder / "epmd.log")
+        try:
+            self.start()
+        except BaseException:
+            self._epmd.kill()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self._epmd.kill()
+
+    def start(self):
+        log = self.folder / "server.log"
+        self._node = Server(
+            [require(SERVER)], self.port, log, env=self._environment, cwd=self.folder
+        )
+
+    def kill(self):
+        self._node.kill()
+
+    @contextmanager
+    def channel(self):
+        with pika.BlockingConnection(pika.URLParameters(self.url)) as connection:
+            yield connection.channel()
+
+    def declare(self, queue=None, **arguments):
+        queue = queue or unique_name()
+        arguments = {name.replace("_", "-"): value for name, value in arguments.items()}
+        with self.channel() as channel:
+            channel.queue_declare(queue, durable=True, arguments=arguments)
+        return queue
+
+    def drain(self, queue):
+        """Take everything from the queue, as (properties, body)."""
+        received = []
+        with self.channel() as channel:
+            count = channel.queue_declare(queue, passive=True).method.message_count
+            if count:
+                for method, properties, body in channel.consume(queue, inactivity_timeout=20):
+                    assert method, f"only {len(received)} of {count} messages came"
+                    received.append((properties, body))
+                    if len(received) == count:
+                        channel.basic_ack(method.delivery_tag, multiple=True)
+                        break
+                channel.cancel()
+        return received
+
+    def bodies(self, queue):
+        return [body for _, body in self.drain(queue)]
+
+
+def unique_name():
+    return f"test-{uuid.uuid4().hex}"
