@@ -24,6 +24,11 @@ class Kinesalite:
         self._folder = folder
         self.port = port or free_ports(1)[0]
         self.options = client_options(self.port)
+        self.environment = {
+            "AWS_ENDPOINT_URL": self.options["endpoint_url"],
+            "AWS_DEFAULT_REGION": self.options["region_name"],
+            **{name.upper(): value for name, value in CREDENTIALS.items()},
+        }
         self.client = botocore.session.Session().create_client("kinesis", **self.options)
 
     def __enter__(self):

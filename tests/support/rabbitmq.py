@@ -95,8 +95,9 @@ class RabbitMQ:
                 for method, properties, body in channel.consume(queue, inactivity_timeout=20):
                     assert method, f"only {len(received)} of {count} messages came"
                     received.append((properties, body))
-                    if len(received) == count:
+                    if len(received) == count or len(received) % 1000 == 0:
                         channel.basic_ack(method.delivery_tag, multiple=True)
+                    if len(received) == count:
                         break
                 channel.cancel()
         return received

@@ -21,6 +21,7 @@ class MessageHandler(Protocol):
 
     max_batch_messages: int = NO_LIMIT
     max_batch_bytes: int = NO_LIMIT
+    #: By default `max_batch_bytes`. If it is more, a message that large travels alone.
     max_message_bytes: int = NO_LIMIT
 
     #: Encodes each payload in `enqueue`. With None, payloads arrive by reference.

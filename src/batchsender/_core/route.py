@@ -33,7 +33,8 @@ class Route:
         self.ordering = handler.ordering
         self.batch_size = min(batch_size, handler.max_batch_messages)
         self.batch_bytes = handler.max_batch_bytes
-        self._max_size = min(buffer_bytes, handler.max_message_bytes, handler.max_batch_bytes)
+        largest = handler.max_message_bytes
+        self._max_size = min(buffer_bytes, self.batch_bytes if largest == NO_LIMIT else largest)
         self._size_limit_is_ours = self._max_size == buffer_bytes
         self._encode = handler.codec.encode if handler.codec else None
         has_check = getattr(handler.check, "__func__", None) is not MessageHandler.check

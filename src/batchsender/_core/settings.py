@@ -91,7 +91,8 @@ class SenderSettings:
                 hint = f"did you mean {similar[0]}?" if similar else f"use {', '.join(paths)}"
                 raise ConfigurationError(f"{key} is not a setting; {hint}")
             owner, _, name = paths[key].rpartition(".")
-            values[owner][name] = _convert(key, value, _TYPES[paths[key]], strict=False)
+            if value != "":  # as an unset variable in a template leaves it
+                values[owner][name] = _convert(key, value, _TYPES[paths[key]], strict=False)
         return cls(retry=RetryPolicy(**values["retry"]), **values[""])
 
 
@@ -103,7 +104,7 @@ def _validate(settings: RetryPolicy | SenderSettings) -> None:
 def _convert(key: str, value: object, expected: Any, *, strict: bool) -> Any:
     if isinstance(value, str) and not strict:
         value = value.strip().lower()
-        if value in ("", "none"):
+        if value == "none":
             value = None
         elif expected is bool:
             value = ConfigParser.BOOLEAN_STATES.get(value, value)

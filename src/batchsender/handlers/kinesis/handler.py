@@ -34,6 +34,7 @@ class KinesisHandler(MessageHandler):
     """
 
     max_batch_messages = MAX_RECORDS
+    max_batch_bytes = MAX_REQUEST_BYTES - MAX_RECORDS * MAX_KEY_BYTES  # keys count too
     ordering = "one_per_key"  # Kinesis keeps no order within a request
 
     def __init__(
@@ -52,10 +53,6 @@ class KinesisHandler(MessageHandler):
         self.stream = stream
         self.codec = codec or DEFAULT_CODEC
         self.max_message_bytes = max_record_bytes
-        # Keys count toward the request's size, so leave room for the longest.
-        self.max_batch_bytes = max(
-            MAX_REQUEST_BYTES - MAX_RECORDS * MAX_KEY_BYTES, max_record_bytes
-        )
         self._carries_headers = self.codec.carries_headers
         self._client = Client(session, client_options)
 

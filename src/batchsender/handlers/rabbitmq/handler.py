@@ -26,7 +26,8 @@ from .link import Link
 DEFAULT_FRAME_MAX = 128 * 1024
 
 _SIZE_LIMIT = re.compile(r"larger than (?:configured )?max size (\d+)")
-_NAME_RULE = "use text of at most 255 bytes in UTF-8"
+_NAME = re.compile(r"[a-zA-Z0-9_.:@#,/+ -]{0,127}")  # what pamqp lets through
+_NAME_RULE = "use up to 127 ASCII letters, digits, spaces and any of -_.:@#,/+"
 
 
 class RabbitMQHandler(MessageHandler):
@@ -36,6 +37,7 @@ class RabbitMQHandler(MessageHandler):
     an exchange is named, the durable topic exchange. `max_message_bytes` is the broker's limit.
     """
 
+    max_batch_bytes = 4 * MIB
     ordering = "resend_after_failure"
 
     def __init__(
@@ -49,9 +51,11 @@ class RabbitMQHandler(MessageHandler):
         max_message_bytes: int = 16 * MIB,
         ssl_context: SSLContext | None = None,
     ) -> None:
-        for option, name in (("exchange", exchange), ("routing_key", routing_key or "")):
-            if not _is_short_string(name):
-                raise ConfigurationError(f"{option} is not valid; {_NAME_RULE}")
+        if not (isinstance(exchange, str) and _NAME.fullmatch(exchange)):
+            raise ConfigurationError(f"exchange={exchange!r} is not valid; {_NAME_RULE}")
+        self._declares_queues = declare and not exchange
+        if routing_key and (rule := self._broken_rule(routing_key)):
+            raise ConfigurationError(f"routing_key={routing_key!r} is not valid; {rule}")
         if routing_key == exchange == "":
             raise ConfigurationError(
                 "an empty routing_key reaches no queue; name one, or pass None"
@@ -62,16 +66,26 @@ class RabbitMQHandler(MessageHandler):
         self.exchange = exchange
         self.routing_key = routing_key
         self.codec = codec or DEFAULT_CODEC
-        self.max_message_bytes = self.max_batch_bytes = max_message_bytes
+        self.max_message_bytes = max_message_bytes
         self._declare = declare
         self._ssl_context = ssl_context
         self._link: Link | None = None
+        self._last_valid_channel = ""
 
     def check(self, message: Message) -> None:
-        if self.routing_key is None and not _is_short_string(message.channel):
-            raise InvalidMessage(f"the channel's name is not a valid routing key; {_NAME_RULE}")
+        if self.routing_key is None and message.channel != self._last_valid_channel:
+            if rule := self._broken_rule(message.channel):
+                raise InvalidMessage(f"channel {message.channel!r} is no routing key; {rule}")
+            self._last_valid_channel = message.channel
         if message.headers:
             _check_headers(message.headers, DEFAULT_FRAME_MAX)
+
+    def _broken_rule(self, routing_key: str) -> str | None:
+        if not _is_short_string(routing_key):
+            return "use text of at most 255 bytes in UTF-8"
+        if self._declares_queues and not _NAME.fullmatch(routing_key):
+            return f"for a queue that is declared, {_NAME_RULE}"
+        return None
 
     async def open(self) -> None:
         with self._blaming_the_broker():

@@ -36,9 +36,7 @@ def encode_batch(
     messages: list[Message], exchange: str, routing_key: str, channel: int, frame_max: int
 ) -> bytes:
     """The frames that publish each message, persistent and mandatory."""
-    method = commands.Basic.Publish(mandatory=True)
-    # Set afterward: pamqp's constructor refuses names that RabbitMQ allows.
-    method.exchange, method.routing_key = exchange, routing_key
+    method = commands.Basic.Publish(exchange=exchange, routing_key=routing_key, mandatory=True)
     publish = frame.marshal(method, channel)
     most = frame_max - FRAME_OVERHEAD
     parts: list[bytes] = []

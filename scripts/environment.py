@@ -1,0 +1,36 @@
+"""Makes the project's virtual environment. Runs on a bare Python, so the standard library only."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+VENV = ROOT / ".venv"
+BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
+PYTHON = BIN / "python"
+
+
+def run(*command, **options):
+    """Run a command, and end with its status if it fails."""
+    status = subprocess.run([str(word) for word in command], **options).returncode
+    if status:
+        sys.exit(status)
+
+
+def prepare(group):
+    """Install the project, all of its extras and a dependency group, unless that is done."""
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit(f"batchsender needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + bytes(ROOT)).hexdigest()
+    marker = VENV / f"installed-{group}"
+    if marker.exists() and marker.read_text() == wanted:
+        return
+    print(f"Installing batchsender and its {group!r} dependencies in {VENV}", flush=True)
+    if subprocess.run([sys.executable, "-m", "venv", str(VENV)]).returncode:
+        sys.exit("Python could not make a virtual environment. On Debian, install python3-venv.")
+    pip = (PYTHON, "-m", "pip", "install", "--quiet")
+    run(*pip, "pip>=25.1")  # the first to know dependency groups
+    run(*pip, "--editable", ".[all]", "--group", group, cwd=ROOT)
+    marker.write_text(wanted)

@@ -1,0 +1,132 @@
+"""The two hand-made encodings must mean what botocore's and pamqp's own do."""
+
+import asyncio
+import json
+from datetime import UTC, datetime
+
+import pytest
+from aiobotocore.session import AioSession
+from hypothesis import given
+from hypothesis import strategies as st
+from pamqp import commands, frame
+from pamqp.body import ContentBody
+from pamqp.header import ContentHeader
+
+from batchsender import Format, Message
+from batchsender.handlers.kinesis import wire as kinesis_wire
+from batchsender.handlers.rabbitmq import wire as amqp_wire
+
+from ..support.kinesis import FakeKinesis
+
+
+@pytest.fixture(scope="module")
+def kinesis_clients():
+    async def enter(manager):
+        managers.append(manager)
+        return await manager.__aenter__()
+
+    managers = []
+    with asyncio.Runner() as runner:
+        server, session = runner.run(enter(FakeKinesis())), AioSession()
+        plain = runner.run(enter(session.create_client("kinesis", **server.options)))
+        fast = runner.run(enter(session.create_client("kinesis", **server.options)))
+        kinesis_wire.install(fast)
+        yield runner.run, server, plain, fast
+        for manager in reversed(managers):
+            runner.run(manager.__aexit__(None, None, None))
+
+
+RESULTS = st.fixed_dictionaries({"ShardId": st.text(), "SequenceNumber": st.text()}) | (
+    st.fixed_dictionaries({"ErrorCode": st.text(), "ErrorMessage": st.text()})
+)
+
+
+@given(
+    stream=st.sampled_from(["clicks", "arn:aws:kinesis:us-east-1:123456789012:stream/clicks"]),
+    entries=st.lists(st.tuples(st.binary(), st.text(min_size=1), RESULTS), min_size=1),
+)
+def test_put_records_means_the_same_as_botocores(kinesis_clients, stream, entries):
+    run, server, plain, fast = kinesis_clients
+    server.reply = (200, json.dumps({"Records": [result for _, _, result in entries]}))
+    theirs = run(
+        plain.put_records(
+            Records=[{"Data": data, "PartitionKey": key} for data, key, _ in entries],
+            **kinesis_wire.stream_parameter(stream),
+        )
+    )
+    records = [kinesis_wire.Record(data, key) for data, key, _ in entries]
+    ours = run(kinesis_wire.put_records(fast, stream, records))
+
+    expected, request = server.requests[-2:]
+    for header in ("X-Amz-Target", "Content-Type"):
+        assert request["headers"][header] == expected["headers"][header]
+    assert {**request, "headers": None} == {**expected, "headers": None}
+    assert [(r.shard_id, r.error_code, r.error_message) for r in ours] == [
+        (r.get("ShardId"), r.get("ErrorCode"), r.get("ErrorMessage")) for r in theirs["Records"]
+    ]
+
+
+NAMES = st.text(max_size=30)
+SCALARS = st.one_of(
+    st.none(),
+    st.booleans(),
+    st.integers(-(2**63), 2**63 - 1),
+    st.floats(width=32, allow_nan=False),  # all that pamqp can write exactly
+    st.text(),
+    st.binary().map(bytearray),
+    st.integers(0, 2**31).map(lambda seconds: datetime.fromtimestamp(seconds, UTC)),
+)
+VALUES = st.recursive(SCALARS, lambda v: st.lists(v) | st.dictionaries(NAMES, v), max_leaves=5)
+MESSAGES = st.builds(
+    Message,
+    payload=st.binary(max_size=300),
+    channel=st.just("orders"),
+    headers=st.none() | st.dictionaries(NAMES, VALUES, min_size=1, max_size=3),
+    format=st.builds(Format, st.text(min_size=1, max_size=30), st.sampled_from([None, "gzip"])),
+)
+
+
+def decode_frames(data):
+    frames = []
+    while data:
+        size, channel, decoded = frame.unmarshal(data)
+        data = data[size:]
+        if isinstance(decoded, ContentHeader):
+            frames.append((channel, decoded.body_size, dict(decoded.properties)))
+        else:
+            frames.append(
+                (channel, decoded.value if decoded.name == "ContentBody" else dict(decoded))
+            )
+    return frames
+
+
+@given(
+    messages=st.lists(MESSAGES, max_size=4),
+    exchange=st.sampled_from(["", "events"]),
+    routing_key=st.text(max_size=60),
+    channel=st.integers(1, 2047),
+    frame_max=st.sampled_from([9, 108, 131072]),
+)
+def test_a_batch_of_frames_means_the_same_as_pamqps(
+    messages, exchange, routing_key, channel, frame_max
+):
+    frames = []
+    for message in messages:
+        properties = commands.Basic.Properties(
+            content_type=message.format.content_type,
+            content_encoding=message.format.content_encoding,
+            headers=message.headers,
+            delivery_mode=2,
+            message_id=message.id,
+        )
+        body, most = message.payload, frame_max - 8
+        frames += [
+            commands.Basic.Publish(exchange=exchange, routing_key=routing_key, mandatory=True),
+            ContentHeader(body_size=len(body), properties=properties),
+            *(ContentBody(body[start : start + most]) for start in range(0, len(body), most)),
+        ]
+    theirs = b"".join(frame.marshal(each, channel) for each in frames)
+    ours = amqp_wire.encode_batch(messages, exchange, routing_key, channel, frame_max)
+    assert decode_frames(ours) == decode_frames(theirs)
+    if not any(message.headers for message in messages):
+        assert ours == theirs
