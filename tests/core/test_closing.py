@@ -273,3 +273,54 @@ def test_a_sender_whose_loop_was_closed_under_it_refuses_and_reports(sink):
     with pytest.raises(SenderClosed):
         sender.enqueue(2, "orders")
     assert payloads(sender.undelivered) == [1]
+
+
+def test_a_sender_whose_loop_was_closed_under_it_can_start_on_another(sink):
+    async def main():
+        async with sender:
+            await sender.send(2, "orders")
+
+    sender, loop = make_sender(sink), asyncio.new_event_loop()
+    loop.run_until_complete(sender.start())
+    sender.enqueue(1, "orders")
+    loop.close()
+    asyncio.run(main())
+    assert (sink.payloads, sender.failed_message_count) == ([2], 1)
+
+
+def test_on_failure_gets_the_leftovers_of_a_cancelled_close_as_the_program_ends(sink):
+    async def main():
+        sender.enqueue_many(range(30), "orders")
+        with suppress(TimeoutError):
+            await asyncio.wait_for(sender.aclose(), 0.05)
+
+    sink.hang(times=None)
+    dead_letters = FakeHandler(delay=0.02)
+    sender = make_sender(sink, on_failure=dead_letters)
+    asyncio.run(main())
+    assert dead_letters.payloads == list(range(30))
+
+
+@asyncio_only
+async def test_cancelling_one_of_two_closes_does_not_end_the_drain(sink):
+    sink.delay = 1
+    sender = make_sender(sink)
+    sender.enqueue(1, "orders")
+    impatient, patient = (asyncio.create_task(sender.aclose()) for _ in range(2))
+    await anyio.sleep(0.1)
+    impatient.cancel()
+    await patient
+    assert sink.payloads == [1]
+
+
+@pytest.mark.parametrize("kind", ["function", "handler"])
+async def test_on_failure_gets_the_leftovers_of_many_channels_in_time(sink, kind):
+    async def keep(messages):
+        await dead_letters.send_batch(messages, "any")
+
+    sink.hang(times=None)
+    dead_letters = FakeHandler(delay=0.2)
+    async with make_sender(sink, on_failure=keep if kind == "function" else dead_letters) as sender:
+        for number in range(500):
+            sender.enqueue(number, f"channel-{number}")
+    assert len(dead_letters.messages) == 500

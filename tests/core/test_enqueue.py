@@ -170,3 +170,11 @@ def test_every_error_derives_from_one_base():
 
 def test_the_sender_is_a_message_sender():
     assert isinstance(QueueMessageSender(), MessageSender)
+
+
+async def test_nested_headers_are_copied_too(sink):
+    tags = ["a"]
+    async with make_sender(sink) as sender:
+        sender.enqueue(1, "orders", headers={"meta": {"tags": tags}})
+        tags.append("changed")
+    assert sink.messages[0].headers == {"meta": {"tags": ["a"]}}

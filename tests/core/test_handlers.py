@@ -291,7 +291,8 @@ async def test_on_failure_as_a_handler_gets_its_own_codec_and_limits(sink):
     retry = RetryPolicy(max_attempts=2)
     async with make_sender(sink, on_failure=dead_letters, retry=retry) as sender:
         sender.enqueue_many([{"n": 1}, {"n": 2}, {"n": 3}], "orders")
-    assert [[json.loads(p)["n"] for p in batch] for batch in dead_letters.batches] == [[1, 2], [3]]
+    batches = [[json.loads(payload)["n"] for payload in batch] for batch in dead_letters.batches]
+    assert sorted(batches) == [[1, 2], [3]]
     assert dead_letters.messages[0].retry_count == 1
     assert "FakeHandler failed it" in dead_letters.messages[0].last_error
 

@@ -299,3 +299,37 @@ async def test_without_on_failure_every_message_given_up_is_counted_in_the_log(s
     assert len(caplog.records) == 3
     assert {record.levelno for record in caplog.records} == {logging.ERROR}
     assert sum(record.args[1] for record in caplog.records) == sender.stats().failed == 500
+
+
+@pytest.mark.parametrize("error", [ConnectionError(), RuntimeError()], ids=repr)
+async def test_an_outage_with_no_traffic_does_not_count_toward_being_stuck(sink, error):
+    sink.fail(*range(1, 50))
+    async with make_sender(sink) as sender:
+        sender.enqueue_many(range(50), "orders")
+        await let_it_run()
+        sink.raise_error(error, times=None)
+        await anyio.sleep(600)
+        sink.recover()
+        sink.fail(*range(5, 50), times=3)
+        await sender.wait_for_idle()
+    assert sender.stats().failed == 0
+
+
+async def test_a_stuck_message_that_hangs_its_call_delays_no_fresh_one():
+    async def handler(messages, channel):
+        if messages[0].payload == "stuck" and not is_over:
+            await anyio.sleep_forever()
+        return [m for m in messages if m.payload == "unlucky" and not m.retry_count]
+
+    is_over = False
+    async with make_sender(handler, shutdown_timeout=60) as sender:
+        sender.enqueue("stuck", "orders")
+        await let_it_run()
+        await trickle(sender, 40)
+        await anyio.sleep(25)  # its third attempt is hanging now
+        sender.enqueue("unlucky", "orders")
+        await let_it_run()
+        watch = Stopwatch()
+        await sender.send("fresh", "orders")
+        assert watch.seconds <= 0.1
+        is_over = True

@@ -304,11 +304,12 @@ def test_a_wrong_option_is_named(options):
         ("é" * 128, None, "routing key"),
         ("orders", {"a": object()}, "no AMQP form"),
         ("orders", {"a": 2**64}, "no AMQP form"),
+        ("orders", {"a": [float("nan")]}, "no AMQP form"),
         ("orders", {"a" * 256: 1}, "no AMQP form"),
         ("orders", {"a": "x" * 131_072}, "move them to the payload"),
         ("orders", {"BCC": ["another-queue"]}, "routes by"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_the_broker_would_choke_on_is_refused_at_enqueue(channel, headers, reason):
     with pytest.raises(InvalidMessage, match=reason):

@@ -86,17 +86,24 @@ def _failures_if_any(returned: object) -> list[Message]:
     return []
 
 
+class FailureFunction(_FunctionHandler):
+    """A function given as `on_failure`. It has taken the messages unless it raises."""
+
+    def __init__(self, on_failure: Callable[[list[Message]], object]) -> None:
+        check_function("on_failure", on_failure)
+        super().__init__(on_failure, None, None)
+
+    async def send_batch(self, messages: list[Message], channel: str) -> Iterable[Message]:
+        await self._call(messages)
+        return []
+
+
 def as_failure_handler(
     on_failure: MessageHandler | Callable[[list[Message]], object],
 ) -> MessageHandler:
     if hasattr(on_failure, "send_batch"):
         return cast(MessageHandler, on_failure)
-    check_function("on_failure", on_failure)
-
-    async def take(messages: list[Message]) -> None:
-        await call_function(on_failure, messages)
-
-    return GlobalMessageHandler(take)
+    return FailureFunction(on_failure)
 
 
 def check_function(name: str, function: object) -> None:

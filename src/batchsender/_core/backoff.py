@@ -27,10 +27,11 @@ class Backoff:
         self.is_down = False
         self.retry_at = self.fresh_at = -inf
 
-    def delivered(self, now: float) -> None:
+    def delivered(self, now: float, policy: RetryPolicy) -> None:
         deliveries, seconds = self.progress
         if self._delivered_at is not None and not self.is_down:
-            seconds += now - self._delivered_at
+            # A long silence may have been an outage that no fresh message came to reveal.
+            seconds += min(now - self._delivered_at, (policy.stuck_after or 0) / 5)
         self.progress = Progress(deliveries + 1, seconds)
         self._delivered_at = now
         self._reset()

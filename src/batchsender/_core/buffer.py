@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Iterator, MutableSequence
 from itertools import islice, repeat, starmap
+from operator import indexOf
 
 from .message import Message, count_within
 from .route import Route
@@ -23,12 +24,15 @@ class Buffer:
             return self.messages[0]
         return None
 
-    def take(self) -> list[Message]:
-        batch = self._pick()
+    def move_batch_to(self, batch: list[Message]) -> None:
+        self._pick(batch)
         count = count_within(batch, self.route.batch_bytes)
         self._put_back(batch[count:])
         del batch[count:]
-        return batch
+
+    def withdraw(self, message: Message) -> None:
+        from_the_end = indexOf(reversed(self.messages), message)  # it is near the end
+        del self.unclaimed[message], self.messages[-1 - from_the_end]
 
     def queues(self) -> Iterator[MutableSequence[Message]]:
         """Every run of messages here, each with its oldest first."""
@@ -40,14 +44,14 @@ class Buffer:
     def unblock(self, settled: list[Message]) -> None:
         """The end of `block`, for any of these that had failed."""
 
-    def _pick(self) -> list[Message]:
+    def _pick(self, batch: list[Message]) -> None:
         count = min(len(self.messages), self.route.batch_size)
         if self.unclaimed:
             for position, message in enumerate(islice(self.messages, count)):
                 if message in self.unclaimed:
                     count = position
                     break
-        return list(starmap(self.messages.popleft, repeat((), count)))
+        batch.extend(starmap(self.messages.popleft, repeat((), count)))
 
     def _put_back(self, excess: list[Message]) -> None:
         self.messages.extendleft(reversed(excess))
@@ -90,14 +94,13 @@ class OrderedBuffer(Buffer):
                     if key in self._aside:
                         self._free_keys[key] = None
 
-    def _pick(self) -> list[Message]:
+    def _pick(self, batch: list[Message]) -> None:
         size = self.route.batch_size
         one_per_key = self.route.ordering == "one_per_key"
-        batch: list[Message] = []
         for key in list(islice(self._free_keys, size)):
             queue = self._aside[key]
             count = min(len(queue), size - len(batch), 1 if one_per_key else size)
-            batch += [queue.popleft() for _ in range(count)]
+            batch.extend(starmap(queue.popleft, repeat((), count)))
             del self._free_keys[key]
             if queue:
                 self._free_keys[key] = None  # to the back, so that keys take turns
@@ -106,7 +109,7 @@ class OrderedBuffer(Buffer):
 
         taken = {message.key for message in batch} if one_per_key else set()
         while len(batch) < size and self.messages and self.messages[0] not in self.unclaimed:
-            message = self.messages.popleft()
+            message = self.messages[0]
             key = message.key
             if key in self._aside or key in self._blocked_keys or key in taken:
                 self._aside_queue(key).append(message)
@@ -114,7 +117,7 @@ class OrderedBuffer(Buffer):
                 batch.append(message)
                 if one_per_key:
                     taken.add(key)
-        return batch
+            del self.messages[0]
 
     def _put_back(self, excess: list[Message]) -> None:
         for message in reversed(excess):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, MutableSequence
 from dataclasses import dataclass
+from heapq import heappop, heappush
 from math import inf
 
 from .backoff import Backoff, Progress
@@ -26,11 +27,17 @@ class Call:
     channel: Channel
     batch: Batch
     messages: list[Message]
-    size: int
     started_at: float
     is_fresh: bool
     is_probe: bool
     progress: Progress  # the channel's, when the call began
+    size: int = 0
+
+    @property
+    def tests_the_destination(self) -> bool:
+        """False for a retry that the channel has delivered past: it may be the fault itself."""
+        failed_after = self.batch.first_failed_after
+        return failed_after is None or failed_after == self.progress.deliveries
 
     @property
     def is_open(self) -> bool:
@@ -60,6 +67,7 @@ class Channel:
         self.retries = Retries(self.route.ordered)
         self.backoff = Backoff()
         self.calls: list[Call] = []
+        self._oldest_first: list[tuple[float, int, MutableSequence[Message]]] | None = None
 
     def due_at(self, closing: bool) -> float:
         """When the next call may start; infinity if something else must happen first."""
@@ -67,7 +75,9 @@ class Channel:
 
     def _fresh_due_at(self, closing: bool) -> float:
         oldest = self.buffer.oldest_sendable()
-        if oldest is None or self._is_one_at_a_time_and_busy():
+        if oldest is None or (self.calls and self.route.ordered):
+            return inf
+        if self.backoff.is_down and any(call.tests_the_destination for call in self.calls):
             return inf
         wait = 0.0
         if not closing and self.room_in_batch() > 0:
@@ -78,16 +88,14 @@ class Channel:
         return max(oldest._accepted_at + wait if wait else -inf, self.backoff.fresh_at)
 
     def _retry_due_at(self) -> float:
-        if not self.retries.waiting or self._is_one_at_a_time_and_busy():
+        one_at_a_time = self.route.ordered or self.backoff.is_down
+        if not self.retries.waiting or (self.calls and one_at_a_time):
             return inf
         # Retries leave half of the slots alone, so that slow failures delay no fresh message.
         allowed = 1 if self.backoff.failures else max(1, self._settings.max_concurrency // 2)
         if sum(not call.is_fresh for call in self.calls) >= allowed:
             return inf
         return max(self.retries.due_at(), self.backoff.retry_at)
-
-    def _is_one_at_a_time_and_busy(self) -> bool:
-        return bool(self.calls) and (self.route.ordered or self.backoff.is_down)
 
     def _is_full(self) -> bool:
         return (
@@ -110,38 +118,44 @@ class Channel:
         if retry and self._retried_last and self._fresh_due_at(closing) <= now:
             retry = False
         self._retried_last = retry
+        self._oldest_first = None
         progress = self.backoff.progress
+        batch = self.retries.next_due(now) if retry else Batch([], progress.deliveries)
+        call = Call(
+            self, batch, batch.messages, now, not retry, self.backoff.failures > 0, progress
+        )
+        self.calls.append(call)
         if retry:
-            batch = self.retries.take(now)
+            del self.retries.waiting[batch]
             for message in batch.messages:
                 history = history_of(message)
                 history.retry_count, history.verdict = batch.attempts, None
             for tally in self.tallies:
                 tally.retried += len(batch.messages)
         else:
-            batch = Batch(self.buffer.take(), deliveries_seen=progress.deliveries)
+            self.buffer.move_batch_to(batch.messages)
         batch.attempts += 1
-        messages, is_probe = batch.messages, self.backoff.failures > 0
-        call = Call(self, batch, messages, total_size(messages), now, not retry, is_probe, progress)
-        self.calls.append(call)
+        call.size = total_size(batch.messages)
         return call
 
     def end_call(
         self, call: Call, outcome: Outcome, policy: RetryPolicy, now: float, jitter: float
     ) -> tuple[list[Message], list[Message]]:
         """Return the messages that are now sent, and those that are now given up."""
-        self.calls.remove(call)
+        self._oldest_first = None
         sent, progress = outcome.sent, call.progress
         if sent:
             if self.backoff.is_down:
                 self.retries.make_due()
-            self.backoff.delivered(now)
+            self.backoff.delivered(now, policy)
             progress = self.backoff.progress
         elif outcome.failed:
             self.backoff.failed(now, policy, jitter, fresh=call.is_fresh, probe=call.is_probe)
         if call.is_fresh and not outcome.failed:
             return sent, outcome.rejected
 
+        if call.is_fresh:
+            call.batch.first_failed_after = self.backoff.progress.deliveries - bool(sent)
         given_up = self.retries.judge(call.batch, outcome, progress, policy, now, jitter)
         if sent and self.route.ordered and self.route.ordering == "resend_after_failure":
             sent = _resend_followers(call, sent)
@@ -160,9 +174,16 @@ class Channel:
         yield from self.buffer.queues()
 
     def pop_oldest(self) -> Message:
-        queue = min(filter(None, self.waiting_queues()), key=lambda queue: queue[0]._accepted_at)
+        if self._oldest_first is None:
+            queues = enumerate(filter(None, self.waiting_queues()))
+            self._oldest_first = sorted((q[0]._accepted_at, n, q) for n, q in queues)
+        if not self._oldest_first:  # all that waits has come since
+            return self.buffer.messages.popleft()
+        _, number, queue = heappop(self._oldest_first)
         oldest = queue[0]
         del queue[0]
+        if queue:
+            heappush(self._oldest_first, (queue[0]._accepted_at, number, queue))
         return oldest
 
     def pop_older_than(self, moment: float) -> list[Message]:

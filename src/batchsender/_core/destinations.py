@@ -46,7 +46,8 @@ class Destinations:
             self._tasks.spawn(self._opening(handler).ensure, timeout, done)
 
     async def close_all(self, timeout: float) -> None:
-        for opening in self._openings.values():
+        while self._openings:
+            _, opening = self._openings.popitem()
             done = partial(self._log_error, "a handler did not close cleanly")
             self._tasks.spawn(partial(call_function, opening.handler.aclose), timeout, done)
         await self._tasks.wait(timeout + 0.1)

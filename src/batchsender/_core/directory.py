@@ -72,11 +72,11 @@ class Directory:
         series = self._series.get(name) or self._series.get(OTHER_LABEL)
         return series or self._series.setdefault(OTHER_LABEL, Series(OTHER_LABEL))
 
-    def note_change(self, channel: Channel) -> None:
+    def note_change(self, channel: Channel, expecting: int = 0) -> None:
         self.changed[channel] = None
-        if channel.pending or channel.waiting_puts:
-            self._idle.pop(channel, None)
+        if channel.pending or channel.waiting_puts or expecting:
             self.busy[channel] = None
+            self._idle.pop(channel, None)
         elif channel in self.busy:
             del self.busy[channel]
             self._idle[channel] = None

@@ -22,9 +22,8 @@ class Share(Generic[Owner]):
     def standing(self, now: float) -> tuple[float, float]:
         """The lowest is served next. Running calls count, or a slow channel would hog the slots."""
         running = len(self.running_since)
-        return self.used + (running * now - sum(self.running_since)) / self.weight, (
-            running / self.weight
-        )
+        seconds = running * now - sum(self.running_since)
+        return self.used + seconds / self.weight, running / self.weight
 
 
 class Fairness(Generic[Owner]):
@@ -32,6 +31,7 @@ class Fairness(Generic[Owner]):
 
     def __init__(self) -> None:
         self.running: dict[Share[Owner], None] = {}
+        self.running_calls = 0
         self._unserved: list[tuple[float, int, Share[Owner]]] = []  # ready, with no call running
         self._tickets = count()
         self._floor = 0.0  # where a share starts when it becomes ready: idleness banks no credit
@@ -63,12 +63,14 @@ class Fairness(Generic[Owner]):
 
     def call_started(self, share: Share[Owner], now: float) -> None:
         share.heap_ticket = None
-        share.running_since.append(now)
         self.running[share] = None
+        self.running_calls += 1
+        share.running_since.append(now)
 
     def call_ended(self, share: Share[Owner], started_at: float, now: float) -> None:
         seconds = max(now - started_at, LEAST_CALL_TIME)
         share.used += seconds / share.weight
+        self.running_calls -= 1
         share.running_since.remove(started_at)
         if not share.running_since:
             del self.running[share]

@@ -3,14 +3,25 @@
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar, TypeVarTuple
 
 Args = TypeVarTuple("Args")
 T = TypeVar("T")
 
+PATIENCE_SECONDS = 1.0
+
+
+class Unavailable(Exception):
+    """The change was not made, because the caller could wait for the lock for ever."""
+
 
 class Guard:
-    """Runs changes to the sender's state one at a time. None of them waits or calls user code."""
+    """Runs changes to the sender's state one at a time. None of them waits or calls user code.
+
+    But a signal handler or a finalizer can interrupt one, and then call the sender, or wait for a
+    lock (a log handler's, say) whose owner calls the sender.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -18,47 +29,47 @@ class Guard:
         self._postponed: deque[Callable[[], object]] = deque()
         self._wakeups: deque[Callable[[], object]] = deque()
 
-    def run(self, change: Callable[[*Args], T], *args: *Args) -> T:
+    def run(self, change: Callable[[*Args], T], *args: *Args, patience: float = -1) -> T:
+        """Raises Unavailable in interrupting code, or after waiting for `patience` seconds."""
         try:
-            with self._lock:
-                was_busy = self._is_busy
-                try:
-                    self._is_busy = True
-                    return change(*args)
-                finally:
-                    self._is_busy = was_busy
-                    while self._postponed and not was_busy:
-                        self._run_postponed()
+            if not self._lock.acquire(timeout=patience) or self._is_busy:
+                raise Unavailable
+            try:
+                self._is_busy = True
+                while self._postponed:
+                    self._postponed.popleft()()
+                return change(*args)
+            finally:
+                self._is_busy = False
         finally:
-            self._send_wakeups()
-
-    def is_interrupting(self) -> bool:
-        """Whether the caller broke into a half-made change on its own thread."""
-        if not self._is_busy:
-            return False
-        with self._lock:  # waits out another thread's change, but not our own
-            return self._is_busy
+            # Not suppress(): a KeyboardInterrupt in that call would leave the lock held.
+            try:  # noqa: SIM105
+                self._lock.release()
+            except RuntimeError:  # never acquired
+                pass
+            self._catch_up()
 
     def run_when_safe(self, change: Callable[[], object]) -> None:
-        """Run now or, from interrupting code, as soon as the interrupted change is complete."""
-        if self.is_interrupting():
-            self._postponed.append(change)
-        else:
-            self.run(change)
+        try:
+            self.run(change, patience=PATIENCE_SECONDS)
+        except Unavailable:
+            self.postpone(change)
+
+    def postpone(self, change: Callable[[], object]) -> None:
+        """Run it as soon as the change that is under way is complete."""
+        self._postponed.append(change)
+        self._catch_up()
 
     def wake_later(self, wake: Callable[[], object]) -> None:
         """Waking is a system call, so it waits until the lock is released."""
         self._wakeups.append(wake)
 
-    def _run_postponed(self) -> None:
-        try:
-            self._is_busy = True
-            while self._postponed:
-                self._postponed.popleft()()
-        finally:
-            self._is_busy = False
-
-    def _send_wakeups(self) -> None:
+    def _catch_up(self) -> None:
+        if self._is_busy:
+            return  # whoever is busy comes here next
+        if self._postponed:
+            with suppress(Unavailable):
+                self.run(lambda: None, patience=0)
         while self._wakeups:
             try:
                 wake = self._wakeups.popleft()

@@ -22,7 +22,7 @@ class Intake:
         self._ledger = ledger
         self.is_closed = False
         self.leases: dict[str, Lease] = {}
-        self.last_accepted_at = -inf
+        self.last_accepted_at = self._all_hurried_for = -inf
         self._bytes = self._leased_bytes = 0
         self.freed: dict[Channel, None] = {}  # those where a waiting put may now fit
         self.is_starved = False  # a put waits for room that all channels share
@@ -39,8 +39,7 @@ class Intake:
                     return
             elif not force:
                 raise self.refuse(name, len(messages), buffer_full(why_full))
-        self.append(channel, messages, size, now)
-        self.count_enqueued(channel, len(messages))
+        self.append(channel, messages, now)
         self.grant_lease(channel, messages[-1]._size, now)
 
     def foresee_refusal(self, messages: list[Message]) -> BatchSenderError | None:
@@ -111,6 +110,10 @@ class Intake:
             self.end_linger(channel if self.why_sender_is_full(size) is None else None)
 
     def end_linger(self, channel: Channel | None) -> None:
+        if channel is None:
+            if self._all_hurried_for == self.last_accepted_at:
+                return
+            self._all_hurried_for = self.last_accepted_at
         for hurried in [channel] if channel else list(self._directory.busy):
             if hurried.linger_ends_for != self.last_accepted_at:
                 hurried.linger_ends_for = self.last_accepted_at
@@ -140,7 +143,8 @@ class Intake:
     def _drop_newest(self, channel: Channel, messages: list[Message], now: float) -> None:
         self._stamp(messages, now)
         self._ledger.unfinished += len(messages)
-        self.count_enqueued(channel, len(messages))
+        for tally in channel.tallies:
+            tally.enqueued += len(messages)
         explain_giving_up(messages, "dropped on arrival, because the buffer was full")
         self._ledger.give_up(channel, messages)
 
@@ -153,21 +157,24 @@ class Intake:
             message._accepted_at = moment
         return moment
 
-    def append(self, channel: Channel, messages: list[Message], size: int, now: float) -> None:
+    def append(
+        self, channel: Channel, messages: list[Message], now: float, *, accepted: bool = True
+    ) -> None:
         self._stamp(messages, now)
-        self._occupy(channel, messages, size)
+        self._occupy(channel, messages, accepted)
 
-    def _occupy(self, channel: Channel, messages: list[Message], size: int) -> None:
-        channel.pending += len(messages)
+    def _occupy(self, channel: Channel, messages: list[Message], accepted: bool) -> None:
+        count, size = len(messages), total_size(messages)
+        self._directory.note_change(channel, expecting=count)
+        # No call or loop from here on: those are where a KeyboardInterrupt can strike.
+        channel.buffer.messages += messages
+        channel.pending += count
         channel.pending_bytes += size
         self._bytes += size
-        self._ledger.unfinished += len(messages)
-        channel.buffer.messages += messages
-        self._directory.note_change(channel)
-
-    def count_enqueued(self, channel: Channel, count: int) -> None:
-        for tally in channel.tallies:
-            tally.enqueued += count
+        self._ledger.unfinished += count
+        if accepted:
+            channel.tally.enqueued += count
+            channel.series.tally.enqueued += count
 
     def release(self, channel: Channel, messages: list[Message]) -> None:
         size = total_size(messages)
@@ -205,12 +212,11 @@ class Intake:
         if lease is None:
             return
         messages = lease.seal()
-        del self.leases[channel.name]
-        self._leased_bytes -= lease.reserved_bytes
         if self._settings.retry.max_age and now - lease.opened_at > GATHER_SECONDS:
             self._stamp(messages, now)  # their true times are unknown; none may expire early
-        self._occupy(channel, messages, total_size(messages))
-        self.count_enqueued(channel, len(messages))
+        self._occupy(channel, messages, True)
+        del self.leases[channel.name]
+        self._leased_bytes -= lease.reserved_bytes
 
     def call_in_leases(self, size: int, now: float) -> None:
         """Take back leased room if the sender seems to have none for `size` bytes."""

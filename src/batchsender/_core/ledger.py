@@ -2,18 +2,14 @@
 
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from . import trouble
 from .channel import Channel
-from .handler import Outcome
-from .message import Message, accepted_at, count_within, history_of, total_size
-from .route import Route
-from .settings import SenderSettings
+from .message import Message, accepted_at
+from .reports import Report, Reports
 
 Wake = Callable[[], object]
-
-LEAST_REPORT_BACKLOG = 100_000
 
 
 @dataclass(eq=False, slots=True)
@@ -32,21 +28,9 @@ class Receipt:
     was_sent: bool = False
 
 
-@dataclass(eq=False, slots=True)
-class Report:
-    """One call of `on_failure`."""
-
-    channel: Channel
-    messages: list[Message]
-    reasons: dict[Message, str | None] = field(default_factory=dict)  # for giving each up
-
-
 class Ledger:
-    def __init__(
-        self, settings: SenderSettings, on_failure: Route | None, wake_later: Callable[[Wake], None]
-    ) -> None:
-        self._settings = settings
-        self.on_failure = on_failure
+    def __init__(self, reports: Reports | None, wake_later: Callable[[Wake], None]) -> None:
+        self.reports = reports
         self._wake_later = wake_later
         self.log = trouble.TroubleLog()
         self.unfinished = 0  # pending, or given up and not yet through on_failure
@@ -54,9 +38,6 @@ class Ledger:
         self.receipts: dict[Message, Receipt] = {}
         self.is_closing = False
         self.leftovers: list[Message] = []  # what the latest close could not hand over
-        self._unreported: dict[Channel, list[Message]] = {}
-        self._report: Report | None = None
-        self._backlog = self._backlog_bytes = 0
 
     def watch(self, watch: Watch) -> None:
         watch.remaining = self.unfinished
@@ -76,11 +57,9 @@ class Ledger:
             return
         for tally in channel.tallies:
             tally.failed += len(messages)
-        if self.on_failure is not None:
+        if self.reports is not None:
+            self.reports.add(channel, messages)
             self.log.note(trouble.GIVEN_UP, channel, messages)
-            self._unreported.setdefault(channel, []).extend(messages)
-            self._backlog += len(messages)
-            self._backlog_bytes += total_size(messages)
             return
         self.log.note(trouble.LOST, channel, messages)
         if left_over:
@@ -89,51 +68,25 @@ class Ledger:
 
     @property
     def is_swamped(self) -> bool:
-        """A slow `on_failure` must not let memory grow, so at some point intake stops."""
-        return (
-            self._backlog >= max(self._settings.max_pending, LEAST_REPORT_BACKLOG)
-            or self._backlog_bytes >= self._settings.max_total_bytes
-        )
+        return self.reports is not None and self.reports.is_swamped
 
-    def begin_report(self) -> Report | None:
-        if self._report or not self._unreported or self.on_failure is None:
-            return None
-        channel = next(iter(self._unreported))
-        waiting = self._unreported.pop(channel)
-        first = waiting[: self.on_failure.batch_size]
-        count = count_within(first, self.on_failure.batch_bytes)
-        if count < len(waiting):
-            self._unreported[channel] = waiting[count:]
-        self._report = Report(channel, first[:count])
-        for message in self._report.messages:
-            self._report.reasons[message] = message.last_error
-            history_of(message).verdict = None
-        return self._report
-
-    def end_report(self, report: Report, outcome: Outcome) -> None:
-        if report is self._report:
-            self._report = None
-            self._close_report(report, outcome.failed + outcome.rejected, outcome.error)
-
-    def abandon_reports(self) -> None:
-        reports = [self._report] if self._report else []
-        reports += [Report(channel, messages) for channel, messages in self._unreported.items()]
-        self._report, self._unreported = None, {}
-        for report in reports:
-            self._close_report(report, report.messages, None)
-
-    def _close_report(
-        self, report: Report, not_taken: list[Message], error: BaseException | None
+    def end_report(
+        self, report: Report, not_taken: list[Message], error: BaseException | None = None
     ) -> None:
-        self._backlog -= len(report.messages)
-        self._backlog_bytes -= total_size(report.messages)
+        if self.reports is None or report not in self.reports.running:
+            return
         if not_taken:
             self.log.note(trouble.NOT_TAKEN, report.channel, not_taken, error)
-            for message in not_taken if report.reasons else ():
-                history_of(message).last_error = report.reasons[message]
             if self.is_closing:
                 self.leftovers += not_taken
-        self.finish(report.messages)
+        self.reports.end(report)
+        self.finish(list(report.reasons))
+
+    def abandon_reports(self) -> None:
+        if self.reports is not None:
+            self.reports.begin(everything=True)
+            for report in list(self.reports.running):
+                self.end_report(report, list(report.reasons))
 
     def finish(self, messages: list[Message], *, was_sent: bool = False) -> None:
         self.unfinished -= len(messages)

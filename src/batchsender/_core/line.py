@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 from itertools import count
 
@@ -17,10 +17,13 @@ from .route import Route
 
 @dataclass(eq=False, slots=True)
 class Ticket:
-    number: int
-    channel: Channel
+    route: Route
     message: Message
     wake: Wake
+    deadlock: WouldDeadlock | None  # to raise in place of waiting for room
+    pause: bool  # after filling a batch, wait one turn so that the loop can send it
+    number: int = 0
+    channel: Channel = field(init=False)
 
 
 class WaitingLine:
@@ -42,35 +45,26 @@ class WaitingLine:
         self._wake_later = wake_later
         self._waiting: dict[Channel, OrderedDict[Ticket, None]] = {}
         self._granted: dict[Ticket, None] = {}
-        self._numbers = count()
+        self._numbers = count(1)
 
-    def join(
-        self,
-        route: Route,
-        message: Message,
-        wake: Wake,
-        deadlock: WouldDeadlock | None,
-        pause: bool,
-        now: float,
-    ) -> Ticket | None:
-        """Accept the message and return None, or return a ticket to wait on.
-
-        With `pause`, a caller who has filled a batch waits one turn, so that the loop can send it.
-        """
-        channel = self._intake.prepare(route, message.channel, 1, message._size, now)
-        ticket = Ticket(next(self._numbers), channel, message, wake)
+    def join(self, ticket: Ticket, now: float) -> bool:
+        """Whether the caller must wait, and then claim. If not, the message is accepted."""
+        message = ticket.message
+        channel = self._intake.prepare(ticket.route, message.channel, 1, message._size, now)
+        ticket.channel, ticket.number = channel, next(self._numbers)
         if self._intake.why_full(channel, 1, message._size) is None:
-            if not (pause and channel.room_in_batch() <= 0):
-                self._intake.offer(route, [message], now)
-                return None
+            if not (ticket.pause and channel.room_in_batch() <= 0):
+                self._intake.offer(ticket.route, [message], now)
+                return False
             self._grant(ticket, now)
-        elif deadlock:
-            raise deadlock
+        elif ticket.deadlock:
+            raise ticket.deadlock
         else:
-            self._waiting.setdefault(channel, OrderedDict())[ticket] = None
+            line = self._waiting.setdefault(channel, OrderedDict())
+            line[ticket] = None
             channel.waiting_puts += 1
             self._line_moved(channel, now)
-        return ticket
+        return True
 
     def serve(self, now: float) -> None:
         intake = self._intake
@@ -101,7 +95,8 @@ class WaitingLine:
         channel, name = ticket.channel, ticket.channel.name
         if ticket in self._granted:
             del self._granted[ticket], channel.buffer.unclaimed[ticket.message]
-            self._intake.count_enqueued(channel, 1)
+            channel.tally.enqueued += 1
+            channel.series.tally.enqueued += 1
             self._directory.note_change(channel)
             if name not in self._intake.leases:
                 self._intake.grant_lease(channel, ticket.message._size, now)
@@ -113,11 +108,13 @@ class WaitingLine:
             raise self._intake.refuse(name, 1, sender_closed())
 
     def withdraw(self, ticket: Ticket, now: float) -> None:
+        if not ticket.number:
+            return  # it never joined
         channel, message = ticket.channel, ticket.message
         if ticket in self._granted:
-            del self._granted[ticket], channel.buffer.unclaimed[message]
             self._intake.seal(channel, now)
-            channel.buffer.messages.remove(message)
+            del self._granted[ticket]
+            channel.buffer.withdraw(message)
             self._intake.release(channel, [message])
             self._ledger.finish([message])
         elif ticket in self._waiting.get(channel, ()):
@@ -136,8 +133,8 @@ class WaitingLine:
         return next(iter(self._waiting.get(channel, ())), None)
 
     def _grant(self, ticket: Ticket, now: float) -> None:
+        self._intake.append(ticket.channel, [ticket.message], now, accepted=False)
         self._granted[ticket] = ticket.channel.buffer.unclaimed[ticket.message] = None
-        self._intake.append(ticket.channel, [ticket.message], ticket.message._size, now)
         self._wake_later(ticket.wake)
 
     def _leave_line(self, ticket: Ticket) -> None:

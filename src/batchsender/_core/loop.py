@@ -37,6 +37,10 @@ class Loop:
     def is_current_thread(self) -> bool:
         return threading.get_ident() == self._thread
 
+    def has_finished(self) -> bool:
+        loop = self._token.native_token
+        return isinstance(loop, asyncio.AbstractEventLoop) and loop.is_closed()  # trio outwaits us
+
     def call_soon(self, function: Callable[[], object]) -> bool:
         """Safe from anywhere. False if the loop has finished."""
         try:
@@ -51,6 +55,8 @@ class Loop:
         def ended(task: asyncio.Task[None]) -> None:
             _asyncio_tasks.remove(task)
             done()
+            if not task.cancelled() and isinstance(error := task.exception(), Exception):
+                raise error  # our own bug, for the loop to log; an interrupt is on its way already
 
         loop, context = self._token.native_token, self._context.copy()
         if isinstance(loop, asyncio.AbstractEventLoop):

@@ -12,8 +12,8 @@ import anyio
 from .channel import Call
 from .destinations import Destinations
 from .handler import read_outcome
-from .ledger import Report
 from .loop import Loop
+from .reports import Report
 from .state import State
 from .tasks import Task, Tasks
 from .trouble import Line
@@ -41,7 +41,7 @@ class Pump:
     def request_step(self) -> bool:
         """Safe from anywhere. False if the loop has finished."""
         if self._step_is_requested:
-            return True
+            return not self._loop.has_finished()
         self._step_is_requested = True
         try:
             return self._loop.call_soon(self._requested_step)
@@ -55,17 +55,17 @@ class Pump:
 
     def step(self, change: Callable[[float], None] | None = None) -> None:
         if decided := self._state.guard.run(self._decide, change):
-            calls, report, lines, next_step_at = decided
+            calls, reports, lines, next_step_at = decided
             self._calls_to_start += calls
             self._start_next_call()
-            if report is not None:
+            for report in reports:
                 self._start_report(report)
             self._set_alarm(next_step_at)
             self.log(lines)
 
     def _decide(
         self, change: Callable[[float], None] | None
-    ) -> tuple[list[Call], Report | None, list[Line], float] | None:
+    ) -> tuple[list[Call], list[Report], list[Line], float] | None:
         if self.is_stopped:
             return None
         scheduler, ledger, now = self._state.scheduler, self._state.ledger, self._state.clock()
@@ -73,7 +73,8 @@ class Pump:
             change(now)
         calls = scheduler.begin_calls(now)
         lines = ledger.log.take_lines(now)
-        return calls, ledger.begin_report(), lines, min(scheduler.due_at(), ledger.log.due_at())
+        reports = ledger.reports.begin() if ledger.reports else []
+        return calls, reports, lines, min(scheduler.due_at(), ledger.log.due_at())
 
     def _start_next_call(self) -> None:
         # One at a time: trio runs tasks in random order, and batches must start in theirs.
@@ -106,18 +107,20 @@ class Pump:
         for task in self._call_tasks.values():
             task.cancel()
 
-    def _start_report(self, report: Report) -> None:
-        ledger = self._state.ledger
+    def _start_report(self, report: Report, *, is_repeat: bool = False) -> None:
+        route, messages = self._state.on_failure, list(report.reasons)
 
         def settle(task: Task) -> None:
-            if not self.is_stopped:
-                outcome = read_outcome(report.messages, task.result, task.error)
-                self.step(lambda now: ledger.end_report(report, outcome))
+            if self.is_stopped:
+                return
+            if task.was_interrupted and not is_repeat:  # asyncio.run cancels every task as it ends
+                self._start_report(report, is_repeat=True)
+                return
+            _, failed, rejected, error = read_outcome(messages, task.result, task.error)
+            self.step(lambda now: self._state.ledger.end_report(report, failed + rejected, error))
 
-        assert ledger.on_failure is not None
-        work = partial(
-            self.destinations.hand_over, ledger.on_failure, report.messages, report.channel.name
-        )
+        assert route is not None
+        work = partial(self.destinations.hand_over, route, messages, report.channel.name)
         self.tasks.spawn(work, self._timeout, settle)
 
     def _set_alarm(self, moment: float) -> None:

@@ -20,10 +20,11 @@ class Batch:
     """Messages that are tried together. A batch only ever shrinks or splits."""
 
     messages: list[Message]
+    deliveries_seen: int  # the channel's, when its last failed attempt began
     attempts: int = 0
     failures: int = 0  # since it was split off
     raises: int = 0  # errors that a message could have caused
-    deliveries_seen: int = 0  # the channel's, when its last failed attempt began
+    first_failed_after: int | None = None  # the channel's deliveries, at that moment
     successor: Batch | None = None  # later messages of the same key, on an ordered channel
     # For the halves of a last attempt:
     sibling: Batch | None = None
@@ -43,12 +44,10 @@ class Retries:
             return -inf
         return self._timers[0][0] if self._timers else inf
 
-    def take(self, now: float) -> Batch:
+    def next_due(self, now: float) -> Batch:
         """The due batch that has failed least, and of those the smallest: the likeliest to pass."""
         self.make_due(now)
-        batch = heappop(self._due)[-1]
-        del self.waiting[batch]
-        return batch
+        return heappop(self._due)[-1]
 
     def make_due(self, until: float = inf) -> None:
         while self._timers and self._timers[0][0] <= until:

@@ -100,7 +100,18 @@ class Route:
 def _copy_headers(headers: Mapping[str, Any]) -> dict[str, Any] | None:
     if not isinstance(headers, Mapping) or not all(isinstance(name, str) for name in headers):
         raise InvalidMessage("headers must be a mapping whose keys are str")
-    return dict(headers) or None
+    try:
+        return _copy_data(headers) or None
+    except RecursionError:
+        raise InvalidMessage("the headers contain themselves, or are nested too deeply") from None
+
+
+def _copy_data(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: v if type(v) is str else _copy_data(v) for name, v in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy_data, value))
+    return bytearray(value) if isinstance(value, bytearray) else value
 
 
 def _check_handler(handler: MessageHandler) -> None:

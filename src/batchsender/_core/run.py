@@ -27,7 +27,8 @@ class Run:
         self.loop = Loop()
         self._pump = Pump(state, self.loop, logger)
         self.is_finished = False
-        self._close_by = inf
+        self._close_by = self._hand_over_by = inf
+        self._closers = 0
         self._closing = anyio.Event()
         self._drain_scope = anyio.CancelScope()
         self._close_waiters: list[Waiter] = []
@@ -37,7 +38,7 @@ class Run:
         self._state.clock.follow(self.loop)
         self._state.guard.run(self._state.open_intake)
         self.loop.spawn(self._supervise, self._finish)
-        for route in [*self._state.directory.routes.values(), self._state.ledger.on_failure]:
+        for route in [*self._state.directory.routes.values(), self._state.on_failure]:
             if route is not None:
                 self._open(route.handler)
         self.request_step()
@@ -57,23 +58,45 @@ class Run:
         task = current_task.get()
         return task is not None and task.loop is self.loop and not task.is_done
 
-    def close(self, timeout: float) -> None:
-        """Of several deadlines, the earliest holds. With no time left, give up on the spot."""
+    async def close(self, timeout: float) -> list[Message]:
+        """Return what is left over. Of several closers only one gets it, so none is saved twice."""
+        self._closers += 1
+        try:
+            self._begin_close(timeout)
+            with anyio.CancelScope(shield=True):
+                await self.wait_until_finished()
+        except BaseException:  # asyncio's own cancellation passes through the shield
+            if self._closers == 1:
+                self._abandon()
+            raise
+        finally:
+            self._closers -= 1
+        leftovers, self._leftovers = self._leftovers, []
+        return leftovers
+
+    def _begin_close(self, timeout: float) -> None:
+        """Of several deadlines, the earliest holds."""
 
         def stop_intake() -> None:
             if not self.is_finished:
                 now = self._state.clock()
                 self._close_by = min(self._close_by, now + timeout)
                 self._state.stop_intake(now)
-                if timeout == -inf:
-                    self._state.scheduler.abandon_all(now)
 
-        self._state.guard.run(stop_intake)
+        self._state.guard.run_when_safe(stop_intake)
         self.loop.call_soon(self._begin_drain)
         self.request_step()
 
-    def abandon(self) -> None:
-        self.close(-inf)
+    def _abandon(self) -> None:
+        """Give up what is pending, here and now."""
+
+        def abandon_all() -> None:
+            if not self.is_finished:
+                self._state.scheduler.abandon_all(self._state.clock())
+
+        self._begin_close(0)
+        self._state.guard.run_when_safe(abandon_all)
+        self.request_step()
 
     async def wait_until_finished(self) -> None:
         waiter = Waiter()
@@ -84,43 +107,50 @@ class Run:
             await waiter.wait(remaining + self._timeout + 3 * GRACE_SECONDS)
             self._finish()
 
-    def take_leftovers(self) -> list[Message]:
-        """Only one of several closers gets them, so that none is saved twice."""
-        leftovers, self._leftovers = self._leftovers, []
-        return leftovers
+    def notice_latecomers(self) -> None:
+        """Under the guard, after a postponed `enqueue`, which the run's end may have overtaken."""
+        if self.is_finished:
+            self._close_the_books()
+        else:
+            self._state.guard.wake_later(self.request_step)
 
     def _begin_drain(self) -> None:
-        self._drain_scope.deadline = self.loop.time() + (self._close_by - self._state.clock())
+        self._drain_scope.deadline = self._on_the_loops_clock(self._close_by)
         self._closing.set()
 
+    def _on_the_loops_clock(self, moment: float) -> float:
+        return self.loop.time() + (moment - self._state.clock())
+
     async def _supervise(self) -> None:
-        try:
-            # Cancelled when the program ends without a close, which then drains all the same.
-            with suppress(anyio.get_cancelled_exc_class()):
-                await self._closing.wait()
-            with anyio.CancelScope(shield=True):
+        # A program that ends cancels every task. The close is bounded, so it goes on all the same.
+        cancelled = anyio.get_cancelled_exc_class()
+        with suppress(cancelled):
+            await self._closing.wait()
+        while not self.is_finished:
+            with suppress(cancelled), anyio.CancelScope(shield=True):
                 await self._shut_down()
-        finally:
-            self._finish()
+                self._finish()
 
     async def _shut_down(self) -> None:
-        if self.is_finished:
-            return
-        if not self._state.intake.is_closed:
-            self.close(self._state.settings.shutdown_timeout)
+        """Can be cancelled at any point and run again, since its deadlines are kept."""
+        state, pump = self._state, self._pump
+        if not state.intake.is_closed:
+            self._begin_close(state.settings.shutdown_timeout)
+        self._drain_scope = anyio.CancelScope(deadline=self._on_the_loops_clock(self._close_by))
         with self._drain_scope:
             await self._until_idle()
-        spare_time = self._close_by - self._state.clock()
+        spare_time = self._close_by - state.clock()
 
-        self.abandon()
-        self._pump.cancel_calls()
-        with anyio.move_on_after(self._timeout):
+        self._abandon()
+        pump.cancel_calls()
+        self._hand_over_by = min(self._hand_over_by, state.clock() + self._timeout)
+        with anyio.CancelScope(deadline=self._on_the_loops_clock(self._hand_over_by)):
             await self._until_idle()  # only on_failure has work now
 
-        self._pump.is_stopped = True
-        self._pump.tasks.cancel_all()
-        await self._pump.tasks.wait(GRACE_SECONDS)
-        await self._pump.destinations.close_all(max(GRACE_SECONDS, min(spare_time, self._timeout)))
+        pump.is_stopped = True
+        pump.tasks.cancel_all()
+        await pump.tasks.wait(GRACE_SECONDS)
+        await pump.destinations.close_all(max(GRACE_SECONDS, min(spare_time, self._timeout)))
 
     async def _until_idle(self) -> None:
         waiter = Waiter()
@@ -132,20 +162,23 @@ class Run:
     def _finish(self) -> None:
         """The last act of a run, however it ends. It never waits, so nothing can cancel it."""
 
-        def close_the_books() -> None:
-            if self.is_finished:
-                return
-            state, now = self._state, self._state.clock()
-            state.stop_intake(now)
-            state.scheduler.abandon_all(now)
-            state.ledger.abandon_reports()
-            state.clock.follow(None)
-            self._leftovers = list(state.ledger.leftovers)
-            self.is_finished = self._pump.is_stopped = True
-            lines = state.ledger.log.take_lines(now, everything=True)
-            state.guard.wake_later(partial(self._pump.log, lines))
-            state.guard.wake_later(partial(self.loop.call_soon, self._pump.tasks.cancel_all))
-            for waiter in self._close_waiters:
-                state.guard.wake_later(waiter.wake)
+        def finish() -> None:
+            if not self.is_finished:
+                self._close_the_books()
+                self._state.clock.follow(None)
+                self.is_finished = self._pump.is_stopped = True
+                wake_later = self._state.guard.wake_later
+                wake_later(partial(self.loop.call_soon, self._pump.tasks.cancel_all))
+                for waiter in self._close_waiters:
+                    wake_later(waiter.wake)
 
-        self._state.guard.run_when_safe(close_the_books)
+        self._state.guard.run_when_safe(finish)
+
+    def _close_the_books(self) -> None:
+        state, now = self._state, self._state.clock()
+        state.stop_intake(now)
+        state.scheduler.abandon_all(now)
+        state.ledger.abandon_reports()
+        self._leftovers = list(state.ledger.leftovers)
+        lines = state.ledger.log.take_lines(now, everything=True)
+        state.guard.wake_later(partial(self._pump.log, lines))

@@ -37,7 +37,6 @@ class Scheduler:
         self._fairness: Fairness[Channel] = Fairness()
         self._timers: list[tuple[float, int, Channel]] = []
         self._tiebreak = count()
-        self._running = 0
         self._jitter = random.Random().random  # leaves the program's own random numbers alone
         longest = min(settings.retry.max_delay, LONGEST_DELAY_WHILE_CLOSING)
         self._closing_policy = replace(settings.retry, max_delay=longest)
@@ -64,7 +63,6 @@ class Scheduler:
                 return calls
             self._intake.seal(chosen, now)
             call = chosen.begin_call(now, self._intake.is_closed)
-            self._running += 1
             self._fairness.call_started(chosen.share, now)
             changed[chosen] = None
             if call.messages:
@@ -81,11 +79,12 @@ class Scheduler:
 
     def _choose(self, now: float) -> Channel | None:
         slots = self._settings.max_concurrency
-        if self._running >= slots:
+        running = self._fairness.running_calls
+        if running >= slots:
             return None
         keep_last_slot = (
             slots >= 3
-            and self._running == slots - 1
+            and running == slots - 1
             and self._directory.knows_others_than({s.owner.name for s in self._fairness.running})
         )
         share = self._fairness.pick(now, only_unserved=keep_last_slot)
@@ -95,7 +94,6 @@ class Scheduler:
         if not call.is_open:
             return
         channel = call.channel
-        self._free_slot(call, now)
         policy = self._closing_policy if self._intake.is_closed else self._settings.retry
         if outcome.failed:
             self._ledger.log.note(trouble.FAILING, channel, outcome.failed, outcome.error)
@@ -106,15 +104,13 @@ class Scheduler:
             expired = channel.pop_older_than(now - policy.max_age)
             explain_giving_up(expired, f"older than max_age={policy.max_age:g} s")
             given_up = given_up + expired
-        if sent and not channel.has_failing_messages:
-            self._ledger.log.recovered(channel)
+        self._ledger.give_up(channel, given_up)
+        channel.calls.remove(call)
+        self._fairness.call_ended(channel.share, call.started_at, now)
         self._intake.release(channel, sent + given_up if given_up else sent)
         self._ledger.confirm(channel, sent)
-        self._ledger.give_up(channel, given_up)
-
-    def _free_slot(self, call: Call, now: float) -> None:
-        self._running -= 1
-        self._fairness.call_ended(call.channel.share, call.started_at, now)
+        if sent and not channel.has_failing_messages:
+            self._ledger.log.recovered(channel)
 
     def _observe(self, call: Call, outcome: Outcome, now: float) -> None:
         if self._settings.statistics_enabled and call.messages:
@@ -140,13 +136,14 @@ class Scheduler:
     def abandon_all(self, now: float) -> None:
         """Give up whatever is pending. The intake is closed, so no lease or put is open."""
         for channel in list(self._directory.busy):
-            for call in channel.calls:
-                self._free_slot(call, now)
-            in_flight = [message for call in channel.calls for message in call.messages]
+            for started_at in list(channel.share.running_since):
+                self._fairness.call_ended(channel.share, started_at, now)
+            # Dicts, since a move that a KeyboardInterrupt cut short leaves a message in two places.
+            in_flight = {message: None for call in channel.calls for message in call.messages}
+            waiting = {m: None for q in channel.waiting_queues() for m in q if m not in in_flight}
             explain_giving_up(in_flight, "in flight when the sender closed: outcome unknown")
-            waiting = [message for queue in channel.waiting_queues() for message in queue]
             explain_giving_up(waiting, "the sender closed before it was sent")
-            left = sorted(in_flight + waiting, key=accepted_at)
+            left = sorted([*in_flight, *waiting], key=accepted_at)
+            self._ledger.give_up(channel, left, left_over=True)
             channel.clear()
             self._intake.release(channel, left)
-            self._ledger.give_up(channel, left, left_over=True)

@@ -4,8 +4,9 @@ import logging
 import math
 import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
+from queue import Empty, SimpleQueue
 from types import TracebackType
 from typing import Any, Self, TypeVar, TypeVarTuple
 
@@ -20,6 +21,7 @@ from .errors import (
     UndeliveredError,
     WouldDeadlock,
 )
+from .guard import PATIENCE_SECONDS, Unavailable
 from .handler import MessageHandler
 from .ledger import Receipt, Watch
 from .line import Ticket
@@ -138,12 +140,15 @@ class QueueMessageSender:
         message = route.wrap(payload, channel, key, headers)
         if self._take_leased_room(route, message):
             return
-        if self._state.guard.is_interrupting():
-            raise WouldDeadlock("put_blocking() interrupted the sender's own code; use enqueue()")
-        room = threading.Event()
-        if ticket := self._join_line(route, message, room.set, pause=False):
-            with self._claiming(ticket):
-                room.wait(None if timeout is None else min(timeout, threading.TIMEOUT_MAX))
+        room: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe to wake from a signal
+        seconds = None if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+        try:
+            with self._in_line(route, message, partial(room.put, None), pause=False) as must_wait:
+                if must_wait:
+                    with suppress(Empty):
+                        room.get(timeout=seconds)
+        except Unavailable:
+            raise WouldDeadlock("put_blocking() interrupted the sender; use enqueue()") from None
 
     async def send(
         self,
@@ -175,15 +180,25 @@ class QueueMessageSender:
             raise DeliveryFailed(message)
 
     def _offer(self, route: Route, messages: list[Message]) -> None:
-        intake = self._state.intake
-        if not self._state.guard.is_interrupting():
-            self._change(intake.offer, route, messages)
-        elif refusal := intake.foresee_refusal(messages):
+        try:
+            self._change(self._state.intake.offer, route, messages, patience=PATIENCE_SECONDS)
+        except Unavailable:
+            self._offer_later(route, messages)
+
+    def _offer_later(self, route: Route, messages: list[Message]) -> None:
+        """Answer now, on a rough reading, and make it so when the guard is free."""
+        state = self._state
+        if refusal := state.intake.foresee_refusal(messages):
             name, count = messages[0].channel, len(messages)
-            self._state.guard.run_when_safe(partial(intake.refuse, name, count, refusal))
-            raise refusal
-        else:
-            self._change_when_safe(partial(intake.offer, force=True), route, messages)
+            state.guard.postpone(partial(state.intake.refuse, name, count, refusal))
+            raise refusal from None
+
+        def accept() -> None:
+            state.intake.offer(route, messages, state.clock(), force=True)
+            if self._run is not None:
+                self._run.notice_latecomers()
+
+        state.guard.postpone(accept)
 
     def _take_leased_room(self, route: Route, message: Message) -> bool:
         lease = self._leases.get(message.channel)
@@ -193,24 +208,24 @@ class QueueMessageSender:
         await anyio.lowlevel.checkpoint_if_cancelled()
         if not self._take_leased_room(route, message):
             room = Waiter()
-            if ticket := self._join_line(route, message, room.wake, pause=True):
-                with self._claiming(ticket):
+            with self._in_line(route, message, room.wake, pause=True) as must_wait:
+                if must_wait:
                     await room.wait(timeout)
 
-    def _join_line(
-        self, route: Route, message: Message, wake: Callable[[], None], *, pause: bool
-    ) -> Ticket | None:
-        deadlock = self._why_waiting_cannot_end("waiting for room")
-        return self._change(self._state.line.join, route, message, wake, deadlock, pause)
-
     @contextmanager
-    def _claiming(self, ticket: Ticket) -> Iterator[None]:
+    def _in_line(
+        self, route: Route, message: Message, wake: Callable[[], None], *, pause: bool
+    ) -> Iterator[bool]:
+        line, deadlock = self._state.line, self._why_waiting_cannot_end("waiting for room")
+        ticket = Ticket(route, message, wake, deadlock, pause)
         try:
-            yield
+            must_wait = self._change(line.join, ticket)
+            yield must_wait
+            if must_wait:
+                self._change(line.claim, ticket)
         except BaseException:
-            self._change_when_safe(self._state.line.withdraw, ticket)
+            self._change_when_safe(line.withdraw, ticket)
             raise
-        self._change(self._state.line.claim, ticket)
 
     # Waiting.
 
@@ -247,9 +262,9 @@ class QueueMessageSender:
             return WouldDeadlock(f"{call} in the sender's own handler would wait for that handler")
         return None
 
-    def _change(self, change: Callable[[*Args, float], T], *args: *Args) -> T:
+    def _change(self, change: Callable[[*Args, float], T], *args: *Args, patience: float = -1) -> T:
         try:
-            return self._state.guard.run(change, *args, self._state.clock())
+            return self._state.guard.run(change, *args, self._state.clock(), patience=patience)
         finally:
             if self._run is not None:
                 self._run.request_step()
@@ -294,6 +309,8 @@ class QueueMessageSender:
 
     async def start(self) -> None:
         """Begin sending. This never waits for a destination, and does nothing if running."""
+        if self._run is not None:
+            self._run.request_step()  # which finishes a run whose loop has gone
         while self._run is not None and not self._run.is_finished:
             if not self._state.intake.is_closed:
                 return
@@ -316,16 +333,8 @@ class QueueMessageSender:
             await self.start()  # what was buffered before start deserves its chance
         if deadlock := self._why_waiting_cannot_end("aclose()"):
             raise deadlock
-        run = self._run
-        assert run is not None
-        run.close(self.settings.shutdown_timeout if timeout is None else timeout)
-        try:
-            with anyio.CancelScope(shield=True):
-                await run.wait_until_finished()
-        except BaseException:  # asyncio's own cancellation passes through the shield
-            run.abandon()
-            raise
-        return run.take_leftovers()
+        assert self._run is not None
+        return await self._run.close(self.settings.shutdown_timeout if timeout is None else timeout)
 
     async def __aenter__(self) -> Self:
         await self.start()

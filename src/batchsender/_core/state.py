@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from .directory import Directory
-from .guard import Guard
+from .guard import Guard, Unavailable
 from .intake import Intake
 from .ledger import Ledger, Watch
 from .line import WaitingLine
 from .loop import Clock
+from .reports import Reports
 from .route import Route
 from .scheduler import Scheduler
 from .settings import SenderSettings
@@ -22,21 +23,24 @@ class State:
         self.clock = Clock()
         self.guard = Guard()
         self.directory = Directory(settings)
-        self.ledger = Ledger(settings, on_failure, self.guard.wake_later)
+        self.on_failure = on_failure
+        reports = Reports(on_failure, settings) if on_failure else None
+        self.ledger = Ledger(reports, self.guard.wake_later)
         self.intake = Intake(settings, self.directory, self.ledger)
         self.line = WaitingLine(self.directory, self.intake, self.ledger, self.guard.wake_later)
         self.scheduler = Scheduler(settings, self.directory, self.intake, self.line, self.ledger)
 
     def read(self, reader: Callable[[], T]) -> T:
         """Read with the leased messages counted, which is safe unless we interrupt a change."""
-        if self.guard.is_interrupting():
-            return reader()
 
         def seal_and_read() -> T:
             self.intake.seal_all(self.clock())
             return reader()
 
-        return self.guard.run(seal_and_read)
+        try:
+            return self.guard.run(seal_and_read)
+        except Unavailable:
+            return reader()
 
     # The methods below run under the guard.
 
@@ -56,9 +60,11 @@ class State:
         self.intake.is_closed = self.ledger.is_closing = False
 
     def stop_intake(self, now: float) -> None:
-        if not self.intake.is_closed:
+        was_open = not self.intake.is_closed
+        if was_open:
             self.intake.is_closed = self.ledger.is_closing = True
             self.ledger.leftovers = []
-            self.intake.seal_all(now)
-            self.line.turn_everyone_away(now)
+        self.intake.seal_all(now)
+        self.line.turn_everyone_away(now)
+        if was_open:
             self.scheduler.retry_at_once()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import signal
+import traceback
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import partial
@@ -33,7 +35,7 @@ class Task:
         self.error: BaseException | None = None
         self.outwaits_threads = outwaits_threads
         self.thread_scope: anyio.CancelScope | None = None
-        self.is_done = self.is_cancelled = self._has_begun = False
+        self.is_done = self.is_cancelled = self.was_interrupted = self._has_begun = False
         self._scope: anyio.CancelScope | None = None
 
         def report() -> None:
@@ -51,18 +53,19 @@ class Task:
         if self.is_cancelled:
             return
         self._has_begun = True
-        current_task.set(self)
         try:
+            current_task.set(self)
             # Shielded, because trio cancels these tasks as the program ends, before the drain.
             with anyio.move_on_after(timeout, shield=True) as self._scope:
                 self.result = await work()
                 return
             self.error = TimeoutError(f"no answer within {timeout:g} s: outcome unknown")
         except asyncio.CancelledError:
+            self.was_interrupted = True
             self.error = TimeoutError("the call was cancelled: outcome unknown")
         except BaseException as error:
             self.error = error
-            if isinstance(error, (KeyboardInterrupt, GeneratorExit)):
+            if isinstance(error, (KeyboardInterrupt, GeneratorExit)) or _is_a_signals_exit(error):
                 raise
 
     def cancel(self) -> None:
@@ -71,6 +74,14 @@ class Task:
             self._scope.cancel()
         if self.thread_scope is not None:
             self.thread_scope.shield = False
+
+
+def _is_a_signals_exit(error: BaseException) -> bool:
+    """A handler's own `sys.exit()` only fails its call, but one on SIGTERM must end the program."""
+    if not isinstance(error, SystemExit):
+        return False
+    handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 class Tasks:

@@ -6,7 +6,12 @@ from contextlib import contextmanager
 from ssl import SSLContext
 from typing import Any
 
-from aiormq.exceptions import ChannelPreconditionFailed
+from aiormq.exceptions import (
+    ChannelPreconditionFailed,
+    ConnectionFrameError,
+    ConnectionInternalError,
+    ConnectionSyntaxError,
+)
 from yarl import URL
 
 from ..._core.codec import DEFAULT_CODEC, Codec
@@ -25,6 +30,12 @@ from .link import Link
 
 DEFAULT_FRAME_MAX = 128 * 1024
 
+_BAD_MESSAGE_ERRORS = (
+    ChannelPreconditionFailed,
+    ConnectionFrameError,
+    ConnectionInternalError,
+    ConnectionSyntaxError,
+)
 _SIZE_LIMIT = re.compile(r"larger than (?:configured )?max size (\d+)")
 _NAME = re.compile(r"[a-zA-Z0-9_.:@#,/+ -]{0,127}")  # what pamqp lets through
 _NAME_RULE = "use up to 127 ASCII letters, digits, spaces and any of -_.:@#,/+"
@@ -126,8 +137,8 @@ class RabbitMQHandler(MessageHandler):
     ) -> Iterator[Message]:
         cause = describe(answers.closed_by) if answers.closed_by else "the connection was lost"
         size_limit = _SIZE_LIMIT.search(cause)
-        if isinstance(answers.closed_by, ChannelPreconditionFailed) and not size_limit:
-            raise answers.closed_by  # one message is the cause, and splitting will find it
+        if isinstance(answers.closed_by, _BAD_MESSAGE_ERRORS) and not size_limit:
+            raise answers.closed_by  # one message may be the cause, and splitting will find it
         for message, state in zip(messages, answers.states, strict=True):
             if size_limit and len(message.payload) > int(size_limit[1]):
                 yield message.reject(f"larger than RabbitMQ's limit of {size_limit[1]} bytes")
@@ -181,7 +192,7 @@ def _check_headers(headers: Mapping[str, Any], frame_max: int) -> None:
     except Exception:  # pamqp's own words quote the value
         raise EncodeError(
             "a header has no AMQP form; use names of at most 255 bytes, and values that are text, "
-            "bytes, 64-bit numbers, booleans, None, datetimes, or lists or dicts of those"
+            "bytes, finite 64-bit numbers, booleans, None, datetimes, or lists or dicts of those"
         ) from None
     # The broker drops the whole connection for a frame that is too large.
     if size > (most := frame_max - wire.MAX_PROPERTIES_BYTES):

@@ -62,7 +62,7 @@ class Link:
         To publish into a blocked connection would add a duplicate for each timeout.
         """
         await asyncio.shield(self._connecting)
-        await self._amqp.ready()
+        await self._amqp.create_task(self._amqp.ready())  # its own tasks fail when it is lost
 
     @asynccontextmanager
     async def publisher(self) -> AsyncIterator[Publisher]:

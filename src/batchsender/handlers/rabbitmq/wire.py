@@ -5,6 +5,7 @@ few byte strings, and a batch has one future.
 """
 
 import asyncio
+import math
 import struct
 from collections.abc import Mapping
 from functools import lru_cache
@@ -73,6 +74,8 @@ def encode_table(table: Mapping[str, Any]) -> bytes:
 
 def _encode_value(value: Any) -> bytes:
     if isinstance(value, float):
+        if not math.isfinite(value):
+            raise ValueError("the broker drops a connection that sends NaN or infinity")
         return b"d" + encode.double(value)
     if isinstance(value, Mapping):
         return b"F" + encode_table(value)

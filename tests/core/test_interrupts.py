@@ -1,0 +1,116 @@
+"""Signal handlers that raise, or that wait for a lock, in the middle of the sender's code."""
+
+import asyncio
+import itertools
+import logging
+import sys
+import threading
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from batchsender import UndeliveredError
+from batchsender.testing import FakeHandler
+
+from ..support.helpers import make_sender, payloads, run_program
+from ..support.virtual_time import VirtualTimeLoop
+
+
+@contextmanager
+def interrupting(position, interrupt):
+    """Call `interrupt` at one of the places where Python runs signal handlers: around calls."""
+    places, happened = itertools.count(), []
+
+    def profile(frame, event, _):
+        is_a_place = event in ("call", "c_return") and "_core" in frame.f_code.co_filename
+        if is_a_place and next(places) == position:
+            happened.append(True)
+            interrupt()
+
+    sys.setprofile(profile)
+    try:
+        yield happened
+    finally:
+        sys.setprofile(None)
+
+
+def ctrl_c():
+    raise KeyboardInterrupt
+
+
+def test_ctrl_c_anywhere_in_enqueue_loses_nothing_and_bends_no_count():
+    for position in itertools.count():
+        sink, accepted = FakeHandler(), []
+        sender = make_sender(sink)
+        with suppress(KeyboardInterrupt), interrupting(position, ctrl_c) as happened:
+            for number in range(12):
+                sender.enqueue(number, "orders")
+                accepted.append(number)
+        asyncio.run(sender.aclose())
+        assert sink.payloads in (accepted, [*accepted, len(accepted)])
+        assert sender.stats().enqueued == sender.stats().sent == len(sink.payloads)
+        if not happened:
+            break
+    assert position > 100
+
+
+@pytest.mark.filterwarnings("ignore")  # of the coroutines that an interrupt leaves unstarted
+@pytest.mark.parametrize("ordered", [False, True])
+def test_ctrl_c_anywhere_on_the_loop_loses_nothing_silently(caplog, ordered):
+    caplog.set_level(logging.CRITICAL)
+    for position in itertools.count():
+        sink = FakeHandler()
+        sink.fail(1)
+        sender = make_sender(sink, requests_per_worker=3, ordered=ordered)
+        for number in range(5):
+            sender.enqueue(number, "orders")
+        with asyncio.Runner(loop_factory=VirtualTimeLoop) as runner:
+            runner.run(sender.start())
+            with suppress(KeyboardInterrupt), interrupting(position, ctrl_c) as happened:
+                runner.run(asyncio.sleep(1))
+            with suppress(UndeliveredError):
+                runner.run(sender.aclose())
+        assert set(sink.payloads + payloads(sender.undelivered)) == set(range(5)), position
+        if not happened:
+            break
+    assert position > 300
+
+
+def test_a_signal_handler_may_wait_for_a_thread_that_enqueues(sink):
+    """As when it logs, and the thread that holds the log handler's lock is in enqueue."""
+
+    def wait_for_another_thread():
+        thread = threading.Thread(target=sender.enqueue, args=("thread", "clicks"), daemon=True)
+        thread.start()
+        thread.join(10)
+        assert not thread.is_alive()
+
+    sender = make_sender(sink)
+    with interrupting(30, wait_for_another_thread) as happened:
+        sender.enqueue("main", "orders")
+    asyncio.run(sender.aclose())
+    assert happened
+    assert sorted(sink.payloads) == ["main", "thread"]
+
+
+def test_an_exit_on_sigterm_is_not_taken_for_a_handlers_failure():
+    result = run_program("""
+        import asyncio, signal, sys
+        from batchsender import GlobalMessageHandler, QueueMessageSender
+
+        async def ship(messages):
+            if not messages[0].retry_count:
+                signal.raise_signal(signal.SIGTERM)
+            print("sent")
+
+        async def main():
+            async with QueueMessageSender() as sender:
+                sender.add_message_handler(GlobalMessageHandler(ship))
+                sender.enqueue(1, "orders")
+                await asyncio.sleep(20)
+                print("still running")
+
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        asyncio.run(main())
+    """)
+    assert result.stdout == "sent\n"
