@@ -4,7 +4,6 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import islice
 
-from .adapters import FailureFunction
 from .channel import Channel
 from .message import Message, count_within, history_of, total_size
 from .route import Route
@@ -27,10 +26,10 @@ class Reports:
     A handler gets batches as it always does: of one channel, within its limits, several at once.
     """
 
-    def __init__(self, route: Route, settings: SenderSettings) -> None:
+    def __init__(self, route: Route, settings: SenderSettings, is_function: bool) -> None:
         self.route = route
         self._settings = settings
-        self._is_function = isinstance(route.handler, FailureFunction)
+        self._is_function = is_function
         self._waiting: dict[str | None, tuple[Channel, deque[Message]]] = {}
         self.running: dict[Report, None] = {}
         self._count = self._bytes = 0

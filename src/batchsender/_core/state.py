@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from .adapters import FailureFunction
 from .directory import Directory
 from .guard import Guard, Unavailable
 from .intake import Intake
@@ -24,7 +25,9 @@ class State:
         self.guard = Guard()
         self.directory = Directory(settings)
         self.on_failure = on_failure
-        reports = Reports(on_failure, settings) if on_failure else None
+        reports = None
+        if on_failure is not None:
+            reports = Reports(on_failure, settings, isinstance(on_failure.handler, FailureFunction))
         self.ledger = Ledger(reports, self.guard.wake_later)
         self.intake = Intake(settings, self.directory, self.ledger)
         self.line = WaitingLine(self.directory, self.intake, self.ledger, self.guard.wake_later)
