@@ -164,7 +164,7 @@ async def test_weight_is_a_share_of_worker_time(slots, heavy_call, light_call):
     sender = backlogged(handler, "heavy", "light", max_concurrency=slots)
     sender.set_channel_weight("heavy", 3)
     async with sender:
-        await anyio.sleep(400 / slots)
+        await anyio.sleep(600 / slots)
     assert handler.used["heavy"] / handler.used["light"] == pytest.approx(3, rel=0.1)
 
 

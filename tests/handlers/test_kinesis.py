@@ -152,7 +152,8 @@ async def test_failures_inside_a_200_alone_are_retried(fake_kinesis):
     fake_kinesis.entry_error = lambda data: codes.pop(data, None)
     async with make_sender(KinesisHandler("stream", **fake_kinesis.options)) as sender:
         sender.enqueue_many(range(10), "clicks")
-    assert [len(request["Records"]) for request in fake_kinesis.requests] == [10, 3]
+    first, *retries = (len(request["Records"]) for request in fake_kinesis.requests)
+    assert (first, sum(retries)) == (10, 3)
     assert sorted(map(int, fake_kinesis.stored)) == list(range(10))
 
 

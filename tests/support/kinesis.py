@@ -80,7 +80,7 @@ class Kinesalite:
 
 
 class FakeKinesis:
-    """Set `entry_error(data)` to fail single records, or `reply` to answer whole requests."""
+    """Allows only PutRecords. `entry_error(data)` fails single records; `reply`, whole requests."""
 
     def __init__(self):
         self.requests = []
@@ -104,6 +104,8 @@ class FakeKinesis:
         self.reply = (status, json.dumps({"__type": code, "message": message}))
 
     async def _answer(self, request):
+        if not request.headers["X-Amz-Target"].endswith("PutRecords"):
+            return web.json_response({"__type": "AccessDeniedException"}, status=400)
         body = json.loads(await request.read())
         self.requests.append({"headers": request.headers, **body})
         if self.reply:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, MutableSequence
 from itertools import islice, repeat, starmap
 from operator import indexOf
 
-from .message import Message, count_within
+from .message import Message, count_within, total_size
 from .route import Route
 
 
@@ -15,6 +15,7 @@ class Buffer:
     def __init__(self, route: Route) -> None:
         self.route = route
         self.messages: deque[Message] = deque()
+        self.bytes = 0  # of `messages`, or a little more after some were dropped
         # Messages whose put() has been given room but has not resumed. It could still be
         # cancelled, so they hold their place, and nothing from there on is sent.
         self.unclaimed: dict[Message, None] = {}
@@ -24,11 +25,17 @@ class Buffer:
             return self.messages[0]
         return None
 
-    def move_batch_to(self, batch: list[Message]) -> None:
+    def move_batch_to(self, batch: list[Message]) -> int:
+        """Return the batch's size."""
         self._pick(batch)
-        count = count_within(batch, self.route.batch_bytes)
-        self._put_back(batch[count:])
-        del batch[count:]
+        size = total_size(batch)
+        if size > self.route.batch_bytes:
+            count = count_within(batch, self.route.batch_bytes)
+            self._put_back(batch[count:])
+            del batch[count:]
+            size = total_size(batch)
+        self.bytes = self.bytes - size if self.messages else 0
+        return size
 
     def withdraw(self, message: Message) -> None:
         from_the_end = indexOf(reversed(self.messages), message)  # it is near the end

@@ -1,48 +1,23 @@
 """One channel: which of its messages go next, and when."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, MutableSequence
-from dataclasses import dataclass
 from heapq import heappop, heappush
 from math import inf
 
-from .backoff import Backoff, Progress
+from .backoff import Backoff
 from .buffer import Buffer, OrderedBuffer
+from .call import Call, Source
 from .fairness import Share
+from .gates import Gates, teach, throttled_among
 from .handler import Outcome
-from .message import Message, history_of, total_size
+from .message import Message, explain_giving_up, history_of, total_size
+from .ordering import keep_keys_together, resend_followers
 from .retry import Batch, Retries
 from .route import Route
 from .settings import RetryPolicy, SenderSettings
 from .stats import Load, Series, Tally
 
 GATHER_SECONDS = 0.1  # how long messages gather behind a running call
-
-
-@dataclass(eq=False, slots=True)
-class Call:
-    """One attempt at one batch."""
-
-    channel: Channel
-    batch: Batch
-    messages: list[Message]
-    started_at: float
-    is_fresh: bool
-    is_probe: bool
-    progress: Progress  # the channel's, when the call began
-    size: int = 0
-
-    @property
-    def tests_the_destination(self) -> bool:
-        """False for a retry that the channel has delivered past: it may be the fault itself."""
-        failed_after = self.batch.first_failed_after
-        return failed_after is None or failed_after == self.progress.deliveries
-
-    @property
-    def is_open(self) -> bool:
-        """False once it is settled, or abandoned by a close."""
-        return self in self.channel.calls
 
 
 class Channel:
@@ -59,41 +34,52 @@ class Channel:
         self.linger_ends_for = -inf  # messages accepted up to this time do not linger
         self.timer_at = inf
         self._settings = settings
-        self._retried_last = False
+        self._sources = list(Source)  # whose turn it is first
         self.clear()
 
     def clear(self) -> None:
         self.buffer = (OrderedBuffer if self.route.ordered else Buffer)(self.route)
         self.retries = Retries(self.route.ordered)
+        self.gates = Gates(self.route)
         self.backoff = Backoff()
         self.calls: list[Call] = []
         self._oldest_first: list[tuple[float, int, MutableSequence[Message]]] | None = None
 
     def due_at(self, closing: bool) -> float:
         """When the next call may start; infinity if something else must happen first."""
-        return min(self._fresh_due_at(closing), self._retry_due_at())
-
-    def _fresh_due_at(self, closing: bool) -> float:
-        oldest = self.buffer.oldest_sendable()
-        if oldest is None or (self.calls and self.route.ordered):
+        if self.calls and self.route.ordered:
             return inf
+        if not (self.retries.waiting or self.gates.queues):
+            return self._due_at(Source.BUFFER, closing)
+        return min(self._due_at(source, closing) for source in self._sources)
+
+    def _due_at(self, source: Source, closing: bool) -> float:
+        if source is Source.RETRIES:
+            return self._retry_due_at()
         if self.backoff.is_down and any(call.tests_the_destination for call in self.calls):
             return inf
-        wait = 0.0
-        if not closing and self.room_in_batch() > 0:
-            if oldest._accepted_at > self.linger_ends_for and not self._is_full():
-                wait = self._settings.linger
-            if any(call.is_fresh for call in self.calls):
-                wait = max(wait, GATHER_SECONDS)
-        return max(oldest._accepted_at + wait if wait else -inf, self.backoff.fresh_at)
+        due_at = self.gates.due_at() if source is Source.GATES else self._buffer_due_at(closing)
+        return max(due_at, self.backoff.fresh_at)
+
+    def _buffer_due_at(self, closing: bool) -> float:
+        oldest = self.buffer.oldest_sendable()
+        if oldest is None:
+            return inf
+        wait = self._settings.linger
+        if wait and (oldest._accepted_at <= self.linger_ends_for or self._is_full()):
+            wait = 0
+        if self.calls and any(call.source is Source.BUFFER for call in self.calls):
+            wait = max(wait, GATHER_SECONDS)
+        if not wait or closing or self.room_in_batch() <= 0:
+            return -inf
+        return oldest._accepted_at + wait
 
     def _retry_due_at(self) -> float:
-        one_at_a_time = self.route.ordered or self.backoff.is_down
-        if not self.retries.waiting or (self.calls and one_at_a_time):
+        if self.calls and self.backoff.is_down:
             return inf
         # Retries leave half of the slots alone, so that slow failures delay no fresh message.
         allowed = 1 if self.backoff.failures else max(1, self._settings.max_concurrency // 2)
-        if sum(not call.is_fresh for call in self.calls) >= allowed:
+        if sum(call.source is Source.RETRIES for call in self.calls) >= allowed:
             return inf
         return max(self.retries.due_at(), self.backoff.retry_at)
 
@@ -106,71 +92,104 @@ class Channel:
 
     def room_in_batch(self, message_size: int = 1) -> int:
         """How many more messages make a full batch; 0 or less when one waits."""
-        waiting_bytes = self.pending_bytes - sum(call.size for call in self.calls)
+        buffered_bytes = min(self.buffer.bytes, self.pending_bytes)
         return min(
             self.route.batch_size - len(self.buffer.messages),
-            -((waiting_bytes - self.route.batch_bytes) // message_size),
+            -((buffered_bytes - self.route.batch_bytes) // message_size),
         )
 
     def begin_call(self, now: float, closing: bool) -> Call:
-        """Retries and fresh messages take turns. The call is empty if its messages have gone."""
-        retry = self._retry_due_at() <= now
-        if retry and self._retried_last and self._fresh_due_at(closing) <= now:
-            retry = False
-        self._retried_last = retry
+        """The sources that are due take turns. The call is empty if its messages have gone."""
+        source = Source.BUFFER
+        if self.retries.waiting or self.gates.queues:
+            source = next(each for each in self._sources if self._due_at(each, closing) <= now)
+            self._sources.remove(source)
+            self._sources.append(source)
         self._oldest_first = None
-        progress = self.backoff.progress
-        batch = self.retries.next_due(now) if retry else Batch([], progress.deliveries)
-        call = Call(
-            self, batch, batch.messages, now, not retry, self.backoff.failures > 0, progress
-        )
+        progress, is_retry = self.backoff.progress, source is Source.RETRIES
+        batch = self.retries.next_due(now) if is_retry else Batch([], progress.deliveries)
+        call = Call(self, source, batch, batch.messages, now, self.backoff.failures > 0, progress)
         self.calls.append(call)
-        if retry:
-            del self.retries.waiting[batch]
-            for message in batch.messages:
-                history = history_of(message)
-                history.retry_count, history.verdict = batch.attempts, None
-            for tally in self.tallies:
-                tally.retried += len(batch.messages)
+        if source is Source.BUFFER:
+            call.size = self.buffer.move_batch_to(batch.messages)
         else:
-            self.buffer.move_batch_to(batch.messages)
+            if is_retry:
+                del self.retries.waiting[batch]
+            else:
+                call.turns = self.gates.move_batch_to(batch.messages, now)
+            call.size = total_size(batch.messages)
+            self._count_retries(batch, is_retry)
         batch.attempts += 1
-        call.size = total_size(batch.messages)
         return call
+
+    def _count_retries(self, batch: Batch, is_retry: bool) -> None:
+        retried = 0
+        for history in map(history_of, batch.messages):
+            if is_retry:
+                history.retry_count, history.pace = max(history.retry_count, batch.attempts), None
+            elif history.verdict == "throttled":
+                history.retry_count += 1
+            retried += history.verdict != "postponed"
+            history.verdict = None
+        for tally in self.tallies:
+            tally.retried += retried
+        if not is_retry:
+            batch.attempts = min((message.retry_count for message in batch.messages), default=0)
 
     def end_call(
         self, call: Call, outcome: Outcome, policy: RetryPolicy, now: float, jitter: float
     ) -> tuple[list[Message], list[Message]]:
         """Return the messages that are now sent, and those that are now given up."""
         self._oldest_first = None
-        sent, progress = outcome.sent, call.progress
+        is_retry, progress = call.source is Source.RETRIES, call.progress
+        sent, given_up = outcome.sent, outcome.rejected
         if sent:
             if self.backoff.is_down:
                 self.retries.make_due()
             self.backoff.delivered(now, policy)
             progress = self.backoff.progress
         elif outcome.failed:
-            self.backoff.failed(now, policy, jitter, fresh=call.is_fresh, probe=call.is_probe)
-        if call.is_fresh and not outcome.failed:
-            return sent, outcome.rejected
+            self.backoff.failed(now, policy, jitter, fresh=not is_retry, probe=call.is_probe)
 
-        if call.is_fresh:
-            call.batch.first_failed_after = self.backoff.progress.deliveries - bool(sent)
-        given_up = self.retries.judge(call.batch, outcome, progress, policy, now, jitter)
-        if sent and self.route.ordered and self.route.ordering == "resend_after_failure":
-            sent = _resend_followers(call, sent)
-            self.buffer.block(call.batch.messages)
-        self.buffer.block(outcome.failed)
-        return sent, outcome.rejected + given_up
+        if call.turns or outcome.postponed:
+            turns = call.turns if call.turns and outcome.error is None else {}
+            teach(turns, throttled_among(outcome.postponed), now)
+            if self.route.ordered:
+                outcome = keep_keys_together(call.messages, outcome)
+            given_up = given_up + self._postpone(outcome.postponed, policy)
+
+        if is_retry or outcome.failed:
+            batch = call.batch
+            if not is_retry:
+                batch.first_failed_after = self.backoff.progress.deliveries - bool(sent)
+            given_up = given_up + self.retries.judge(batch, outcome, progress, policy, now, jitter)
+            if sent and self.route.ordered and self.route.ordering == "resend_after_failure":
+                batch.messages, sent = resend_followers(call.messages, batch.messages, sent)
+                self.buffer.block(batch.messages)
+            self.buffer.block(outcome.failed)
+        return sent, given_up
+
+    def _postpone(self, messages: list[Message], policy: RetryPolicy) -> list[Message]:
+        """Return those whose last attempt was throttled."""
+        most = policy.max_attempts or inf
+        spent = {m: None for m in throttled_among(messages) if m.retry_count + 1 >= most}
+        explain_giving_up(spent, f"failed {most} attempt(s)")
+        self.buffer.block(messages)
+        self.gates.hold([message for message in messages if message not in spent])
+        return list(spent)
 
     @property
-    def has_failing_messages(self) -> bool:
-        return bool(self.retries.waiting) or any(not call.is_fresh for call in self.calls)
+    def is_recovered(self) -> bool:
+        """Whether nothing is failing or held back."""
+        if self.retries.waiting or self.gates.queues:
+            return False
+        return all(call.source is Source.BUFFER for call in self.calls)
 
     def waiting_queues(self) -> Iterator[MutableSequence[Message]]:
         """Every run of messages that is not in flight, each with its oldest first."""
         for batch in self.retries.waiting:
             yield batch.messages
+        yield from self.gates.queues.values()
         yield from self.buffer.queues()
 
     def pop_oldest(self) -> Message:
@@ -202,20 +221,3 @@ class Channel:
         queues = (*self.waiting_queues(), *(call.messages for call in self.calls))
         oldest = min((queue[0]._accepted_at for queue in queues if queue), default=now)
         return Load(self.pending_bytes, max(0.0, now - oldest), len(self.calls))
-
-
-def _resend_followers(call: Call, confirmed: list[Message]) -> list[Message]:
-    """Add to the retry each confirmed message that passed a failed one of its key."""
-    retried, was_confirmed = set(call.batch.messages), set(confirmed)
-    failed_keys = set()
-    again, sent = [], []
-    for message in call.messages:
-        if message in retried:
-            failed_keys.add(message.key)
-            again.append(message)
-        elif message in was_confirmed and message.key in failed_keys:
-            again.append(message.defer("an earlier message of its key failed"))
-        elif message in was_confirmed:
-            sent.append(message)
-    call.batch.messages = again
-    return sent

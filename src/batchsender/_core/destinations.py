@@ -9,7 +9,8 @@ import anyio
 
 from .errors import DestinationError
 from .handler import MessageHandler, describe, read_outcome
-from .message import Message
+from .message import Message, history_of
+from .pace import QUANTUM
 from .route import Route
 from .tasks import Task, Tasks, call_function
 
@@ -67,10 +68,15 @@ class Destinations:
                 originals[route.adopt(message)] = message
             except Exception as error:
                 message.fail(describe(error))
-        batch = list(originals)
-        returned = await self.send(route.handler, batch, channel) if batch else []
-        _, failed, rejected, _ = read_outcome(batch, returned, None)
-        return [originals[copy].fail(str(copy.last_error)) for copy in failed + rejected]
+        batch, not_taken = list(originals), []
+        while batch:
+            outcome = read_outcome(batch, await self.send(route.handler, batch, channel), None)
+            not_taken += outcome.failed + outcome.rejected
+            batch = outcome.postponed  # on_failure has no scheduler, so they wait here
+            for history in map(history_of, batch):
+                history.verdict = history.pace = None
+            await anyio.sleep(QUANTUM if batch else 0)
+        return [originals[copy].fail(str(copy.last_error)) for copy in not_taken]
 
     def _opening(self, handler: MessageHandler) -> _Opening:
         if id(handler) not in self._openings:

@@ -16,14 +16,18 @@ class Share(Generic[Owner]):
     weight: float = 1
     used: float = 0  # seconds of finished calls, over the weight
     running_since: list[float] = field(default_factory=list)
+    last_call_seconds: float = 0
     is_ready: bool = False
     heap_ticket: int | None = None
 
     def standing(self, now: float) -> tuple[float, float]:
         """The lowest is served next. Running calls count, or a slow channel would hog the slots."""
-        running = len(self.running_since)
-        seconds = running * now - sum(self.running_since)
-        return self.used + seconds / self.weight, running / self.weight
+        # Each for as long as the last one took, at least, or slots that come free together would
+        # all go to one channel.
+        seconds = 0.0
+        for started_at in self.running_since:
+            seconds += max(now - started_at, self.last_call_seconds)
+        return self.used + seconds / self.weight, len(self.running_since) / self.weight
 
 
 class Fairness(Generic[Owner]):
@@ -68,7 +72,7 @@ class Fairness(Generic[Owner]):
         share.running_since.append(now)
 
     def call_ended(self, share: Share[Owner], started_at: float, now: float) -> None:
-        seconds = max(now - started_at, LEAST_CALL_TIME)
+        share.last_call_seconds = seconds = max(now - started_at, LEAST_CALL_TIME)
         share.used += seconds / share.weight
         self.running_calls -= 1
         share.running_since.remove(started_at)

@@ -55,6 +55,7 @@ class Outcome(NamedTuple):
     sent: list[Message]
     failed: list[Message]
     rejected: list[Message]
+    postponed: list[Message]  # or throttled
     error: BaseException | None = None
 
 
@@ -79,15 +80,17 @@ def read_outcome(messages: list[Message], returned: object, error: BaseException
         if not (message._history and message._history.verdict):
             message._mark(verdict, reason)
     if not any(map(_history, messages)):
-        return Outcome(messages, [], [])
+        return Outcome(messages, [], [], [])
 
-    outcome = Outcome([], [], [], error)
+    outcome = Outcome([], [], [], [], error)
     for message in messages:
         match message._history and message._history.verdict:
             case None:
                 outcome.sent.append(message)
             case "rejected":
                 outcome.rejected.append(message)
+            case "postponed" | "throttled":
+                outcome.postponed.append(message)
             case _:
                 outcome.failed.append(message)
     return outcome

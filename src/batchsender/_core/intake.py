@@ -170,6 +170,7 @@ class Intake:
         channel.buffer.messages += messages
         channel.pending += count
         channel.pending_bytes += size
+        channel.buffer.bytes += size
         self._bytes += size
         self._ledger.unfinished += count
         if accepted:

@@ -9,10 +9,11 @@ from typing import Any, Literal, Self
 import msgspec
 
 from .codec import Format
+from .pace import AT_ONCE, Pace
 
 MAX_ERROR_LENGTH = 500
 
-Verdict = Literal["failed", "deferred", "rejected"]
+Verdict = Literal["failed", "deferred", "rejected", "postponed", "throttled"]
 
 
 class History(msgspec.Struct, gc=False):
@@ -22,6 +23,7 @@ class History(msgspec.Struct, gc=False):
     last_error: str | None = None
     verdict: Verdict | None = None  # on the current attempt
     blamed_since: float | None = None  # a reading of Progress.seconds
+    pace: Pace | None = None  # that it waits for, or that has just given it a turn
 
 
 class Message(msgspec.Struct, eq=False):
@@ -86,6 +88,22 @@ def history_of(message: Message) -> History:
     if message._history is None:
         message._history = History()
     return message._history
+
+
+def postpone(message: Message, pace: Pace = AT_ONCE) -> None:
+    """For built-in handlers: this was not tried, and is to come again when `pace` allows."""
+    history = history_of(message)
+    history.verdict, history.pace = "postponed", pace
+
+
+def mark_throttled(message: Message, pace: Pace, reason: str) -> None:
+    """As `postpone`, after an attempt. It slows `pace` and nothing else in the channel."""
+    history_of(message._mark("throttled", reason)).pace = pace
+
+
+def needs_a_turn(message: Message, pace: Pace) -> bool:
+    """False if `pace` has just given it one, or if it is a retry, which has waited already."""
+    return message._history is None or message._history.pace not in (pace, None)
 
 
 def explain_giving_up(messages: Iterable[Message], why: str) -> None:

@@ -9,7 +9,7 @@ from math import inf
 
 import anyio
 
-from .channel import Call
+from .call import Call
 from .destinations import Destinations
 from .handler import read_outcome
 from .loop import Loop
@@ -116,7 +116,7 @@ class Pump:
             if task.was_interrupted and not is_repeat:  # asyncio.run cancels every task as it ends
                 self._start_report(report, is_repeat=True)
                 return
-            _, failed, rejected, error = read_outcome(messages, task.result, task.error)
+            _, failed, rejected, _, error = read_outcome(messages, task.result, task.error)
             self.step(lambda now: self._state.ledger.end_report(report, failed + rejected, error))
 
         assert route is not None

@@ -59,7 +59,8 @@ class Reports:
             self.running[report] = None
             begun.append(report)
             for _ in messages:
-                history_of(waiting.popleft()).verdict = None
+                history = history_of(waiting.popleft())
+                history.verdict = history.pace = None
             if not waiting:
                 del self._waiting[group]
         return begun

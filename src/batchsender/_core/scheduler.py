@@ -7,9 +7,11 @@ from itertools import count
 from math import inf
 
 from . import trouble
-from .channel import Call, Channel
+from .call import Call
+from .channel import Channel
 from .directory import Directory
 from .fairness import Fairness
+from .gates import throttled_among
 from .handler import Outcome
 from .intake import Intake
 from .ledger import Ledger
@@ -68,7 +70,7 @@ class Scheduler:
             if call.messages:
                 calls.append(call)
             else:
-                self.end_call(call, Outcome([], [], []), now)
+                self.end_call(call, Outcome([], [], [], []), now)
 
     def _review(self, channel: Channel, now: float) -> None:
         due_at = channel.due_at(self._intake.is_closed)
@@ -95,11 +97,12 @@ class Scheduler:
             return
         channel = call.channel
         policy = self._closing_policy if self._intake.is_closed else self._settings.retry
-        if outcome.failed:
-            self._ledger.log.note(trouble.FAILING, channel, outcome.failed, outcome.error)
+        failed = outcome.failed + throttled_among(outcome.postponed)
+        if failed:
+            self._ledger.log.note(trouble.FAILING, channel, failed, outcome.error)
         self._observe(call, outcome, now)
         sent, given_up = channel.end_call(call, outcome, policy, now, self._jitter())
-        if outcome.failed and policy.max_age is not None:
+        if failed and policy.max_age is not None:
             self._intake.seal(channel, now)
             expired = channel.pop_older_than(now - policy.max_age)
             explain_giving_up(expired, f"older than max_age={policy.max_age:g} s")
@@ -109,7 +112,7 @@ class Scheduler:
         self._fairness.call_ended(channel.share, call.started_at, now)
         self._intake.release(channel, sent + given_up if given_up else sent)
         self._ledger.confirm(channel, sent)
-        if sent and not channel.has_failing_messages:
+        if sent and channel.is_recovered:
             self._ledger.log.recovered(channel)
 
     def _observe(self, call: Call, outcome: Outcome, now: float) -> None:

@@ -21,6 +21,10 @@ _OPTIONS = sorted(
 _BAD_RECORD_CODES = {"ValidationException", "InvalidArgumentException", "413"}
 
 
+class KinesisError(DestinationError):
+    code = ""
+
+
 class RequestRefused(BatchSenderError):
     """A record may be the cause, so the sender splits the batch to find it."""
 
@@ -74,4 +78,6 @@ def _translate(error: ClientError) -> Exception:
         return RequestRefused(f"Kinesis refused the request with {code}; check the record limits")
     # Only the first line: after it, a signature error quotes the session token.
     text = str(details.get("Message", "")).partition("\n")[0]
-    return DestinationError(f"Kinesis answered {code}: {text}")
+    translated = KinesisError(f"Kinesis answered {error.operation_name} with {code}: {text}")
+    translated.code = code
+    return translated

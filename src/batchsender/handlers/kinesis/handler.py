@@ -1,4 +1,4 @@
-"""What Kinesis accepts, and what its answers mean for each message."""
+"""The handler's options, and the checks that it makes in `enqueue`."""
 
 import re
 from functools import lru_cache
@@ -11,36 +11,33 @@ from ..._core.errors import ConfigurationError, EncodeError, InvalidMessage, Mes
 from ..._core.handler import MessageHandler
 from ..._core.message import Message
 from ..._core.settings import MIB
-from . import wire
 from .client import Client
+from .limits import MAX_KEY_BYTES, MAX_KEY_LENGTH, MAX_RECORDS, MAX_REQUEST_BYTES
+from .stream import Stream
 
-MAX_RECORDS = 500
-MAX_KEY_LENGTH = 256
-MAX_KEY_BYTES = 4 * MAX_KEY_LENGTH
-# Half of what AWS allows: emulators refuse more, and a shard takes only 1 MB a second.
-MAX_REQUEST_BYTES = 5 * MIB
+MOST_STREAMS = 1000  # to remember the shards and paces of
 
 _NAME = r"[a-zA-Z0-9_.-]{1,128}"
 _STREAM = re.compile(rf"(arn:aws[a-z-]*:kinesis:[a-z0-9-]+:\d{{12}}:stream/)?{_NAME}")
 _STREAM_RULE = "use a stream's ARN, or its name of 1 to 128 letters, digits, '_', '.' and '-'"
-_DESTINATION_TROUBLE = ("ProvisionedThroughputExceededException", "InternalFailure", "KMS")
 
 
 class KinesisHandler(MessageHandler):
     """Sends each batch as one PutRecords request, to `stream` or to the channel's name.
 
+    `aggregate=True` packs messages by shard in the KPL's format, which readers must unpack.
     `client_options` are botocore's, such as `region_name` and `endpoint_url`. Raise
     `max_record_bytes` only for a stream whose own limit has been raised.
     """
 
     max_batch_messages = MAX_RECORDS
     max_batch_bytes = MAX_REQUEST_BYTES - MAX_RECORDS * MAX_KEY_BYTES  # keys count too
-    ordering = "one_per_key"  # Kinesis keeps no order within a request
 
     def __init__(
         self,
         stream: str | None = None,
         *,
+        aggregate: bool = False,
         codec: Codec = DEFAULT_CODEC,
         max_record_bytes: int = MIB,
         session: AioSession | None = None,
@@ -55,6 +52,13 @@ class KinesisHandler(MessageHandler):
         self.max_message_bytes = max_record_bytes
         self._carries_headers = self.codec.carries_headers
         self._client = Client(session, client_options)
+        self._streams: dict[str, Stream] = {}
+        self._aggregate = aggregate
+        if aggregate:
+            # A batch fills at most one record, and a request stays legal with the longest keys.
+            self.max_batch_messages, self.max_batch_bytes = 4000, 900 * 1024
+        # Kinesis keeps no order within a request, but a key's messages can share an aggregate.
+        self.ordering = "kept" if aggregate else "one_per_key"
 
     def check(self, message: Message) -> None:
         if self.stream is None and not _is_stream(message.channel):
@@ -83,28 +87,20 @@ class KinesisHandler(MessageHandler):
             pass
 
     async def aclose(self) -> None:
+        self._streams.clear()
         await self._client.aclose()
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
-        # Kinesis hashes the key, so unique ids spread the messages that have none.
-        records = [wire.Record(message.payload, message.key or message.id) for message in messages]
-        async with self._client.use() as client:
-            results = await wire.put_records(client, self.stream or channel, records)
-        return [
-            _mark_failed(message, result)
-            for message, result in zip(messages, results, strict=True)
-            if result.error_code or not result.shard_id
-        ]
+        name = self.stream or channel
+        stream = self._streams.pop(name, None) or Stream(name, self._client, self._aggregate)
+        self._streams[name] = stream
+        if len(self._streams) > MOST_STREAMS:
+            del self._streams[next(iter(self._streams))]
+        await stream.send(messages)
+        return []  # it has marked the failures
 
     def __repr__(self) -> str:
         return f"KinesisHandler({self.stream!r})"
-
-
-def _mark_failed(message: Message, result: wire.Result) -> Message:
-    reason = f"Kinesis answered {result.error_code}: {result.error_message}"
-    if (result.error_code or "").startswith(_DESTINATION_TROUBLE):
-        return message.defer(reason)
-    return message.fail(reason)
 
 
 @lru_cache(maxsize=1024)

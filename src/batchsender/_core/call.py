@@ -1,0 +1,47 @@
+"""One attempt at one batch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import TYPE_CHECKING
+
+from .backoff import Progress
+from .gates import Turns
+from .message import Message
+from .retry import Batch
+
+if TYPE_CHECKING:
+    from .channel import Channel
+
+
+class Source(Enum):
+    """Where a call's messages waited."""
+
+    RETRIES = auto()
+    GATES = auto()
+    BUFFER = auto()
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    channel: Channel
+    source: Source
+    batch: Batch
+    messages: list[Message]
+    started_at: float
+    is_probe: bool  # it began when the channel's trouble was known
+    progress: Progress  # the channel's, when it began
+    size: int = 0
+    turns: Turns | None = None
+
+    @property
+    def tests_the_destination(self) -> bool:
+        """False for a retry that the channel has delivered past: it may be the fault itself."""
+        failed_after = self.batch.first_failed_after
+        return failed_after is None or failed_after == self.progress.deliveries
+
+    @property
+    def is_open(self) -> bool:
+        """False once it is settled, or abandoned by a close."""
+        return self in self.channel.calls

@@ -1,0 +1,77 @@
+"""Which shard a key belongs to. Hashes stay 16 big-endian bytes, which sort as the numbers do."""
+
+from bisect import bisect_right
+from hashlib import md5
+from typing import Any
+
+from . import wire
+
+HASH_SPACE = 2**128
+
+
+def hash_keys(keys: list[bytes]) -> list[bytes]:
+    return [md5(key, usedforsecurity=False).digest() for key in keys]
+
+
+class ShardMap:
+    """Ranges of hashes: whole if Kinesis listed them, or as far as its replies have shown them."""
+
+    def __init__(self, *, is_listed: bool = False, ignores_keys: bool = False) -> None:
+        self.is_listed = is_listed
+        self.ignores_keys = ignores_keys
+        self._ranges: dict[str, tuple[bytes, bytes]] = {}  # a shard's range never changes
+        self._open: list[str] = []
+        self._starts: list[bytes] = []
+
+    @classmethod
+    async def fetch(cls, client: Any, stream: str, *, ask_about_keys: bool) -> "ShardMap":
+        target = wire.stream_parameter(stream)
+        if ask_about_keys:
+            summary = (await client.describe_stream_summary(**target))["StreamDescriptionSummary"]
+            if summary.get("RecordDistributionStrategy") == "AUTO":
+                return cls(is_listed=True, ignores_keys=True)
+
+        # By hand: botocore's paginator sends the stream's name with the token, which AWS refuses.
+        page = await client.list_shards(**target)
+        shards = page["Shards"]
+        while token := page.get("NextToken"):
+            page = await client.list_shards(NextToken=token)
+            shards += page["Shards"]
+
+        shard_map, open_ids = cls(is_listed=True), []
+        for shard in shards:
+            start, end = (int(shard["HashKeyRange"][f"{e}HashKey"]) for e in ("Starting", "Ending"))
+            end = min(end, HASH_SPACE - 1)
+            shard_map._ranges[shard["ShardId"]] = (start.to_bytes(16), end.to_bytes(16))
+            if not shard["SequenceNumberRange"].get("EndingSequenceNumber"):
+                open_ids.append(shard["ShardId"])
+        shard_map._set_open(open_ids)
+        return shard_map
+
+    def _set_open(self, shard_ids: list[str]) -> None:
+        self._open = sorted(shard_ids, key=self._ranges.__getitem__)
+        self._starts = [self._ranges[shard_id][0] for shard_id in self._open]
+
+    def predict(self, hashes: list[bytes]) -> list[str | None]:
+        """The open shard of each hash, or None where none is known."""
+        starts = self._starts
+        ids: list[str | None] = [None, *self._open]
+        ends = [b"", *(self._ranges[shard_id][1] for shard_id in self._open)]
+        return [
+            ids[at] if key_hash <= ends[at := bisect_right(starts, key_hash)] else None
+            for key_hash in hashes
+        ]
+
+    def covers(self, shard_id: str, hashes: list[bytes]) -> bool:
+        start, end = self._ranges.get(shard_id, (b"", b""))
+        return start <= min(hashes) and max(hashes) <= end
+
+    def learn(self, shard_id: str, hashes: list[bytes]) -> None:
+        """A shard's range has no holes, so it holds all between the hashes that went there."""
+        known = (*hashes, *self._ranges.get(shard_id, ()))
+        start, end = min(known), max(known)
+        if self._ranges.get(shard_id) != (start, end):
+            # Any that this one overlaps has been split or merged away.
+            self._ranges = {s: r for s, r in self._ranges.items() if r[1] < start or r[0] > end}
+            self._ranges[shard_id] = (start, end)
+            self._set_open(list(self._ranges))
