@@ -8,7 +8,7 @@ from .codec import Codec
 from .errors import ConfigurationError
 from .handler import MessageHandler, describe
 from .message import Message
-from .tasks import call_function
+from .tasks import as_async
 
 
 class _FunctionHandler(MessageHandler):
@@ -21,18 +21,18 @@ class _FunctionHandler(MessageHandler):
         check_function("action", action)
         if on_error is not None:
             check_function("on_error", on_error)
-        self._action = action
-        self._on_error = on_error
+        self._action = as_async(action)
+        self._on_error = None if on_error is None else as_async(on_error)
         self.codec = codec
 
     async def _call(self, messages: list[Message], *channel: str) -> Any:
         try:
             # A copy, so that on_error sees the whole batch even if the action consumed its list.
-            return await call_function(self._action, list(messages), *channel)
+            return await self._action(list(messages), *channel)
         except Exception as error:
             if self._on_error is not None:
                 try:
-                    await call_function(self._on_error, messages, *channel, error)
+                    await self._on_error(messages, *channel, error)
                 except Exception as callback_error:
                     error.add_note(f"on_error raised too: {describe(callback_error)}")
             raise
@@ -79,6 +79,8 @@ class CustomMessageHandler(ChannelSpecificMessageHandler):
 
 def _failures_if_any(returned: object) -> list[Message]:
     """These actions need not answer, so a client's reply or `gather`'s Nones mean success."""
+    if returned is None:
+        return []
     if isinstance(returned, Message):
         return [returned]
     if isinstance(returned, (list, tuple, set, frozenset, Iterator)):

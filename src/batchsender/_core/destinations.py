@@ -12,27 +12,27 @@ from .handler import MessageHandler, describe, read_outcome
 from .message import Message, history_of
 from .pace import QUANTUM
 from .route import Route
-from .tasks import Task, Tasks, call_function
+from .tasks import Task, Tasks, as_async
 
 
 class _Opening:
     def __init__(self, handler: MessageHandler) -> None:
         self.handler = handler
-        self.is_open = False
-        self.lock = anyio.Lock(fast_acquire=True)
+        self.send_batch = as_async(handler.send_batch)
+        self.is_ready = self._is_open = False
+        self._lock = anyio.Lock(fast_acquire=True)
 
     async def ensure(self) -> None:
-        if self.is_open and not self.lock.locked():  # while it is locked, earlier batches wait
-            return
-        async with self.lock:
+        async with self._lock:
             try:
-                if not self.is_open:
-                    await call_function(self.handler.open)
+                if not self._is_open:
+                    await as_async(self.handler.open)()
             except DestinationError:
                 raise
             except Exception as error:
                 raise DestinationError(f"opening the handler: {describe(error)}") from error
-            self.is_open = True
+            self._is_open = True
+        self.is_ready = not self._lock.locked()  # while it is locked, earlier batches wait
 
 
 class Destinations:
@@ -50,13 +50,16 @@ class Destinations:
         while self._openings:
             _, opening = self._openings.popitem()
             done = partial(self._log_error, "a handler did not close cleanly")
-            self._tasks.spawn(partial(call_function, opening.handler.aclose), timeout, done)
+            self._tasks.spawn(as_async(opening.handler.aclose), timeout, done)
         await self._tasks.wait(timeout + 0.1)
 
     async def send(self, handler: MessageHandler, messages: list[Message], channel: str) -> object:
-        await self._opening(handler).ensure()
-        returned = await call_function(handler.send_batch, list(messages), channel)
-        if isinstance(returned, Iterable) and not isinstance(returned, (str, bytes, Mapping)):
+        opening = self._opening(handler)
+        if not opening.is_ready:
+            await opening.ensure()
+        returned = await opening.send_batch(list(messages), channel)
+        is_a_collection = type(returned) is not list and isinstance(returned, Iterable)
+        if is_a_collection and not isinstance(returned, (str, bytes, Mapping)):
             return list(returned)
         return returned
 

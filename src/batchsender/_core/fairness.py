@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import count
+from math import inf
 from typing import Generic, TypeVar
 
 Owner = TypeVar("Owner")
@@ -35,7 +36,7 @@ class Fairness(Generic[Owner]):
 
     def __init__(self) -> None:
         self.running: dict[Share[Owner], None] = {}
-        self.running_calls = 0
+        self.running_calls = self.ready_count = 0
         self._unserved: list[tuple[float, int, Share[Owner]]] = []  # ready, with no call running
         self._tickets = count()
         self._floor = 0.0  # where a share starts when it becomes ready: idleness banks no credit
@@ -44,6 +45,7 @@ class Fairness(Generic[Owner]):
     def set_ready(self, share: Share[Owner], is_ready: bool, now: float) -> None:
         if is_ready != share.is_ready:
             share.is_ready = is_ready
+            self.ready_count += 1 if is_ready else -1
             self._ready_weight += share.weight if is_ready else -share.weight
             if is_ready:
                 share.used += max(0.0, self._floor - share.standing(now)[0])
@@ -58,11 +60,12 @@ class Fairness(Generic[Owner]):
         while heap and heap[0][1] != heap[0][2].heap_ticket:
             heappop(heap)
         unserved = heap[0][2] if heap else None
-        ready = [share for share in (unserved, *self.running) if share and share.is_ready]
-        if not ready:
-            return None
-        lowest = min(ready, key=lambda share: share.standing(now))
-        self._floor = max(self._floor, lowest.standing(now)[0])
+        lowest, standing = unserved, (unserved.used if unserved else inf, 0.0)
+        for share in self.running:
+            if share.is_ready and (other := share.standing(now)) < standing:
+                lowest, standing = share, other
+        if lowest is not None and standing[0] > self._floor:
+            self._floor = standing[0]
         return unserved if only_unserved else lowest
 
     def call_started(self, share: Share[Owner], now: float) -> None:
@@ -78,6 +81,6 @@ class Fairness(Generic[Owner]):
         share.running_since.remove(started_at)
         if not share.running_since:
             del self.running[share]
-            if not share.is_ready and self._ready_weight > 0:
+            if not share.is_ready and self.ready_count:
                 # Or a stream of new channels, all starting at the floor, would starve an old one.
                 self._floor += seconds / (self._ready_weight + share.weight)

@@ -3,7 +3,6 @@
 import sys
 import traceback
 from collections.abc import Iterable
-from operator import attrgetter
 from typing import Literal, NamedTuple, Protocol
 
 from .codec import Codec
@@ -59,9 +58,6 @@ class Outcome(NamedTuple):
     error: BaseException | None = None
 
 
-_history = attrgetter("_history")
-
-
 def read_outcome(messages: list[Message], returned: object, error: BaseException | None) -> Outcome:
     """Sort a batch by what its handler returned or raised, and by the marks that it left."""
     verdict: Verdict
@@ -79,7 +75,7 @@ def read_outcome(messages: list[Message], returned: object, error: BaseException
     for message in blamed:
         if not (message._history and message._history.verdict):
             message._mark(verdict, reason)
-    if not any(map(_history, messages)):
+    if not [message for message in messages if message._history is not None]:
         return Outcome(messages, [], [], [])
 
     outcome = Outcome([], [], [], [], error)

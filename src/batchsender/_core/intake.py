@@ -11,8 +11,8 @@ from .message import Message, explain_giving_up, total_size
 from .route import Route
 from .settings import SenderSettings
 
-MOST_LEASED = 512
-LEAST_SLOT_SIZE = 1024
+FEWEST_SLOTS, MOST_SLOTS = 16, 1000
+LEAST_SLOT_SIZE = 512
 
 
 class Intake:
@@ -40,7 +40,7 @@ class Intake:
             elif not force:
                 raise self.refuse(name, len(messages), buffer_full(why_full))
         self.append(channel, messages, now)
-        self.grant_lease(channel, messages[-1]._size, now)
+        self.grant_lease(channel, messages[-1], now)
 
     def foresee_refusal(self, messages: list[Message]) -> BatchSenderError | None:
         """For code that interrupts a change: a rough answer that only reads."""
@@ -177,8 +177,8 @@ class Intake:
             channel.tally.enqueued += count
             channel.series.tally.enqueued += count
 
-    def release(self, channel: Channel, messages: list[Message]) -> None:
-        size = total_size(messages)
+    def release(self, channel: Channel, messages: list[Message], size: int | None = None) -> None:
+        size = total_size(messages) if size is None else size
         channel.pending -= len(messages)
         channel.pending_bytes -= size
         self._bytes -= size
@@ -189,22 +189,26 @@ class Intake:
 
     # Leases.
 
-    def grant_lease(self, channel: Channel, message_size: int, now: float) -> None:
+    def grant_lease(self, channel: Channel, sample: Message, now: float) -> None:
         """A lease ends one short of any limit, so that the message which reaches it is noticed."""
+        if not channel.last_leased and len(channel.buffer.messages) < 2:
+            return  # a trickle would only pay for leases that it does not use
         settings = self._settings
-        slot_size = max(2 * message_size, LEAST_SLOT_SIZE)
+        slot_size = min(max(2 * sample._size, LEAST_SLOT_SIZE), channel.route.max_size)
         free_bytes = min(
             settings.max_pending_bytes - channel.pending_bytes,
             (settings.max_total_bytes - self._bytes - self._leased_bytes) // 2,
         )
         room = min(settings.max_pending - channel.pending, free_bytes // slot_size)
-        if (room_in_batch := channel.room_in_batch(slot_size)) > 0:
+        # A full batch is news only to a channel that waits for one.
+        may_wait = channel.calls or settings.linger
+        if may_wait and (room_in_batch := channel.room_in_batch(slot_size)) > 0:
             room = min(room, room_in_batch)
-        # Sealing costs a step for each unused slot, so a quiet channel gets few.
-        slots = min(room - 1, 8 * len(channel.buffer.messages), MOST_LEASED)
+        # A quiet channel gets little, or thousands of them would hold all of the sender's room.
+        slots = min(room - 1, max(8 * channel.last_leased, FEWEST_SLOTS), MOST_SLOTS)
         if slots > 0 and not (self.is_closed or channel.waiting_puts or self.is_starved):
-            lease = Lease(channel.route, slots, slot_size, self._stamp([], now))
-            self._leased_bytes += lease.reserved_bytes
+            lease = Lease(channel.route, slots, slot_size, self._stamp([], now), sample)
+            self._leased_bytes += slots * slot_size
             self.leases[channel.name] = lease
 
     def seal(self, channel: Channel, now: float) -> None:
@@ -217,7 +221,8 @@ class Intake:
             self._stamp(messages, now)  # their true times are unknown; none may expire early
         self._occupy(channel, messages, True)
         del self.leases[channel.name]
-        self._leased_bytes -= lease.reserved_bytes
+        self._leased_bytes -= lease.capacity * lease.slot_size
+        channel.last_leased = max(len(messages), channel.last_leased // 2)
 
     def call_in_leases(self, size: int, now: float) -> None:
         """Take back leased room if the sender seems to have none for `size` bytes."""

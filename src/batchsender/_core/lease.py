@@ -1,44 +1,61 @@
 """The lock-free way in: room that was checked against every bound in advance."""
 
-import sys
-from collections import deque
-from contextlib import suppress
-from itertools import repeat
+from operator import indexOf
+from typing import Any
 
 from .message import Message
 from .route import Route
 
-END = sys.maxsize
+_SEAL: Any = object()
 
 
 class Lease:
-    """Room for a number of messages of at most `slot_size` bytes each.
+    """Room for `capacity` messages of at most `slot_size` bytes each.
 
-    `slots.insert(END, message)` either appends or, the deque being full, raises IndexError, in one
-    step that no thread or signal can split. So a message is accepted or not, never on its way.
+    A caller appends first and asks afterward. The list only grows, so its contents alone decide: a
+    message is accepted if it stands within the capacity and before the seal.
     """
 
-    __slots__ = ("opened_at", "reserved_bytes", "route", "slot_size", "slots")
+    __slots__ = (
+        "capacity",
+        "entries",
+        "is_sized",
+        "opened_at",
+        "plain_type",
+        "room",
+        "route",
+        "slot_size",
+    )
 
-    def __init__(self, route: Route, count: int, slot_size: int, opened_at: float) -> None:
+    def __init__(
+        self, route: Route, capacity: int, slot_size: int, opened_at: float, sample: Message
+    ) -> None:
         self.route = route
-        self.slots: deque[Message | None] = deque(maxlen=count)
+        self.entries: list[Message] = []
+        self.capacity = self.room = capacity  # room is 0 from just before the seal
         self.slot_size = slot_size
-        self.reserved_bytes = count * slot_size
         self.opened_at = opened_at
+        # A payload like the sample, with no key or headers, needs none of the route's checks.
+        self.plain_type = type(sample.payload) if route.is_plain else None
+        self.is_sized = route.counts_bytes_of(sample.payload)
 
     def take(self, message: Message) -> bool:
         if message._size > self.slot_size:
             return False
         message._accepted_at = self.opened_at
-        try:
-            self.slots.insert(END, message)
-        except IndexError:
-            return False
-        return True
+        self.entries.append(message)
+        return len(self.entries) <= self.room or self.has_accepted(message)
+
+    def has_accepted(self, message: Message) -> bool:
+        """For an entry that met the end of the room, or a seal that may have come after it."""
+        entries = self.entries.copy()
+        position = len(entries) - 1 - indexOf(reversed(entries), message)
+        return position < self.capacity and _SEAL not in entries[:position]
 
     def seal(self) -> list[Message]:
-        """Fill the free slots, so that no caller can still get in, and return those who did."""
-        with suppress(IndexError):
-            any(map(self.slots.insert, repeat(END), repeat(None)))
-        return list(filter(None, self.slots))
+        """Close the lease, and return the messages that it accepted."""
+        # Searching from the present end is quicker, unless an interrupted seal is further back.
+        start = len(self.entries) if self.room else 0
+        self.room = 0
+        self.entries.append(_SEAL)
+        return self.entries[: min(self.entries.index(_SEAL, start), self.capacity)]

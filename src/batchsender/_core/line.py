@@ -68,8 +68,6 @@ class WaitingLine:
 
     def serve(self, now: float) -> None:
         intake = self._intake
-        if not (intake.freed or intake.is_starved):
-            return
         channels = self._waiting if intake.is_starved else intake.freed
         heads = [(head.number, head) for head in map(self._head, channels) if head]
         heapify(heads)
@@ -99,7 +97,7 @@ class WaitingLine:
             channel.series.tally.enqueued += 1
             self._directory.note_change(channel)
             if name not in self._intake.leases:
-                self._intake.grant_lease(channel, ticket.message._size, now)
+                self._intake.grant_lease(channel, ticket.message, now)
         elif ticket in self._waiting.get(channel, ()):
             self.withdraw(ticket, now)
             error = BufferFull(f"channel {name!r} had no room in time; wait longer, or send less")

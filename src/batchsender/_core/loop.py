@@ -3,43 +3,44 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Coroutine
+import types
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Generator
 from contextlib import suppress
 from contextvars import copy_context
-from typing import Any
+from math import inf
 
 import anyio
 import anyio.lowlevel
 
-# asyncio holds its tasks weakly.
-_asyncio_tasks: set[asyncio.Task[None]] = set()
+Cancel = Callable[[], object]
+
+SHORTEST_SLEEP = 1e-6  # a shorter one could leave a rounded clock where it is
 
 
-class Loop:
+class Loop(ABC):
     """The running event loop.
 
     Its tasks belong to no task group, so that any task can close the sender and no handler can
     hold up the close. They see the context variables of `start()`, never those of a caller.
     """
 
+    time: Callable[[], float]
+
     def __init__(self) -> None:
         self._token = anyio.lowlevel.current_token()
-        self._thread = threading.get_ident()
         self._context = copy_context()
-        self.time: Callable[[], float]
-        if isinstance(self._token.native_token, asyncio.AbstractEventLoop):
-            self.time = self._token.native_token.time
-        else:
-            import trio
+        self.thread = threading.get_ident()
 
-            self.time = trio.lowlevel.current_clock().current_time
-
-    def is_current_thread(self) -> bool:
-        return threading.get_ident() == self._thread
+    @staticmethod
+    def current() -> "Loop":
+        native = anyio.lowlevel.current_token().native_token
+        return (
+            _AsyncioLoop(native) if isinstance(native, asyncio.AbstractEventLoop) else _TrioLoop()
+        )
 
     def has_finished(self) -> bool:
-        loop = self._token.native_token
-        return isinstance(loop, asyncio.AbstractEventLoop) and loop.is_closed()  # trio outwaits us
+        return False
 
     def call_soon(self, function: Callable[[], object]) -> bool:
         """Safe from anywhere. False if the loop has finished."""
@@ -49,32 +50,120 @@ class Loop:
             return False
         return True
 
-    def spawn(self, run: Callable[[], Coroutine[Any, Any, None]], done: Callable[[], None]) -> None:
-        """`done` is called however the task ends, even if it is cancelled before it begins."""
+    @abstractmethod
+    def call_later(self, seconds: float, function: Callable[[], object]) -> Cancel: ...
 
-        def ended(task: asyncio.Task[None]) -> None:
-            _asyncio_tasks.remove(task)
-            done()
-            if not task.cancelled() and isinstance(error := task.exception(), Exception):
-                raise error  # our own bug, for the loop to log; an interrupt is on its way already
+    @abstractmethod
+    def spawn(self, run: Callable[[], Awaitable[None]], *, shield: bool = True) -> Cancel:
+        """`run` always begins. `shield` hides trio's cancelling of it as the program ends."""
 
-        loop, context = self._token.native_token, self._context.copy()
-        if isinstance(loop, asyncio.AbstractEventLoop):
-            # Not create_task: an eager task factory would run the handler inside our own step.
-            task = asyncio.Task(run(), loop=loop, name="batchsender", context=context)
-            _asyncio_tasks.add(task)
-            task.add_done_callback(ended, context=context)
-            return
 
-        import trio
+class _AsyncioLoop(Loop):
+    """Native tasks and timers: anyio's cancel scopes would cost a fifth of each call."""
 
-        async def run_then_done() -> None:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__()
+        self._loop = loop
+        self.time = loop.time
+
+    def has_finished(self) -> bool:
+        return self._loop.is_closed()
+
+    def call_soon(self, function: Callable[[], object]) -> bool:
+        # In one of the loop's tasks it is certain to be awake, which saves two system calls.
+        if threading.get_ident() == self.thread and asyncio.current_task(self._loop):
+            self._loop.call_soon(function, context=self._context.copy())
+            return True
+        return super().call_soon(function)
+
+    def call_later(self, seconds: float, function: Callable[[], object]) -> Cancel:
+        return self._loop.call_later(seconds, function, context=self._context.copy()).cancel
+
+    def spawn(self, run: Callable[[], Awaitable[None]], *, shield: bool = True) -> Cancel:
+        async def begin_whatever_happens() -> None:
+            try:
+                await _pause()
+            except asyncio.CancelledError:  # someone cancelled every task before this one began
+                task.uncancel()
             try:
                 await run()
+            except (
+                KeyboardInterrupt,
+                SystemExit,
+            ):  # the loop raises these, so it need not log them
+                task.add_done_callback(asyncio.Task.exception)
+                raise
             finally:
-                done()
+                _asyncio_tasks.discard(task)
 
-        trio.lowlevel.spawn_system_task(run_then_done, name="batchsender", context=context)
+        coroutine = begin_whatever_happens()
+        coroutine.send(None)
+        # Not create_task: an eager task factory would run the handler inside our own step.
+        task = asyncio.Task(
+            coroutine, loop=self._loop, name="batchsender", context=self._context.copy()
+        )
+        _asyncio_tasks.add(task)
+        return task.cancel
+
+
+_asyncio_tasks: set[asyncio.Task[None]] = set()  # asyncio holds its tasks weakly
+
+
+@types.coroutine
+def _pause() -> Generator[None, None, None]:
+    yield
+
+
+class _TrioLoop(Loop):
+    def __init__(self) -> None:
+        import trio
+
+        super().__init__()
+        self._trio = trio
+        self.time = trio.lowlevel.current_clock().current_time
+
+    def call_later(self, seconds: float, function: Callable[[], object]) -> Cancel:
+        async def sleep_then_call() -> None:
+            await self._trio.sleep(seconds)
+            function()
+
+        return self.spawn(sleep_then_call)
+
+    def spawn(self, run: Callable[[], Awaitable[None]], *, shield: bool = True) -> Cancel:
+        async def run_in_scope() -> None:
+            with scope:
+                await run()
+
+        scope, context = self._trio.CancelScope(shield=shield), self._context.copy()
+        self._trio.lowlevel.spawn_system_task(run_in_scope, name="batchsender", context=context)
+        return scope.cancel
+
+
+class Alarm:
+    """Rings no later than asked. To let it ring early is cheaper than to move it for each call."""
+
+    def __init__(self, loop: Loop, clock: Callable[[], float], ring: Callable[[], object]) -> None:
+        self._loop = loop
+        self._clock = clock
+        self._ring = ring
+        self._at = inf
+        self._is_stopped = False
+        self._cancel: Cancel = lambda: None
+
+    def ring_by(self, moment: float) -> None:
+        if moment < self._at and not self._is_stopped:
+            self._cancel()
+            seconds = max(moment - self._clock(), SHORTEST_SLEEP)
+            self._cancel, self._at = self._loop.call_later(seconds, self._rings), moment
+
+    def _rings(self) -> None:
+        if not self._is_stopped:
+            self._at = inf
+            self._ring()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._cancel()
 
 
 class Clock:
@@ -93,7 +182,7 @@ class Clock:
 
     def __call__(self) -> float:
         loop = self._loop
-        if loop is None or not loop.is_current_thread():
+        if loop is None or loop.thread != threading.get_ident():
             return time.monotonic() + self._ahead_of_system
         now = loop.time() + self._ahead_of_loop
         self._ahead_of_system = now - time.monotonic()

@@ -113,18 +113,17 @@ def explain_giving_up(messages: Iterable[Message], why: str) -> None:
 
 
 accepted_at = attrgetter("_accepted_at")
-_size = attrgetter("_size")
 
 
 def total_size(messages: Iterable[Message]) -> int:
-    return sum(map(_size, messages))
+    return sum([message._size for message in messages])  # twice as fast as with a generator
 
 
 def count_within(messages: list[Message], max_bytes: int) -> int:
     """How many of the first messages fit in `max_bytes`; one always does."""
     if total_size(messages) <= max_bytes:
         return len(messages)
-    totals = itertools.accumulate(map(_size, messages))
+    totals = itertools.accumulate(message._size for message in messages)
     return max(1, sum(total <= max_bytes for total in totals))
 
 

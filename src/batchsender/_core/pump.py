@@ -5,20 +5,15 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from math import inf
-
-import anyio
 
 from .call import Call
 from .destinations import Destinations
 from .handler import read_outcome
-from .loop import Loop
+from .loop import Alarm, Loop
 from .reports import Report
 from .state import State
-from .tasks import Task, Tasks
+from .tasks import Task, Tasks, current_task
 from .trouble import Line
-
-SHORTEST_SLEEP = 1e-6  # a shorter one could leave a rounded clock where it is
 
 
 class Pump:
@@ -33,10 +28,8 @@ class Pump:
         self.destinations = Destinations(self.tasks, logger)
         self.is_stopped = self._step_is_requested = False
         self._calls_to_start: deque[Call] = deque()
-        self._starting: Call | None = None
-        self._call_tasks: dict[Call, Task] = {}
-        self._alarm: Task | None = None
-        self._alarm_at = inf
+        self._calls: dict[Task | None, Call] = {}
+        self._alarm = Alarm(loop, state.clock, self.step)
 
     def request_step(self) -> bool:
         """Safe from anywhere. False if the loop has finished."""
@@ -56,11 +49,11 @@ class Pump:
     def step(self, change: Callable[[float], None] | None = None) -> None:
         if decided := self._state.guard.run(self._decide, change):
             calls, reports, lines, next_step_at = decided
-            self._calls_to_start += calls
-            self._start_next_call()
+            for call in calls:
+                self._start_call(call)
             for report in reports:
                 self._start_report(report)
-            self._set_alarm(next_step_at)
+            self._alarm.ring_by(next_step_at)
             self.log(lines)
 
     def _decide(
@@ -72,39 +65,32 @@ class Pump:
         if change is not None:
             change(now)
         calls = scheduler.begin_calls(now)
-        lines = ledger.log.take_lines(now)
         reports = ledger.reports.begin() if ledger.reports else []
+        if ledger.log.is_quiet:
+            return calls, reports, [], scheduler.due_at()
+        lines = ledger.log.take_lines(now)
         return calls, reports, lines, min(scheduler.due_at(), ledger.log.due_at())
 
-    def _start_next_call(self) -> None:
-        # One at a time: trio runs tasks in random order, and batches must start in theirs.
-        while self._starting is None and self._calls_to_start:
-            call = self._calls_to_start.popleft()
-            if call.is_open:
-                self._starting = call
-                work, done = partial(self._send, call), partial(self._settle, call)
-                task = self.tasks.spawn(work, self._timeout, done, outwaits_threads=True)
-                self._call_tasks[call] = task
+    def _start_call(self, call: Call) -> None:
+        """Each task takes the oldest call as it begins, since trio runs tasks in random order."""
+        self._calls_to_start.append(call)
+        self.tasks.spawn(self._send_next, self._timeout, self._settle, outwaits_threads=True)
 
-    def _has_started(self, call: Call) -> None:
-        if self._starting is call:
-            self._starting = None
-            self._start_next_call()
-
-    async def _send(self, call: Call) -> object:
-        self._has_started(call)
+    async def _send_next(self) -> object:
+        call = self._calls[current_task.get()] = self._calls_to_start.popleft()
         channel = call.channel
+        if not call.is_open:
+            return None
         return await self.destinations.send(channel.route.handler, call.messages, channel.name)
 
-    def _settle(self, call: Call, task: Task) -> None:
-        self._has_started(call)
-        del self._call_tasks[call]
-        if call.is_open:
+    def _settle(self, task: Task) -> None:
+        call = self._calls.pop(task, None)
+        if call is not None and call.is_open:
             outcome = read_outcome(call.messages, task.result, task.error)
             self.step(partial(self._state.scheduler.end_call, call, outcome))
 
     def cancel_calls(self) -> None:
-        for task in self._call_tasks.values():
+        for task in filter(None, self._calls):
             task.cancel()
 
     def _start_report(self, report: Report, *, is_repeat: bool = False) -> None:
@@ -123,18 +109,10 @@ class Pump:
         work = partial(self.destinations.hand_over, route, messages, report.channel.name)
         self.tasks.spawn(work, self._timeout, settle)
 
-    def _set_alarm(self, moment: float) -> None:
-        if moment < self._alarm_at:  # an alarm that rings early only costs a step
-            if self._alarm is not None:
-                self._alarm.cancel()
-            self._alarm_at = moment
-            delay = max(moment - self._state.clock(), SHORTEST_SLEEP)
-            self._alarm = self.tasks.spawn(anyio.sleep_forever, delay, self._alarm_ended)
-
-    def _alarm_ended(self, task: Task) -> None:
-        if task is self._alarm:
-            self._alarm, self._alarm_at = None, inf
-            self.step()
+    def stop_for_good(self) -> None:
+        self.tasks.cancel_all()
+        self.tasks.watchdog.stop()
+        self._alarm.stop()
 
     def log(self, lines: list[Line]) -> None:
         for (level, text), args, error in lines:

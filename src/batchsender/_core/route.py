@@ -34,11 +34,15 @@ class Route:
         self.batch_size = min(batch_size, handler.max_batch_messages)
         self.batch_bytes = handler.max_batch_bytes
         largest = handler.max_message_bytes
-        self._max_size = min(buffer_bytes, self.batch_bytes if largest == NO_LIMIT else largest)
-        self._size_limit_is_ours = self._max_size == buffer_bytes
+        self.max_size = min(buffer_bytes, self.batch_bytes if largest == NO_LIMIT else largest)
+        self._size_limit_is_ours = self.max_size == buffer_bytes
         self._encode = handler.codec.encode if handler.codec else None
         has_check = getattr(handler.check, "__func__", None) is not MessageHandler.check
         self._check = handler.check if has_check else None
+        self.is_plain = self._encode is None and self._check is None
+
+    def counts_bytes_of(self, payload: Any) -> bool:
+        return isinstance(payload, _SIZED)
 
     def wrap(
         self, payload: Any, channel: str, key: str | None, headers: Mapping[str, Any] | None
@@ -67,7 +71,7 @@ class Route:
                 ) from error
             size = len(payload)
 
-        if size > self._max_size:
+        if size > self.max_size:
             raise self._too_large(size, channel)
         message = Message(payload, channel, key, headers, body_format, size)
         if self._check is not None:
@@ -81,7 +85,7 @@ class Route:
             adopted._id = message.id
             adopted._history = History(message.retry_count, message.last_error)
             return adopted
-        if message._size > self._max_size:
+        if message._size > self.max_size:
             raise self._too_large(message._size, message.channel)
         if self._check is not None:
             self._check(message)
@@ -92,7 +96,7 @@ class Route:
         if self._size_limit_is_ours:
             limit, remedy = "the buffer holds", "raise max_pending_bytes and max_total_bytes"
         return MessageTooLarge(
-            f"the message has {size:,} bytes and {limit} at most {self._max_size:,}; "
+            f"the message has {size:,} bytes and {limit} at most {self.max_size:,}; "
             f"split it, or {remedy}"
         )
 

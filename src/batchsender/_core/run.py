@@ -24,7 +24,7 @@ class Run:
     def __init__(self, state: State, logger: logging.Logger) -> None:
         self._state = state
         self._timeout = state.settings.handler_timeout
-        self.loop = Loop()
+        self.loop = Loop.current()
         self._pump = Pump(state, self.loop, logger)
         self.is_finished = False
         self._close_by = self._hand_over_by = inf
@@ -37,7 +37,7 @@ class Run:
     def start(self) -> None:
         self._state.clock.follow(self.loop)
         self._state.guard.run(self._state.open_intake)
-        self.loop.spawn(self._supervise, self._finish)
+        self.loop.spawn(self._supervise, shield=False)
         for route in [*self._state.directory.routes.values(), self._state.on_failure]:
             if route is not None:
                 self._open(route.handler)
@@ -56,7 +56,7 @@ class Run:
 
     def is_current_handler(self) -> bool:
         task = current_task.get()
-        return task is not None and task.loop is self.loop and not task.is_done
+        return task is not None and task.owner is self._pump.tasks and not task.is_done
 
     async def close(self, timeout: float) -> list[Message]:
         """Return what is left over. Of several closers only one gets it, so none is saved twice."""
@@ -124,12 +124,15 @@ class Run:
     async def _supervise(self) -> None:
         # A program that ends cancels every task. The close is bounded, so it goes on all the same.
         cancelled = anyio.get_cancelled_exc_class()
-        with suppress(cancelled):
-            await self._closing.wait()
-        while not self.is_finished:
-            with suppress(cancelled), anyio.CancelScope(shield=True):
-                await self._shut_down()
-                self._finish()
+        try:
+            with suppress(cancelled):
+                await self._closing.wait()
+            while not self.is_finished:
+                with suppress(cancelled), anyio.CancelScope(shield=True):
+                    await self._shut_down()
+                    return
+        finally:
+            self._finish()
 
     async def _shut_down(self) -> None:
         """Can be cancelled at any point and run again, since its deadlines are kept."""
@@ -168,7 +171,7 @@ class Run:
                 self._state.clock.follow(None)
                 self.is_finished = self._pump.is_stopped = True
                 wake_later = self._state.guard.wake_later
-                wake_later(partial(self.loop.call_soon, self._pump.tasks.cancel_all))
+                wake_later(partial(self.loop.call_soon, self._pump.stop_for_good))
                 for waiter in self._close_waiters:
                     wake_later(waiter.wake)
 

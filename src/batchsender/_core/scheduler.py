@@ -56,7 +56,8 @@ class Scheduler:
 
         calls: list[Call] = []
         while True:
-            self._line.serve(now)
+            if self._intake.freed or self._intake.is_starved:
+                self._line.serve(now)
             for channel in changed:
                 self._review(channel, now)
             changed.clear()
@@ -82,7 +83,7 @@ class Scheduler:
     def _choose(self, now: float) -> Channel | None:
         slots = self._settings.max_concurrency
         running = self._fairness.running_calls
-        if running >= slots:
+        if running >= slots or not self._fairness.ready_count:
             return None
         keep_last_slot = (
             slots >= 3
@@ -110,7 +111,10 @@ class Scheduler:
         self._ledger.give_up(channel, given_up)
         channel.calls.remove(call)
         self._fairness.call_ended(channel.share, call.started_at, now)
-        self._intake.release(channel, sent + given_up if given_up else sent)
+        if len(sent) == len(call.messages):
+            self._intake.release(channel, sent, call.size)
+        else:
+            self._intake.release(channel, sent + given_up)
         self._ledger.confirm(channel, sent)
         if sent and channel.is_recovered:
             self._ledger.log.recovered(channel)

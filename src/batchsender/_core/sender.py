@@ -97,10 +97,28 @@ class QueueMessageSender:
     ) -> None:
         """Accept the message or raise. Never blocks; safe from tasks, threads and signals."""
         lease = self._leases.get(channel)
-        route = self._route_for(channel) if lease is None else lease.route
-        message = route.wrap(payload, channel, key, headers)
-        if lease is None or not lease.take(message):
-            self._offer(route, [message])
+        if lease is None:
+            route = self._route_for(channel)
+            message = route.wrap(payload, channel, key, headers)
+        elif (
+            type(payload) is lease.plain_type
+            and key is None
+            and headers is None
+            and (size := len(payload) if lease.is_sized else 0) <= lease.slot_size
+        ):
+            # Route.wrap and Lease.take, written out: the two calls would cost a third of the time.
+            message = Message(payload, channel, None, None, None, size, lease.opened_at)
+            entries = lease.entries
+            entries.append(message)
+            if len(entries) <= lease.room or lease.has_accepted(message):
+                return
+            route = lease.route
+        else:
+            route = lease.route
+            message = route.wrap(payload, channel, key, headers)
+            if lease.take(message):
+                return
+        self._offer(route, [message])
 
     def enqueue_many(self, payloads: Iterable[Any], channel: str) -> None:
         """As `enqueue`, for all of the payloads or none."""
@@ -134,7 +152,7 @@ class QueueMessageSender:
     ) -> None:
         """As `put`, for threads other than the event loop's."""
         run = self._run
-        if run and not run.is_finished and run.loop.is_current_thread():
+        if run and not run.is_finished and run.loop.thread == threading.get_ident():
             raise WouldDeadlock("put_blocking() would block the sender's own loop; await put()")
         route = self._route_for(channel)
         message = route.wrap(payload, channel, key, headers)

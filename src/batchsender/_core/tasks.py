@@ -9,12 +9,13 @@ import traceback
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import partial
+from math import inf
 from typing import Any
 
 import anyio
 import anyio.to_thread
 
-from .loop import Loop
+from .loop import Alarm, Loop
 
 current_task: ContextVar[Task | None] = ContextVar("batchsender.current_task", default=None)
 
@@ -22,58 +23,59 @@ current_task: ContextVar[Task | None] = ContextVar("batchsender.current_task", d
 class Task:
     """Work with a time limit that never raises: it ends with a `result` or an `error`."""
 
+    result: object = None
+    error: BaseException | None = None
+    has_begun = is_done = is_cancelled = is_overdue = is_in_a_thread = False
+    was_interrupted = False  # cancelled by someone else
+
     def __init__(
         self,
-        loop: Loop,
+        owner: Tasks,
         work: Callable[[], Awaitable[object]],
         timeout: float,
         done: Callable[[Task], None],
         outwaits_threads: bool,
     ) -> None:
-        self.loop = loop
-        self.result: object = None
-        self.error: BaseException | None = None
-        self.outwaits_threads = outwaits_threads
-        self.thread_scope: anyio.CancelScope | None = None
-        self.is_done = self.is_cancelled = self.was_interrupted = self._has_begun = False
-        self._scope: anyio.CancelScope | None = None
+        self.owner = owner
+        self.deadline = owner.loop.time() + timeout
+        self._timeout = timeout
+        self._outwaits_threads = outwaits_threads
+        self._interrupt = owner.loop.spawn(partial(self._run, work, done))
 
-        def report() -> None:
-            if not (self._has_begun or self.is_cancelled):
-                loop.spawn(run, report)  # someone cancelled every task, and nothing was tried
-                return
-            self.is_done = True
-            done(self)
-            self.result = self.error = None  # what the work started may keep this object alive
-
-        run = partial(self._run, work, timeout)
-        loop.spawn(run, report)
-
-    async def _run(self, work: Callable[[], Awaitable[object]], timeout: float) -> None:
-        if self.is_cancelled:
-            return
-        self._has_begun = True
+    async def _run(
+        self, work: Callable[[], Awaitable[object]], done: Callable[[Task], None]
+    ) -> None:
         try:
+            self.has_begun = True
             current_task.set(self)
-            # Shielded, because trio cancels these tasks as the program ends, before the drain.
-            with anyio.move_on_after(timeout, shield=True) as self._scope:
+            if not self.is_cancelled:
                 self.result = await work()
-                return
-            self.error = TimeoutError(f"no answer within {timeout:g} s: outcome unknown")
-        except asyncio.CancelledError:
-            self.was_interrupted = True
-            self.error = TimeoutError("the call was cancelled: outcome unknown")
+        except self.owner.cancellations:
+            self.was_interrupted = not (self.is_overdue or self.is_cancelled)
+            why = f"no answer within {self._timeout:g} s" if self.is_overdue else "it was cancelled"
+            self.error = TimeoutError(f"{why}: outcome unknown")
         except BaseException as error:
             self.error = error
             if isinstance(error, (KeyboardInterrupt, GeneratorExit)) or _is_a_signals_exit(error):
                 raise
+        finally:
+            self.is_done = True
+            if not isinstance(self.error, GeneratorExit):  # then the loop is gone
+                self.owner.end(self, done)
+            self.result = self.error = None  # what the work started may keep this object alive
+
+    def expire(self) -> None:
+        """Past the deadline, and again each second for work that swallows its cancellation."""
+        self.is_overdue = True
+        self.deadline = self.owner.loop.time() + 1
+        # A thread cannot be interrupted. To resend its batch while it runs would pile up threads.
+        if self.has_begun and not (self.is_in_a_thread and self._outwaits_threads):
+            self._interrupt()
 
     def cancel(self) -> None:
-        self.is_cancelled, self.outwaits_threads = True, False
-        if self._scope is not None:
-            self._scope.cancel()
-        if self.thread_scope is not None:
-            self.thread_scope.shield = False
+        if self.has_begun and not self.is_cancelled:
+            self._interrupt()
+        self.is_cancelled, self._outwaits_threads = True, False
 
 
 def _is_a_signals_exit(error: BaseException) -> bool:
@@ -88,9 +90,11 @@ class Tasks:
     """The tasks of one run."""
 
     def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+        self.loop = loop
+        self.cancellations = (asyncio.CancelledError, anyio.get_cancelled_exc_class())
         self.running: set[Task] = set()
-        self._all_done = anyio.Event()
+        self._all_done: anyio.Event | None = None
+        self.watchdog = Alarm(loop, loop.time, self._expire_the_overdue)
 
     def spawn(
         self,
@@ -100,15 +104,22 @@ class Tasks:
         *,
         outwaits_threads: bool = False,
     ) -> Task:
-        def ended(task: Task) -> None:
-            self.running.remove(task)
-            done(task)
-            if not self.running:
-                self._all_done.set()
-
-        task = Task(self._loop, work, timeout, ended, outwaits_threads)
+        task = Task(self, work, timeout, done, outwaits_threads)
         self.running.add(task)
+        self.watchdog.ring_by(task.deadline)
         return task
+
+    def end(self, task: Task, done: Callable[[Task], None]) -> None:
+        self.running.discard(task)
+        done(task)
+        if self._all_done is not None and not self.running:
+            self._all_done.set()
+
+    def _expire_the_overdue(self) -> None:
+        for task in self.running:
+            if task.deadline <= self.loop.time():
+                task.expire()
+        self.watchdog.ring_by(min((task.deadline for task in self.running), default=inf))
 
     def cancel_all(self) -> None:
         for task in self.running:
@@ -121,21 +132,26 @@ class Tasks:
                 await self._all_done.wait()
 
 
-async def call_function(function: Callable[..., object], *args: object) -> Any:
-    """Call user code: on the loop if it is async, else in a thread, and await what it returns."""
+def as_async(function: Callable[..., object]) -> Callable[..., Awaitable[Any]]:
+    """User code runs on the loop if it is async, and otherwise in a thread."""
     if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
         type(function).__call__
     ):
-        return await function(*args)  # type: ignore[misc]
+        return function  # type: ignore[return-value]
+    return partial(_call_in_a_thread, function)
 
-    # A thread cannot be interrupted. To resend its batch while it runs would only pile up threads.
+
+async def _call_in_a_thread(function: Callable[..., object], *args: object) -> Any:
     task = current_task.get()
-    with anyio.CancelScope(shield=task is not None and task.outwaits_threads) as scope:
+    try:
         if task is not None:
-            task.thread_scope = scope
+            task.is_in_a_thread = True
         # Its own limiter, so as not to compete with a web framework for the default one.
         # The result is boxed because trio refuses a bare coroutine.
         [result] = await anyio.to_thread.run_sync(
             lambda: [function(*args)], abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
         )
+    finally:
+        if task is not None:
+            task.is_in_a_thread = False
     return await result if inspect.isawaitable(result) else result

@@ -67,6 +67,10 @@ class TroubleLog:
             del self._failing[label]
             self._lines.append(Line(RECOVERED, (channel.name,)))
 
+    @property
+    def is_quiet(self) -> bool:
+        return not (self._unlogged or self._lines)
+
     def due_at(self) -> float:
         return min((self._quiet_until.get(key, -inf) for key in self._unlogged), default=inf)
 
