@@ -26,15 +26,16 @@ class _FunctionHandler(MessageHandler):
         self.codec = codec
 
     async def _call(self, messages: list[Message], *channel: str) -> Any:
+        if self._on_error is None:
+            return await self._action(messages, *channel)
         try:
             # A copy, so that on_error sees the whole batch even if the action consumed its list.
             return await self._action(list(messages), *channel)
         except Exception as error:
-            if self._on_error is not None:
-                try:
-                    await self._on_error(messages, *channel, error)
-                except Exception as callback_error:
-                    error.add_note(f"on_error raised too: {describe(callback_error)}")
+            try:
+                await self._on_error(messages, *channel, error)
+            except Exception as callback_error:
+                error.add_note(f"on_error raised too: {describe(callback_error)}")
             raise
 
 

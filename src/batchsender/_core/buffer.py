@@ -25,10 +25,10 @@ class Buffer:
             return self.messages[0]
         return None
 
-    def move_batch_to(self, batch: list[Message]) -> int:
-        """Return the batch's size."""
+    def move_batch_to(self, batch: list[Message], waiting: tuple[int, int]) -> int:
+        """Return its size, which needs no adding up if it is all that the channel has `waiting`."""
         self._pick(batch)
-        size = total_size(batch)
+        size = waiting[1] if len(batch) == waiting[0] else total_size(batch)
         if size > self.route.batch_bytes:
             count = count_within(batch, self.route.batch_bytes)
             self._put_back(batch[count:])
@@ -58,7 +58,11 @@ class Buffer:
                 if message in self.unclaimed:
                     count = position
                     break
-        batch.extend(starmap(self.messages.popleft, repeat((), count)))
+        if count == len(self.messages):
+            batch += self.messages
+            self.messages.clear()
+        else:
+            batch.extend(starmap(self.messages.popleft, repeat((), count)))
 
     def _put_back(self, excess: list[Message]) -> None:
         self.messages.extendleft(reversed(excess))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from .backoff import Progress
 from .gates import Turns
-from .message import Message
+from .message import History, Message
 from .retry import Batch
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ class Call:
     is_probe: bool  # it began when the channel's trouble was known
     progress: Progress  # the channel's, when it began
     size: int = 0
+    unmarked_at: History | None = None
     turns: Turns | None = None
 
     @property

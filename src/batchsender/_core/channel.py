@@ -10,7 +10,7 @@ from .call import Call, Source
 from .fairness import Share
 from .gates import Gates, teach, throttled_among
 from .handler import Outcome
-from .message import Message, explain_giving_up, history_of, total_size
+from .message import Message, explain_giving_up, history_of, newest_history, total_size
 from .ordering import keep_keys_together, resend_followers
 from .retry import Batch, Retries
 from .route import Route
@@ -34,6 +34,7 @@ class Channel:
         self.last_leased = 0  # about how many messages its recent leases took
         self.linger_ends_for = -inf  # messages accepted up to this time do not linger
         self.timer_at = inf
+        self.is_gathering = False  # the scheduler has seen its buffer, and lets it wait
         self._settings = settings
         self._sources = list(Source)  # whose turn it is first
         self.clear()
@@ -112,7 +113,8 @@ class Channel:
         call = Call(self, source, batch, batch.messages, now, self.backoff.failures > 0, progress)
         self.calls.append(call)
         if source is Source.BUFFER:
-            call.size = self.buffer.move_batch_to(batch.messages)
+            self.is_gathering, call.unmarked_at = False, newest_history()
+            call.size = self.buffer.move_batch_to(batch.messages, self.not_in_flight())
         else:
             if is_retry:
                 del self.retries.waiting[batch]
@@ -122,6 +124,13 @@ class Channel:
             self._count_retries(batch, is_retry)
         batch.attempts += 1
         return call
+
+    def not_in_flight(self) -> tuple[int, int]:
+        """The number and the size of the messages that are not in flight."""
+        count, size = self.pending, self.pending_bytes
+        for call in self.calls:
+            count, size = count - len(call.messages), size - call.size
+        return count, size
 
     def _count_retries(self, batch: Batch, is_retry: bool) -> None:
         retried = 0

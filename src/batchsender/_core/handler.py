@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from .codec import Codec
 from .errors import DestinationError
-from .message import Message, Verdict
+from .message import History, Message, Verdict, newest_history
 
 NO_LIMIT = sys.maxsize
 
@@ -58,8 +58,16 @@ class Outcome(NamedTuple):
     error: BaseException | None = None
 
 
-def read_outcome(messages: list[Message], returned: object, error: BaseException | None) -> Outcome:
-    """Sort a batch by what its handler returned or raised, and by the marks that it left."""
+def read_outcome(
+    messages: list[Message],
+    returned: object,
+    error: BaseException | None,
+    unmarked_at: History | None = None,
+) -> Outcome:
+    """Sort a batch by what its handler returned or raised, and by the marks that it left.
+
+    `unmarked_at` is a `newest_history()` at which none of them had one. It can save a search.
+    """
     verdict: Verdict
     if error is not None:
         blamed = messages
@@ -75,7 +83,7 @@ def read_outcome(messages: list[Message], returned: object, error: BaseException
     for message in blamed:
         if not (message._history and message._history.verdict):
             message._mark(verdict, reason)
-    if not [message for message in messages if message._history is not None]:
+    if unmarked_at is newest_history() or not [m for m in messages if m._history is not None]:
         return Outcome(messages, [], [], [])
 
     outcome = Outcome([], [], [], [], error)

@@ -128,8 +128,7 @@ class Intake:
             return False
         if channel.waiting_puts or channel.buffer.unclaimed or self.is_starved:
             return False
-        spare = channel.pending - sum(len(call.messages) for call in channel.calls)
-        spare_bytes = channel.pending_bytes - sum(call.size for call in channel.calls)
+        spare, spare_bytes = channel.not_in_flight()
         if self.why_full(channel, count - spare, size - spare_bytes):
             return False
         dropped = []
@@ -201,8 +200,7 @@ class Intake:
         )
         room = min(settings.max_pending - channel.pending, free_bytes // slot_size)
         # A full batch is news only to a channel that waits for one.
-        may_wait = channel.calls or settings.linger
-        if may_wait and (room_in_batch := channel.room_in_batch(slot_size)) > 0:
+        if channel.is_gathering and (room_in_batch := channel.room_in_batch(slot_size)) > 0:
             room = min(room, room_in_batch)
         # A quiet channel gets little, or thousands of them would hold all of the sender's room.
         slots = min(room - 1, max(8 * channel.last_leased, FEWEST_SLOTS), MOST_SLOTS)

@@ -1,12 +1,15 @@
 """The lock-free way in: room that was checked against every bound in advance."""
 
-from operator import indexOf
 from typing import Any
 
 from .message import Message
-from .route import Route
+from .route import SIZED, Route
 
 _SEAL: Any = object()
+
+
+class _NoPayload:
+    """A type that no payload has."""
 
 
 class Lease:
@@ -19,12 +22,12 @@ class Lease:
     __slots__ = (
         "capacity",
         "entries",
-        "is_sized",
+        "flat_type",
         "opened_at",
-        "plain_type",
         "room",
         "route",
         "slot_size",
+        "unsized_type",
     )
 
     def __init__(
@@ -36,8 +39,9 @@ class Lease:
         self.slot_size = slot_size
         self.opened_at = opened_at
         # A payload like the sample, with no key or headers, needs none of the route's checks.
-        self.plain_type = type(sample.payload) if route.is_plain else None
-        self.is_sized = route.counts_bytes_of(sample.payload)
+        kind = type(sample.payload) if route.is_plain else _NoPayload
+        self.flat_type = kind if kind in (bytes, str) else _NoPayload
+        self.unsized_type = _NoPayload if issubclass(kind, SIZED) else kind
 
     def take(self, message: Message) -> bool:
         if message._size > self.slot_size:
@@ -48,9 +52,9 @@ class Lease:
 
     def has_accepted(self, message: Message) -> bool:
         """For an entry that met the end of the room, or a seal that may have come after it."""
-        entries = self.entries.copy()
-        position = len(entries) - 1 - indexOf(reversed(entries), message)
-        return position < self.capacity and _SEAL not in entries[:position]
+        if message in self.entries[self.capacity :]:
+            return False
+        return _SEAL not in self.entries[: self.entries.index(message)]
 
     def seal(self) -> list[Message]:
         """Close the lease, and return the messages that it accepted."""

@@ -84,10 +84,23 @@ class Message(msgspec.Struct, eq=False):
         return f"<Message {self.id} for {self.channel!r}, retry_count={self.retry_count}>"
 
 
+class FlatMessage(Message, gc=False):
+    """Its payload is bytes or text, so it is in no cycle and the collector need never visit it."""
+
+
 def history_of(message: Message) -> History:
+    global _newest_history
     if message._history is None:
-        message._history = History()
+        message._history = _newest_history = History()
     return message._history
+
+
+def newest_history() -> History:
+    """While this stays the same, no message has been marked for the first time."""
+    return _newest_history
+
+
+_newest_history = History()
 
 
 def postpone(message: Message, pace: Pace = AT_ONCE) -> None:

@@ -86,7 +86,7 @@ class Pump:
     def _settle(self, task: Task) -> None:
         call = self._calls.pop(task, None)
         if call is not None and call.is_open:
-            outcome = read_outcome(call.messages, task.result, task.error)
+            outcome = read_outcome(call.messages, task.result, task.error, call.unmarked_at)
             self.step(partial(self._state.scheduler.end_call, call, outcome))
 
     def cancel_calls(self) -> None:

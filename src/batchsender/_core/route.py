@@ -11,11 +11,11 @@ from .errors import (
     MessageTooLarge,
 )
 from .handler import NO_LIMIT, MessageHandler
-from .message import History, Message
+from .message import FlatMessage, History, Message
 
 _LIMITS = ("max_batch_messages", "max_batch_bytes", "max_message_bytes")
 _MEMBERS = (*_LIMITS, "codec", "ordering", "check", "open", "aclose", "send_batch")
-_SIZED = (bytes, str, bytearray, memoryview)
+SIZED = (bytes, str, bytearray, memoryview)
 
 
 class Route:
@@ -41,9 +41,6 @@ class Route:
         self._check = handler.check if has_check else None
         self.is_plain = self._encode is None and self._check is None
 
-    def counts_bytes_of(self, payload: Any) -> bool:
-        return isinstance(payload, _SIZED)
-
     def wrap(
         self, payload: Any, channel: str, key: str | None, headers: Mapping[str, Any] | None
     ) -> Message:
@@ -57,7 +54,7 @@ class Route:
 
         if self._encode is None:
             body_format = None
-            size = len(payload) if isinstance(payload, _SIZED) else 0
+            size = len(payload) if isinstance(payload, SIZED) else 0
         else:
             try:
                 payload, body_format = self._encode(payload, headers)
@@ -73,7 +70,8 @@ class Route:
 
         if size > self.max_size:
             raise self._too_large(size, channel)
-        message = Message(payload, channel, key, headers, body_format, size)
+        message_type = FlatMessage if body_format is not None and headers is None else Message
+        message = message_type(payload, channel, key, headers, body_format, size)
         if self._check is not None:
             self._check(message)
         return message

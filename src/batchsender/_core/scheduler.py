@@ -75,6 +75,10 @@ class Scheduler:
 
     def _review(self, channel: Channel, now: float) -> None:
         due_at = channel.due_at(self._intake.is_closed)
+        if due_at > now and channel.buffer.messages and not channel.is_gathering:
+            channel.is_gathering = True  # so its next lease ends where a batch is full
+            self._intake.seal(channel, now)
+            due_at = channel.due_at(self._intake.is_closed)
         self._fairness.set_ready(channel.share, due_at <= now, now)
         if now < due_at < channel.timer_at:
             channel.timer_at = due_at

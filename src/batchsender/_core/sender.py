@@ -26,7 +26,7 @@ from .handler import MessageHandler
 from .ledger import Receipt, Watch
 from .line import Ticket
 from .loop import Waiter
-from .message import Message
+from .message import FlatMessage, Message
 from .route import Route
 from .run import Run
 from .settings import SenderSettings
@@ -96,29 +96,31 @@ class QueueMessageSender:
         self, payload: Any, channel: str, *, key: str | None = None, headers: Headers = None
     ) -> None:
         """Accept the message or raise. Never blocks; safe from tasks, threads and signals."""
-        lease = self._leases.get(channel)
-        if lease is None:
-            route = self._route_for(channel)
-            message = route.wrap(payload, channel, key, headers)
-        elif (
-            type(payload) is lease.plain_type
-            and key is None
-            and headers is None
-            and (size := len(payload) if lease.is_sized else 0) <= lease.slot_size
-        ):
+        try:
+            lease = self._leases[channel]  # quicker than get()
+        except KeyError:
+            pass
+        else:
             # Route.wrap and Lease.take, written out: the two calls would cost a third of the time.
-            message = Message(payload, channel, None, None, None, size, lease.opened_at)
+            kind = type(payload) if key is None and headers is None else None
+            if kind is lease.flat_type and (size := len(payload)) <= lease.slot_size:
+                message: Message = FlatMessage(
+                    payload, channel, None, None, None, size, lease.opened_at
+                )
+            elif kind is lease.unsized_type:
+                message = Message(payload, channel, None, None, None, 0, lease.opened_at)
+            else:
+                message = lease.route.wrap(payload, channel, key, headers)
+                if not lease.take(message):
+                    self._offer(lease.route, [message])
+                return
             entries = lease.entries
             entries.append(message)
-            if len(entries) <= lease.room or lease.has_accepted(message):
-                return
-            route = lease.route
-        else:
-            route = lease.route
-            message = route.wrap(payload, channel, key, headers)
-            if lease.take(message):
-                return
-        self._offer(route, [message])
+            if len(entries) > lease.room and not lease.has_accepted(message):
+                self._offer(lease.route, [message])
+            return
+        route = self._route_for(channel)
+        self._offer(route, [route.wrap(payload, channel, key, headers)])
 
     def enqueue_many(self, payloads: Iterable[Any], channel: str) -> None:
         """As `enqueue`, for all of the payloads or none."""
