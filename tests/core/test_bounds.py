@@ -175,7 +175,7 @@ async def test_a_dead_destination_keeps_memory_near_the_byte_limit():
 
 @asyncio_only
 async def test_short_lived_channels_leave_nothing_behind():
-    """benchmarks/upkeep.py runs the same with a million channels."""
+    """The upkeep benchmark runs the same with a million channels."""
 
     async def discard(messages, channel):
         return []

@@ -1,0 +1,44 @@
+"""Measure batchsender and its peers. docs/performance.md has the method."""
+
+import argparse
+import os
+import platform
+
+from . import chart, endurance, growth, in_memory, kinesis, rabbitmq
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        in_memory.task,
+        in_memory.threads,
+        in_memory.latency,
+        rabbitmq.rabbitmq,
+        kinesis.kinesis,
+        kinesis.throttling,
+        growth.growth,
+        growth.memory,
+        growth.stall,
+        endurance.upkeep,
+        endurance.soak,
+    )
+}
+
+parser = argparse.ArgumentParser(prog="scripts/benchmark.py", description=__doc__)
+parser.add_argument(
+    "suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)"
+)
+parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--chart", metavar="FILE.svg", help="draw the comparisons")
+arguments = parser.parse_args()
+if unknown := set(arguments.suites) - set(SUITES):
+    parser.error(f"there is no suite {unknown.pop()!r}; choose from {', '.join(SUITES)}")
+if arguments.rounds < 1:
+    parser.error("--rounds must be 1 or more")
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
+comparisons = {}
+for name in arguments.suites or SUITES:
+    comparisons |= SUITES[name](arguments.rounds) or {}
+if arguments.chart and comparisons:
+    chart.draw(comparisons, arguments.chart)
