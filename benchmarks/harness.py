@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 
-from batchsender import BufferFull, QueueMessageSender
+from batchsender import BufferFull, QueueMessageSender, SenderSettings
 
 BATCH = 500
 CHANNEL = "events"
@@ -28,8 +28,8 @@ def batches(items, size=BATCH):
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def sender_to(handler):
-    sender = QueueMessageSender()
+def sender_to(handler, **settings):
+    sender = QueueMessageSender(SenderSettings(**settings))
     sender.add_message_handler(handler)
     return sender
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+from functools import partial
 
 from aiobotocore.session import AioSession
 from aws_kinesis_agg.aggregator import RecordAggregator
@@ -40,13 +41,22 @@ async def timed(send):
     return figures
 
 
-async def ours(options, aggregate=False):
-    async with sender_to(KinesisHandler("stream", aggregate=aggregate, **options)) as sender:
+async def ours(options, aggregate=False, **settings):
+    handler = KinesisHandler("stream", aggregate=aggregate, **options)
+    async with sender_to(handler, **settings) as sender:
         return await timed(lambda chunks: enqueue_all(sender, chunks))
 
 
-async def ours_aggregated(options):
-    return await ours(options, aggregate=True)
+async def ours_with_keys(options):
+    async def send(chunks):
+        for chunk in chunks:
+            for event in chunk:
+                sender.enqueue(event, CHANNEL, key=str(event["n"]))
+            await asyncio.sleep(0)
+        await sender.flush()
+
+    async with sender_to(KinesisHandler("stream", aggregate=True, **options)) as sender:
+        return await timed(send)
 
 
 async def put(client, records):
@@ -72,11 +82,12 @@ async def aws_kinesis_agg(options):
         await put(client, [{"Data": data, "PartitionKey": key, **extra}])
 
     async def send(chunks):
-        aggregator = RecordAggregator()
+        aggregator, key = RecordAggregator(), "0"
         for chunk in chunks:
             for event in chunk:
-                if full := aggregator.add_user_record(str(event["n"]), dumps(event).encode()):
+                if full := aggregator.add_user_record(key, dumps(event).encode()):
                     await put_aggregate(full)
+                    key = str(event["n"])  # one key for each aggregate is its cheapest
         await put_aggregate(aggregator.clear_and_get())
 
     async with AioSession().create_client("kinesis", **options) as client:
@@ -116,9 +127,11 @@ def kinesis(rounds):
     assert len(dumps(expected[0])) == 200
     plain = {"batchsender": ours, "json.dumps, put_records": put_records}
     aggregated = {
-        "batchsender": ours_aggregated,
+        "batchsender": partial(ours, aggregate=True),
         "aws-kinesis-agg": aws_kinesis_agg,
         "async-kinesis": async_kinesis,
+        "batchsender, 4,000 a call": partial(ours, aggregate=True, requests_per_worker=4000),
+        "batchsender, a key each": ours_with_keys,
     }
     with canned_kinesis() as server:
         results = compare("Kinesis", plain, rounds, run)

@@ -54,8 +54,8 @@ def test_put_records_means_the_same_as_botocores(kinesis_clients, stream, entrie
             **kinesis_wire.stream_parameter(stream),
         )
     )
-    records = [kinesis_wire.Record(data, key) for data, key, _ in entries]
-    ours = run(kinesis_wire.put_records(fast, stream, records))
+    bodies, keys, _ = zip(*entries, strict=True)
+    ours = run(kinesis_wire.put_records(fast, stream, bodies, keys))
 
     expected, request = server.requests[-2:]
     for header in ("X-Amz-Target", "Content-Type"):

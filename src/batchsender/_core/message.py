@@ -103,6 +103,26 @@ def newest_history() -> History:
 _newest_history = History()
 
 
+def ids_of(messages: list[Message]) -> list[str]:
+    """As `id` for each, in a third of the time. Only for the handler call that has them."""
+    prefix = f"{_id_prefix}{next(_id_counter)}."
+    for message, suffix in zip(messages, _suffixes(len(messages)), strict=False):
+        if message._id is None:
+            message._id = prefix + suffix
+    return [message._id for message in messages]  # type: ignore[misc]
+
+
+def _suffixes(count: int) -> Iterable[str]:
+    return _USUAL_SUFFIXES if count <= len(_USUAL_SUFFIXES) else map(str, range(count))
+
+
+_USUAL_SUFFIXES = tuple(map(str, range(500)))
+
+
+def pace_of(message: Message) -> Pace | None:
+    return message._history.pace if message._history else None
+
+
 def postpone(message: Message, pace: Pace = AT_ONCE) -> None:
     """For built-in handlers: this was not tried, and is to come again when `pace` allows."""
     history = history_of(message)

@@ -72,8 +72,9 @@ class Route:
             raise self._too_large(size, channel)
         message_type = FlatMessage if body_format is not None and headers is None else Message
         message = message_type(payload, channel, key, headers, body_format, size)
-        if self._check is not None:
-            self._check(message)
+        check = self._check
+        if check is not None:
+            check(message)
         return message
 
     def adopt(self, message: Message) -> Message:

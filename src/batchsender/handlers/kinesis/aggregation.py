@@ -1,44 +1,88 @@
 """The KPL's format: a magic number, a protobuf message, and that message's MD5."""
 
+from collections.abc import Iterable
 from hashlib import md5
 from itertools import accumulate
+from typing import NamedTuple
 
 from ..._core.message import Message, total_size
-from .limits import MAX_AGGREGATE_BYTES
+from .limits import MAX_AGGREGATE_BYTES, MAX_KEY_BYTES
+from .shards import ShardMap, hash_keys
 
 MAGIC = b"\xf3\x89\x9a\xc2"
-FRAME_BYTES = len(MAGIC) + 16
+ROOM = MAX_AGGREGATE_BYTES - len(MAGIC) - 16 - MAX_KEY_BYTES  # less the MD5 and the record's key
 MOST_ENTRY_BYTES = 18  # the tags and lengths around one message and its key
 
 
-def count_that_fit(messages: list[Message], keys: list[bytes]) -> int:
-    """How many of the first messages make one aggregate; a message alone needs none."""
-    room = MAX_AGGREGATE_BYTES - FRAME_BYTES - len(keys[0])
-    if total_size(messages) + sum(map(len, keys)) + MOST_ENTRY_BYTES * len(keys) <= room:
-        return len(messages)
-    sizes = (
-        len(m.payload) + len(k) + MOST_ENTRY_BYTES for m, k in zip(messages, keys, strict=True)
-    )
-    return max(1, sum(total <= room for total in accumulate(sizes)))
+class Group(NamedTuple):
+    """The messages of a batch that are bound for one shard."""
+
+    shard_id: str | None
+    messages: list[Message]
+    keys: list[str]
+    hashes: list[bytes]
+
+    def count_that_fit(self) -> int:
+        """How many of the first messages make one aggregate; a message alone needs none."""
+        most_overhead = 4 * len("".join(self.keys)) + MOST_ENTRY_BYTES * len(self.keys)
+        if total_size(self.messages) + most_overhead <= ROOM:
+            return len(self.messages)
+        pairs = zip(self.messages, self.keys, strict=True)
+        sizes = (len(m.payload) + len(key.encode()) + MOST_ENTRY_BYTES for m, key in pairs)
+        return max(1, sum(total <= ROOM for total in accumulate(sizes)))
+
+    def first(self, count: int) -> "Group":
+        return Group(self.shard_id, self.messages[:count], self.keys[:count], self.hashes[:count])
+
+    def pack(self) -> bytes:
+        bodies: list[bytes] = [message.payload for message in self.messages]
+        if len(bodies) == 1:
+            return bodies[0]
+        numbers = {key: _varints[number] for number, key in enumerate(dict.fromkeys(self.keys))}
+        key_table = [b"\x0a%b%b" % (_varints[len(key)], key) for key in map(str.encode, numbers)]
+        sizes = list(map(len, bodies))
+        records = bodies * 2
+        records[1::2] = bodies
+        if len(numbers) == 1:  # then messages of one size begin alike
+            records[::2] = map({size: _head(b"\0", size) for size in set(sizes)}.__getitem__, sizes)
+        else:
+            records[::2] = map(_head, map(numbers.__getitem__, self.keys), sizes)
+        body = b"".join(key_table + records)
+        return b"".join((MAGIC, body, md5(body, usedforsecurity=False).digest()))
 
 
-def pack(messages: list[Message], keys: list[bytes]) -> bytes:
-    key_numbers: dict[bytes, int] = {}
-    records: list[bytes] = []
-    for message, key in zip(messages, keys, strict=True):
-        number = key_numbers.setdefault(key, len(key_numbers))
-        data = message.payload
-        fields = b"\x08%b\x1a%b" % (_varints[number], _varints[len(data)])
-        records += (b"\x1a", _varints[len(fields) + len(data)], fields, data)
-    key_table = [b"\x0a%b%b" % (_varints[len(key)], key) for key in key_numbers]
-    body = b"".join(key_table + records)
-    return b"".join((MAGIC, body, md5(body, usedforsecurity=False).digest()))
+def _head(key_number: bytes, size: int) -> bytes:
+    length = _varints[size]
+    total = _varints[2 + len(key_number) + len(length) + size]
+    return b"\x1a%b\x08%b\x1a%b" % (total, key_number, length)
+
+
+def group_by_shard(
+    messages: list[Message], keys: list[str], shard_map: ShardMap
+) -> Iterable[Group]:
+    if keys.count(keys[0]) == len(keys):
+        hashes = hash_keys(keys[:1])
+        return [Group(shard_map.predict(hashes)[0], messages, keys, hashes * len(keys))]
+    hashes = hash_keys(keys)
+    positions: dict[str | bytes, list[int]] = {}
+    for at, shard_id in enumerate(shard_ids := shard_map.predict(hashes)):
+        # A map that was listed during a resharding can have a gap; there each key goes alone.
+        positions.setdefault(shard_id or hashes[at], []).append(at)
+    return [
+        Group(
+            shard_ids[at[0]],
+            [messages[i] for i in at],
+            [keys[i] for i in at],
+            [hashes[i] for i in at],
+        )
+        for at in positions.values()
+    ]
 
 
 class _Varints(dict[int, bytes]):
     def __missing__(self, number: int) -> bytes:
         encoded = (
-            bytes([number & 0x7F | 0x80]) + self[number >> 7] if number > 0x7F else bytes([number])
+            bytes([number]) if number < 128 else bytes([number % 128 + 128]) + self[number >> 7]
         )
         if number < 2**14:
             self[number] = encoded

@@ -36,7 +36,9 @@ class Client:
         if not isinstance(session, AioSession | None):
             raise ConfigurationError("session must be an aiobotocore.session.AioSession")
         # The sender's max_concurrency limits the requests; the pool should not.
-        config = AioConfig(max_pool_connections=1000).merge(options.get("config") or AioConfig())
+        config = AioConfig(max_pool_connections=1000, parameter_validation=False).merge(
+            options.get("config") or AioConfig()
+        )
         no_retries = AioConfig(retries={"total_max_attempts": 1, "mode": "standard"})
         self._options = {**options, "config": config.merge(no_retries)}
         self._session = session

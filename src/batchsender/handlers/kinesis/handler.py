@@ -74,7 +74,7 @@ class KinesisHandler(MessageHandler):
                 f"a partition key has 1 to {MAX_KEY_LENGTH} Unicode characters and no lone "
                 f"surrogate, and this one has {len(key)}; hash it, or pass key=None"
             )
-        if len(message.payload) + MAX_KEY_BYTES > self.max_message_bytes:
+        if message._size + MAX_KEY_BYTES > self.max_message_bytes:
             size = len(message.payload) + len((key or message.id).encode())
             if size > self.max_message_bytes:
                 raise MessageTooLarge(

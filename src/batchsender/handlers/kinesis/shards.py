@@ -1,7 +1,11 @@
 """Which shard a key belongs to. Hashes stay 16 big-endian bytes, which sort as the numbers do."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
+from functools import cached_property
 from hashlib import md5
+from itertools import cycle
+from random import SystemRandom
 from typing import Any
 
 from . import wire
@@ -9,8 +13,8 @@ from . import wire
 HASH_SPACE = 2**128
 
 
-def hash_keys(keys: list[bytes]) -> list[bytes]:
-    return [md5(key, usedforsecurity=False).digest() for key in keys]
+def hash_keys(keys: list[str]) -> list[bytes]:
+    return [md5(key.encode(), usedforsecurity=False).digest() for key in keys]
 
 
 class ShardMap:
@@ -62,8 +66,28 @@ class ShardMap:
             for key_hash in hashes
         ]
 
-    def covers(self, shard_id: str, hashes: list[bytes]) -> bool:
-        start, end = self._ranges.get(shard_id, (b"", b""))
+    @cached_property
+    def spreading_keys(self) -> dict[str | None, str]:
+        """A key for each open shard, but for those too narrow to be hit by chance."""
+        found: dict[str | None, str] = {}
+        for first in range(0, 20 * len(self._open) + 1, 100):
+            keys = list(map(str, range(first, first + 100)))
+            found = dict(zip(self.predict(hash_keys(keys)), keys, strict=True)) | found
+            if len(found) >= len(self._open):
+                break
+        found.pop(None, None)
+        return found
+
+    @cached_property
+    def _spreading_turns(self) -> Iterator[str]:
+        keys = list(self.spreading_keys.values()) or ["0"]
+        return cycle(SystemRandom().sample(keys, len(keys)))  # so that processes begin apart
+
+    def next_spreading_key(self) -> str:
+        return next(self._spreading_turns)
+
+    def covers(self, shard_id: str | None, hashes: list[bytes]) -> bool:
+        start, end = self._ranges.get(shard_id or "", (b"", b""))
         return start <= min(hashes) and max(hashes) <= end
 
     def learn(self, shard_id: str, hashes: list[bytes]) -> None:

@@ -12,7 +12,7 @@ _BODY = "BatchsenderBody"
 _STAND_IN = [{"Data": b"", "PartitionKey": "-"}]
 
 
-class Record(msgspec.Struct, rename="pascal", omit_defaults=True, gc=False):
+class _Record(msgspec.Struct, rename="pascal", gc=False):
     data: bytes
     partition_key: str
 
@@ -22,12 +22,16 @@ class Result(msgspec.Struct, rename="pascal", gc=False):
     error_code: str | None = None
     error_message: str | None = None
 
+    @property
+    def is_stored(self) -> bool:
+        return bool(self.shard_id and not self.error_code)
 
-class _Reply(msgspec.Struct, rename="pascal"):
+
+class _Results(msgspec.Struct, rename="pascal"):
     records: list[Result]
 
 
-_decode_reply = msgspec.json.Decoder(_Reply).decode
+_decode_results = msgspec.json.Decoder(_Results).decode
 
 
 def stream_parameter(stream: str) -> dict[str, str]:
@@ -41,14 +45,16 @@ def install(client: Any) -> None:
     client.meta.events.register("before-parse.kinesis.PutRecords", _take_reply)
 
 
-async def put_records(client: Any, stream: str, records: list[Record]) -> list[Result]:
+async def put_records(
+    client: Any, stream: str, bodies: list[bytes], keys: list[str]
+) -> list[Result]:
     """One result for each record, in order."""
     target = stream_parameter(stream)
-    body = msgspec.json.encode({"Records": records, **target})
+    body = msgspec.json.encode({"Records": list(map(_Record, bodies, keys)), **target})
     reply = await client.put_records(Records=_STAND_IN, **target, **{_BODY: body})
-    results = _decode_reply(reply[_BODY]).records
-    if len(results) != len(records):
-        raise ValueError(f"the reply has {len(results)} results for {len(records)} records")
+    results = _decode_results(reply[_BODY]).records
+    if len(results) != len(keys):
+        raise ValueError(f"the reply has {len(results)} results for {len(keys)} records")
     return results
 
 

@@ -17,7 +17,7 @@ from pamqp.body import ContentBody
 from pamqp.header import ContentHeader
 
 from ..._core.codec import BINARY, Format
-from ..._core.message import Message
+from ..._core.message import Message, ids_of
 
 UNCONFIRMED, ACKED, NACKED = 0, 1, 2
 FRAME_OVERHEAD = 8
@@ -41,14 +41,28 @@ def encode_batch(
     publish = frame.marshal(method, channel)
     most = frame_max - FRAME_OVERHEAD
     parts: list[bytes] = []
-    for message in messages:
-        body, message_id = message.payload, message.id.encode()
-        flags, properties = _encode_format(message.format or BINARY)
+    last_format, usual = BINARY, _encode_format(BINARY)
+    for message, message_id in zip(messages, map(str.encode, ids_of(messages)), strict=True):
+        if message.format is not last_format:
+            last_format = message.format or BINARY
+            usual = _encode_format(last_format)
+        body, (flags, properties) = message.payload, usual
         if message.headers:
             flags |= _HEADERS
             properties += encode_table(message.headers)
         properties = b"%b%b%c%b" % (properties, _PERSISTENT, len(message_id), message_id)
         header = _pack_header(2, channel, 14 + len(properties), 60, 0, len(body), flags)
+        if 0 < len(body) <= most:
+            parts += (
+                publish,
+                header,
+                properties,
+                _END,
+                _pack_frame(3, channel, len(body)),
+                body,
+                _END,
+            )
+            continue
         parts += (publish, header, properties, _END)
         for start in range(0, len(body), most):
             piece = body[start : start + most]
