@@ -11,8 +11,7 @@ from .message import Message, explain_giving_up, total_size
 from .route import Route
 from .settings import SenderSettings
 
-FEWEST_SLOTS, MOST_SLOTS = 16, 1000
-LEAST_SLOT_SIZE = 512
+MOST_SLOTS = 1000
 
 
 class Intake:
@@ -190,20 +189,23 @@ class Intake:
 
     def grant_lease(self, channel: Channel, sample: Message, now: float) -> None:
         """A lease ends one short of any limit, so that the message which reaches it is noticed."""
-        if not channel.last_leased and len(channel.buffer.messages) < 2:
+        if not channel.used_its_lease and len(channel.buffer.messages) < 2:
             return  # a trickle would only pay for leases that it does not use
         settings = self._settings
-        slot_size = min(max(2 * sample._size, LEAST_SLOT_SIZE), channel.route.max_size)
+        # A larger message ends the lease, so slots grow at once and shrink slowly.
+        slot_size = max(sample._size * 9 // 8 + 8, channel.slot_size * 15 // 16)
+        slot_size = channel.slot_size = min(slot_size, channel.route.max_size)
+        unused = settings.max_total_bytes - self._bytes
         free_bytes = min(
             settings.max_pending_bytes - channel.pending_bytes,
-            (settings.max_total_bytes - self._bytes - self._leased_bytes) // 2,
+            unused // len(self._directory.busy),
+            unused - self._leased_bytes,
         )
         room = min(settings.max_pending - channel.pending, free_bytes // slot_size)
         # A full batch is news only to a channel that waits for one.
         if channel.is_gathering and (room_in_batch := channel.room_in_batch(slot_size)) > 0:
             room = min(room, room_in_batch)
-        # A quiet channel gets little, or thousands of them would hold all of the sender's room.
-        slots = min(room - 1, max(8 * channel.last_leased, FEWEST_SLOTS), MOST_SLOTS)
+        slots = min(room - 1, MOST_SLOTS)
         if slots > 0 and not (self.is_closed or channel.waiting_puts or self.is_starved):
             lease = Lease(channel.route, slots, slot_size, self._stamp([], now), sample)
             self._leased_bytes += slots * slot_size
@@ -220,7 +222,7 @@ class Intake:
         self._occupy(channel, messages, True)
         del self.leases[channel.name]
         self._leased_bytes -= lease.capacity * lease.slot_size
-        channel.last_leased = max(len(messages), channel.last_leased // 2)
+        channel.used_its_lease = bool(messages)
 
     def call_in_leases(self, size: int, now: float) -> None:
         """Take back leased room if the sender seems to have none for `size` bytes."""

@@ -111,9 +111,10 @@ class QueueMessageSender:
                 message = Message(payload, channel, None, None, None, 0, lease.opened_at)
             else:
                 message = lease.route.wrap(payload, channel, key, headers)
-                if not lease.take(message):
+                if message._size > lease.slot_size:
                     self._offer(lease.route, [message])
-                return
+                    return
+                message._accepted_at = lease.opened_at
             entries = lease.entries
             entries.append(message)
             if len(entries) > lease.room and not lease.has_accepted(message):

@@ -20,7 +20,7 @@ class Group(NamedTuple):
     shard_id: str | None
     messages: list[Message]
     keys: list[str]
-    hashes: list[bytes]
+    hashes: list[bytes]  # one for each message, or one for all
 
     def count_that_fit(self) -> int:
         """How many of the first messages make one aggregate; a message alone needs none."""
@@ -62,7 +62,7 @@ def group_by_shard(
 ) -> Iterable[Group]:
     if keys.count(keys[0]) == len(keys):
         hashes = hash_keys(keys[:1])
-        return [Group(shard_map.predict(hashes)[0], messages, keys, hashes * len(keys))]
+        return [Group(shard_map.predict(hashes)[0], messages, keys, hashes)]
     hashes = hash_keys(keys)
     positions: dict[str | bytes, list[int]] = {}
     for at, shard_id in enumerate(shard_ids := shard_map.predict(hashes)):
