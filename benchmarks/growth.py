@@ -1,6 +1,7 @@
 """How cost grows with messages and channels, what a message takes, and how long the loop stalls."""
 
 import asyncio
+import gc
 import itertools
 import time
 import tracemalloc
@@ -96,7 +97,7 @@ def memory(rounds):
     print_table("Memory for a buffered message", ("Payload", "Bytes beyond it"), rows)
 
 
-async def longest_stall(make_handler, channel, count):
+async def longest_stall(make_handler, channel, count, freeze):
     async def watch_the_loop(gaps):
         while True:
             before = time.perf_counter()
@@ -114,6 +115,8 @@ async def longest_stall(make_handler, channel, count):
     chunks = batches(numbered_dicts(BATCH)) * (count // BATCH)
     async with sender_to(make_handler()) as sender:
         opening = await longest_during(sender.send({"n": 0}, channel))
+        if freeze:
+            gc.freeze()
         full_load = await longest_during(enqueue_all(sender, chunks, channel))
     assert sender.sent_message_count == count + 1
     return {"opening": opening, "full load": full_load}
@@ -131,10 +134,12 @@ def stall(rounds):
         }
         rows = []
         for name, case in cases.items():
-            runs = [in_a_new_process(longest_stall, *case) for _ in range(rounds)]
-            server.records.clear()
-            worst = (max(run[phase] for run in runs) for phase in ("full load", "opening"))
-            rows.append((name, *(f"{milliseconds:.1f}" for milliseconds in worst)))
-    print_table(
-        "Longest stall of the loop, in any round", ("", "Full load, ms", "Opening, ms"), rows
-    )
+            worst = {}
+            for freeze in (False, True):
+                runs = [in_a_new_process(longest_stall, *case, freeze) for _ in range(rounds)]
+                worst[freeze] = max(run["full load"] for run in runs)
+                server.records.clear()
+            figures = (*worst.values(), max(run["opening"] for run in runs))
+            rows.append((name, *(f"{milliseconds:.1f}" for milliseconds in figures)))
+    heads = ("", "Full load, ms", "After gc.freeze(), ms", "Opening, ms")
+    print_table("Longest stall of the loop, in any round", heads, rows)

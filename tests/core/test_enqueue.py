@@ -94,10 +94,11 @@ def test_a_channel_without_a_handler_is_refused(sink):
 )
 def test_a_malformed_call_raises_value_error_and_accepts_nothing(sink, payload, channel, options):
     sender = make_sender(sink)
-    sender.enqueue("first", "orders")
+    for earlier in range(3):  # so that the call meets the fast path
+        sender.enqueue(earlier, "orders")
     with pytest.raises(ValueError):
         sender.enqueue(payload, channel, **options)
-    assert sender.stats().enqueued == 1
+    assert sender.stats().enqueued == 3
 
 
 @pytest.mark.parametrize("payloads", [[1, None, 3], "text", b"bytes", {"a": 1}])
@@ -106,6 +107,17 @@ def test_enqueue_many_accepts_none_of_a_bad_collection(sink, payloads):
     with pytest.raises(InvalidMessage):
         sender.enqueue_many(payloads, "orders")
     assert sender.stats().enqueued == 0
+
+
+async def test_payloads_of_every_kind_and_size_keep_their_order_and_their_count(sink):
+    sizes = [1, 1, 1, 50, 2, 3000, 1, 1]
+    mixed = [make(size) for make in (bytes, "x".__mul__, range, bytearray) for size in sizes] * 3
+    async with make_sender(sink) as sender:
+        for number, payload in enumerate(mixed):
+            sender.enqueue(payload, "orders", key="k" if number % 7 == 0 else None)
+        assert sender.stats().pending_bytes == 3 * 3 * sum(sizes)
+    assert sink.payloads == mixed
+    assert [message.key for message in sink.messages[:8]] == ["k", *[None] * 6, "k"]
 
 
 async def test_false_payloads_are_messages_like_any_other(sink):

@@ -5,6 +5,7 @@ import contextvars
 import functools
 import json
 import logging
+from contextlib import suppress
 
 import anyio
 import pytest
@@ -167,6 +168,21 @@ async def test_a_handler_that_cancels_its_own_task_is_retried():
     async with make_sender(action) as sender:
         await sender.send(1, "orders")
     assert sender.stats().retried == 1
+
+
+@asyncio_only
+async def test_a_call_that_swallows_its_cancellation_gets_another_a_second_later():
+    async def action(messages, channel):
+        if messages[0].retry_count == 0:
+            with suppress(asyncio.CancelledError):
+                await anyio.sleep_forever()
+            await anyio.sleep_forever()
+        return []
+
+    async with make_sender(action, handler_timeout=2) as sender:
+        watch = Stopwatch()
+        await sender.send(1, "orders")
+        assert 3 < watch.seconds <= 3.1
 
 
 async def test_a_handler_that_changes_its_batch_cannot_bend_the_counts():

@@ -101,6 +101,17 @@ class TestThrottling:
         assert sorted(kinesis.numbers()) == list(range(6000))
         assert kinesis.calls["ListShards"] == 1
 
+    async def test_a_burst_to_a_large_stream_soon_uses_every_worker(self):
+        kinesis = SimulatedKinesis(shards=100, latency=0.5)
+        async with sender_to(kinesis) as sender:
+            sender.enqueue_many(range(20_000), "clicks")
+            await anyio.sleep(0.1)
+            assert kinesis.calls["PutRecords"] == 1
+            await anyio.sleep(1)
+            before = kinesis.calls["PutRecords"]
+            await anyio.sleep(1)
+            assert kinesis.calls["PutRecords"] - before == 16
+
     async def test_plain_sending_asks_for_no_map_until_it_is_throttled(self):
         kinesis = SimulatedKinesis(shards=2)
         async with sender_to(kinesis) as sender:
@@ -266,6 +277,22 @@ class TestAggregation:
         assert [len(shard.records) for shard in kinesis.shards] == [1] * 5
         assert sorted(kinesis.messages()) == sorted((f"key-{n}", b"%d" % n) for n in range(500))
         assert kinesis.calls == {"DescribeStreamSummary": 1, "ListShards": 3, "PutRecords": 1}
+
+    async def test_batches_without_keys_stay_whole_and_the_shards_take_turns(self):
+        kinesis = SimulatedKinesis(shards=5)
+        async with sender_to(kinesis, True) as sender:
+            sender.enqueue_many(range(5000), "clicks")
+        assert [len(shard.records) for shard in kinesis.shards] == [2] * 5
+        assert sorted(kinesis.numbers()) == list(range(5000))
+
+    async def test_messages_without_keys_fill_every_throttled_shard(self):
+        kinesis = SimulatedKinesis(shards=3, limit="bucket")
+        async with sender_to(kinesis, True) as sender:
+            watch = Stopwatch()
+            sender.enqueue_many([bytes(1000)] * 60_000, "clicks")
+        assert sender.sent_message_count == 60_000
+        assert 20 / watch.seconds >= 0.9
+        assert sender.stats().retried < 6000
 
     async def test_a_message_alone_is_a_plain_record_even_at_the_size_limit(self):
         kinesis = SimulatedKinesis()
