@@ -76,6 +76,22 @@ def test_ctrl_c_anywhere_on_the_loop_loses_nothing_silently(caplog, ordered):
     assert position > 300
 
 
+def test_the_messages_of_interrupting_code_keep_their_order():
+    def enqueue_two():
+        sender.enqueue("too large for the room that is leased", "orders")
+        sender.enqueue("b", "orders")
+
+    for position in range(1, 40):
+        sink = FakeHandler()
+        sender = make_sender(sink)
+        for _ in range(3):
+            sender.enqueue("a", "orders")
+        with interrupting(position, enqueue_two):
+            sender.enqueue("x", "clicks")
+        asyncio.run(sender.aclose())
+        assert [m.payload[0] for m in sink.messages if m.channel == "orders"] == list("aaatb")
+
+
 def test_a_signal_handler_may_wait_for_a_thread_that_enqueues(sink):
     """As when it logs, and the thread that holds the log handler's lock is in enqueue."""
 

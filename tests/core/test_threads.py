@@ -164,6 +164,11 @@ async def test_a_signal_handler_may_enqueue_while_it_interrupts_the_sender(sink)
             sender.enqueue(number, "orders")
             accepted.append(number)
 
+    def compete():
+        while not done.is_set():
+            offer()
+            time.sleep(0)
+
     def interrupt():
         while not done.is_set():
             signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
@@ -173,13 +178,17 @@ async def test_a_signal_handler_may_enqueue_while_it_interrupts_the_sender(sink)
     interrupter = threading.Thread(target=interrupt)
     async with make_sender(sink, requests_per_worker=2, max_pending=50) as sender:
         interrupter.start()
+        rivals = [threading.Thread(target=compete) for _ in range(2)]
+        for rival in rivals:
+            rival.start()
         try:
             while len(accepted) < 3000:
                 offer()
                 await anyio.sleep(0)
         finally:
             done.set()
-            interrupter.join()
+            for thread in (interrupter, *rivals):
+                thread.join()
             signal.signal(signal.SIGUSR1, usual)
     assert sorted(sink.payloads) == sorted(accepted)
 

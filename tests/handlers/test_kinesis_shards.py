@@ -14,7 +14,7 @@ from batchsender.handlers.kinesis import KinesisHandler
 
 from ..support.helpers import Stopwatch, asyncio_only, backends, make_sender
 from ..support.kinesis import client_options
-from ..support.simulated_kinesis import THROTTLED, SimulatedKinesis, read_as_kcl, unpack
+from ..support.simulated_kinesis import THROTTLED, Refusal, SimulatedKinesis, read_as_kcl, unpack
 from ..support.virtual_time import VirtualTimeLoop
 
 pytestmark = pytest.mark.anyio
@@ -111,6 +111,33 @@ class TestThrottling:
             before = kinesis.calls["PutRecords"]
             await anyio.sleep(1)
             assert kinesis.calls["PutRecords"] - before == 16
+
+    @either_way
+    async def test_channels_that_share_a_stream_share_its_pace(self, aggregate):
+        kinesis = SimulatedKinesis(limit="bucket")
+        async with sender_to(kinesis, aggregate, shutdown_timeout=12) as sender:
+            for channel in ("clicks", "views"):
+                sender.enqueue_many([bytes(950)] * 5000, channel)
+        assert sender.sent_message_count == 10_000
+        assert sender.stats().retried < 1500
+
+    async def test_a_close_forgets_how_slow_a_shard_was(self):
+        kinesis = SimulatedKinesis()
+        kinesis.entry_error = lambda *_: THROTTLED if kinesis.offered % 2 else None
+        async with sender_to(kinesis, shutdown_timeout=10) as sender:
+            sender.enqueue_many([bytes(50_000)] * 150, "clicks")
+            await anyio.sleep(40)
+            assert sender.pending_message_count > 50
+            kinesis.entry_error = lambda *_: None
+        assert sender.sent_message_count == 150
+
+    async def test_a_listing_that_hangs_is_not_asked_for_again_and_again(self):
+        kinesis = SimulatedKinesis(limit="bucket")
+        kinesis.delays["ListShards"] = 100
+        async with sender_to(kinesis, handler_timeout=1) as sender:
+            sender.enqueue_many(range(3000), "clicks")
+        assert set(kinesis.numbers()) == set(range(3000))
+        assert kinesis.calls["ListShards"] == 1
 
     async def test_plain_sending_asks_for_no_map_until_it_is_throttled(self):
         kinesis = SimulatedKinesis(shards=2)
@@ -212,6 +239,25 @@ class TestOrder:
         async with sender_to(kinesis, aggregate, ordered=True, requests_per_worker=3) as sender:
             enqueue_keyed(sender, range(10), keys=1)
         assert (kinesis.numbers(), failing) == (list(range(10)), set())
+
+    async def test_a_split_batch_keeps_its_order_when_its_first_half_is_throttled(self):
+        def refuse_twice_then_throttle(shard, record):
+            if kinesis.offered <= 2:
+                raise Refusal("ValidationException")
+            return THROTTLED if kinesis.offered == 3 else None
+
+        kinesis = SimulatedKinesis()
+        kinesis.entry_error = refuse_twice_then_throttle
+        async with sender_to(kinesis, True, ordered=True) as sender:
+            enqueue_keyed(sender, range(10), keys=1)
+        assert kinesis.numbers() == list(range(10))
+
+    async def test_a_keys_aggregate_shrinks_to_what_a_busy_shard_can_take(self):
+        kinesis = SimulatedKinesis(limit="bucket", share=0.3)
+        async with sender_to(kinesis, True, ordered=True, shutdown_timeout=10) as sender:
+            for number in range(1000):
+                sender.enqueue(str(number).rjust(1000), "clicks", key="one")
+        assert kinesis.numbers() == list(range(1000))
 
     async def test_keys_still_share_a_request(self):
         kinesis = SimulatedKinesis(shards=2)
@@ -320,6 +366,30 @@ class TestAggregation:
         assert sorted(kinesis.numbers()) == list(range(8000))
         assert sender.stats().retried > 0
         assert kinesis.calls["ListShards"] == 4
+
+    @pytest.mark.parametrize("trouble", ["slow", "refused"])
+    async def test_aggregates_wait_for_a_map_that_is_hard_to_get_after_a_split(self, trouble):
+        kinesis = SimulatedKinesis()
+        async with sender_to(kinesis, True) as sender:
+            await sender.send(-1, "clicks")
+            kinesis.split(0)
+            kinesis.delays["ListShards"] = 5
+            kinesis.denied = {"DescribeStreamSummary"} if trouble == "refused" else set()
+            enqueue_keyed(sender, range(100))
+            await anyio.sleep(60)
+            kinesis.denied = set()
+        assert sorted(kinesis.numbers()) == list(range(-1, 100))
+        assert kinesis.calls["PutRecords"] == 3
+
+    async def test_messages_without_keys_avoid_a_hot_shard(self):
+        kinesis = SimulatedKinesis(shards=4)
+        kinesis.entry_error = lambda shard, _: THROTTLED if shard is kinesis.shards[0] else None
+        async with sender_to(kinesis, True) as sender:
+            for number in range(40):
+                sender.enqueue(number, "clicks")
+                await anyio.sleep(0.5)
+            assert sender.pending_message_count == 1
+            kinesis.entry_error = lambda *_: None
 
     async def test_a_merge_sends_nothing_twice(self):
         kinesis = SimulatedKinesis(shards=2)

@@ -92,6 +92,7 @@ class SimulatedKinesis:
         self._make_limit = lambda: limit and Limit(limit, share)
         self.recreate(shards)
         self.denied = set()
+        self.delays = {}  # by operation, beyond the latency
         self.names_throttled_shards = True
         self.throttles_whole_requests = False
         self.ignores_keys = False
@@ -139,7 +140,7 @@ class SimulatedKinesis:
         target = request.headers["X-Amz-Target"]
         operation = (target if isinstance(target, str) else target.decode()).split(".")[1]
         self.calls[operation] += 1
-        await asyncio.sleep(self.latency / 2)
+        await asyncio.sleep(self.latency / 2 + self.delays.get(operation, 0))
         try:
             if operation in self.denied:
                 raise Refusal("AccessDeniedException")

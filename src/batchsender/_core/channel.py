@@ -11,7 +11,7 @@ from .fairness import Share
 from .gates import Gates, teach, throttled_among
 from .handler import Outcome
 from .message import Message, explain_giving_up, history_of, newest_history, total_size
-from .ordering import keep_keys_together, resend_followers
+from .ordering import keep_keys_together, resend_followers, retry_instead_of_postponing
 from .retry import Batch, Retries
 from .route import Route
 from .settings import RetryPolicy, SenderSettings
@@ -162,11 +162,14 @@ class Channel:
         elif outcome.failed:
             self.backoff.failed(now, policy, jitter, fresh=not is_retry, probe=call.is_probe)
 
-        if call.turns or outcome.postponed:
+        if call.source is Source.GATES or outcome.postponed:
             turns = call.turns if call.turns and outcome.error is None else {}
             teach(turns, throttled_among(outcome.postponed), now)
-            if self.route.ordered:
-                outcome = keep_keys_together(call.messages, outcome)
+            if call.batch.successor is not None:
+                outcome = retry_instead_of_postponing(call.messages, outcome)
+            elif self.route.ordered:
+                followers = self.gates.pop_followers(outcome.failed + outcome.postponed)
+                outcome = keep_keys_together(call.messages, outcome, followers)
             given_up = given_up + self._postpone(outcome.postponed, policy)
 
         if is_retry or outcome.failed:

@@ -1,11 +1,11 @@
 """A channel's postponed messages, each waiting its turn at a pace."""
 
 from collections import Counter, deque
-from itertools import groupby, repeat, starmap
+from itertools import repeat, starmap
 from math import inf
 from operator import attrgetter
 
-from .message import Message, history_of, total_size
+from .message import Message, history_of
 from .pace import AT_ONCE, Pace
 from .route import Route
 
@@ -24,11 +24,22 @@ class Gates:
 
     def hold(self, messages: list[Message]) -> None:
         """Those that were throttled have had their turn, and keep their place at the front."""
-        for message in reversed(throttled_among(messages)):
-            self._queue_of(message).appendleft(message)
+        place = attrgetter("key") if self._route.ordered else id
+        at_the_front = set(map(place, throttled_among(messages)))
+        for message in reversed(messages):
+            if place(message) in at_the_front:
+                self._queue_of(message).appendleft(message)
         for message in messages:
-            if history_of(message).verdict != "throttled":
+            if place(message) not in at_the_front:
                 self._queue_of(message).append(message)
+
+    def pop_followers(self, unsent: list[Message]) -> list[Message]:
+        """On an ordered channel: the rest of each key whose first messages a turn took."""
+        keys, followers = {message.key for message in unsent}, []
+        for queue in self.queues.values():
+            while queue and queue[0].key in keys:
+                followers.append(queue.popleft())
+        return followers
 
     def _queue_of(self, message: Message) -> deque[Message]:
         pace = history_of(message).pace or AT_ONCE
@@ -58,18 +69,15 @@ class Gates:
         allowance, route = pace.allowance(now), self._route
         count = size = key_size = 0
         cost = 0.0
-        # On an ordered channel a key's messages stay together, so that none can pass another.
-        for _, group in groupby(queue, attrgetter("key") if route.ordered else id):
-            run = list(group)
-            run_size = total_size(run)
+        for message in queue:
             is_too_much = (
-                batch_count + count + len(run) > route.batch_size
-                or batch_size + size + run_size > route.batch_bytes
+                batch_count + count >= route.batch_size
+                or batch_size + size + message._size > route.batch_bytes
             )
             if cost >= allowance or (is_too_much and batch_count + count):
                 break
-            count, size = count + len(run), size + run_size
-            key_size += len(run) * (len(run[0].key) if run[0].key else USUAL_KEY_SIZE)
+            count, size = count + 1, size + message._size
+            key_size += len(message.key) if message.key else USUAL_KEY_SIZE
             cost = pace.cost(count, size + key_size)
         return count, size, cost
 

@@ -3,7 +3,6 @@
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar, TypeVarTuple
 
 Args = TypeVarTuple("Args")
@@ -32,6 +31,12 @@ class Guard:
     def run(self, change: Callable[[*Args], T], *args: *Args, patience: float = -1) -> T:
         """Raises Unavailable in interrupting code, or after waiting for `patience` seconds."""
         try:
+            return self._run_alone(change, args, patience)
+        finally:
+            self._catch_up()
+
+    def _run_alone(self, change: Callable[[*Args], T], args: tuple[*Args], patience: float) -> T:
+        try:
             if not self._lock.acquire(timeout=patience) or self._is_busy:
                 raise Unavailable
             try:
@@ -47,7 +52,6 @@ class Guard:
                 self._lock.release()
             except RuntimeError:  # never acquired
                 pass
-            self._catch_up()
 
     def run_when_safe(self, change: Callable[[], object]) -> None:
         try:
@@ -65,12 +69,13 @@ class Guard:
         self._wakeups.append(wake)
 
     def _catch_up(self) -> None:
-        if self._is_busy:
-            return  # whoever is busy comes here next
-        if self._postponed:
-            with suppress(Unavailable):
-                self.run(lambda: None, patience=0)
-        while self._wakeups:
+        # Whoever has the lock comes here next, so what cannot be done now is left to them.
+        while self._postponed:
+            try:
+                self._run_alone(lambda: None, (), patience=0)
+            except Unavailable:
+                return
+        while self._wakeups and not self._is_busy:
             try:
                 wake = self._wakeups.popleft()
             except IndexError:  # another thread took the last one

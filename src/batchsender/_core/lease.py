@@ -57,9 +57,10 @@ class Lease:
         return _SEAL not in self.entries[: self.entries.index(message)]
 
     def seal(self) -> list[Message]:
-        """Close the lease, and return the messages that it accepted."""
-        # Searching from the present end is quicker, unless an interrupted seal is further back.
-        start = len(self.entries) if self.room else 0
+        """Close the lease, and return the messages that it accepted. Safe to repeat, anywhere."""
+        start = len(self.entries)
+        if not self.room:  # an earlier seal is further back
+            start = 0
         self.room = 0
         self.entries.append(_SEAL)
         return self.entries[: min(self.entries.index(_SEAL, start), self.capacity)]

@@ -4,21 +4,35 @@ from .handler import Outcome
 from .message import Message, history_of
 
 
-def keep_keys_together(messages: list[Message], outcome: Outcome) -> Outcome:
-    """Have all the unsent messages of a key wait where the first of them does, side by side."""
-    unsent = {*outcome.failed, *outcome.postponed}
+def keep_keys_together(
+    messages: list[Message], outcome: Outcome, followers: list[Message]
+) -> Outcome:
+    """If any unsent message of a key waits at a gate, all do, side by side at the same one."""
+    unsent, at_gates = {*outcome.failed, *outcome.postponed}, {*outcome.postponed, *followers}
     runs: dict[str | None, list[Message]] = {}
-    for message in messages:
-        if message in unsent:
-            runs.setdefault(message.key, []).append(message)
-    failed: list[Message] = []
-    postponed: list[Message] = []
+    for message in [*filter(unsent.__contains__, messages), *followers]:
+        runs.setdefault(message.key, []).append(message)
+    postponed = []
     for run in runs.values():
-        first = history_of(run[0])
-        for history in map(history_of, run):
-            history.verdict, history.pace = first.verdict, first.pace
-        (postponed if first.verdict in ("postponed", "throttled") else failed).extend(run)
-    return outcome._replace(failed=failed, postponed=postponed)
+        if first := next(filter(at_gates.__contains__, run), None):
+            for message in run:
+                history = history_of(message)
+                history.pace = history_of(first).pace
+                if message not in at_gates:
+                    history.verdict = "throttled"  # so that its attempt counts
+            postponed += run
+    moved = set(postponed)
+    return outcome._replace(
+        failed=[m for m in outcome.failed if m not in moved], postponed=postponed
+    )
+
+
+def retry_instead_of_postponing(messages: list[Message], outcome: Outcome) -> Outcome:
+    """For part of a split batch, since only the retries keep the later parts behind it."""
+    for history in map(history_of, outcome.postponed):
+        history.verdict = "deferred"
+    unsent = {*outcome.failed, *outcome.postponed}
+    return outcome._replace(failed=list(filter(unsent.__contains__, messages)), postponed=[])
 
 
 def resend_followers(

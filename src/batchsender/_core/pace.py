@@ -18,6 +18,9 @@ class Pace:
     def __init__(self, messages_per_second: float = inf, bytes_per_second: float = inf) -> None:
         self._messages_per_second = messages_per_second
         self._bytes_per_second = bytes_per_second
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
         self.free_at = -inf
         self._share = self._too_much = 1.0
         self._refusals = 0  # turns in a row of which nothing got through
@@ -38,7 +41,9 @@ class Pace:
         return (QUANTUM + min(now - self.free_at, CATCH_UP)) * self._share
 
     def spend(self, cost: float, now: float) -> None:
-        self.free_at = max(self.free_at, now - CATCH_UP) + cost / self._share
+        # A large message at a small share must not close the gate for long after the trouble ends.
+        seconds = min(cost / self._share, max(cost, 2 * WINDOW))
+        self.free_at = max(self.free_at, now - CATCH_UP) + seconds
         if self._refusals:
             self._pause(now)
 

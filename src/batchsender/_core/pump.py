@@ -47,29 +47,33 @@ class Pump:
         self.step()
 
     def step(self, change: Callable[[float], None] | None = None) -> None:
-        if decided := self._state.guard.run(self._decide, change):
-            calls, reports, lines, next_step_at = decided
+        calls: list[Call] = []
+        try:
+            decided = self._state.guard.run(self._decide, change, calls)
+        finally:
             for call in calls:
                 self._start_call(call)
+        if decided:
+            reports, lines, next_step_at = decided
             for report in reports:
                 self._start_report(report)
             self._alarm.ring_by(next_step_at)
             self.log(lines)
 
     def _decide(
-        self, change: Callable[[float], None] | None
-    ) -> tuple[list[Call], list[Report], list[Line], float] | None:
+        self, change: Callable[[float], None] | None, calls: list[Call]
+    ) -> tuple[list[Report], list[Line], float] | None:
         if self.is_stopped:
             return None
         scheduler, ledger, now = self._state.scheduler, self._state.ledger, self._state.clock()
         if change is not None:
             change(now)
-        calls = scheduler.begin_calls(now)
+        scheduler.begin_calls(calls, now)
         reports = ledger.reports.begin() if ledger.reports else []
         if ledger.log.is_quiet:
-            return calls, reports, [], scheduler.due_at()
+            return reports, [], scheduler.due_at()
         lines = ledger.log.take_lines(now)
-        return calls, reports, lines, min(scheduler.due_at(), ledger.log.due_at())
+        return reports, lines, min(scheduler.due_at(), ledger.log.due_at())
 
     def _start_call(self, call: Call) -> None:
         """Each task takes the oldest call as it begins, since trio runs tasks in random order."""

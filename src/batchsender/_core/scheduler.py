@@ -46,7 +46,8 @@ class Scheduler:
     def due_at(self) -> float:
         return self._timers[0][0] if self._timers else inf
 
-    def begin_calls(self, now: float) -> list[Call]:
+    def begin_calls(self, calls: list[Call], now: float) -> None:
+        """They are added to `calls`, so that an interrupt cannot keep the caller from them."""
         changed = self._directory.changed
         while self._timers and self._timers[0][0] <= now:
             channel = heappop(self._timers)[-1]
@@ -54,7 +55,6 @@ class Scheduler:
                 channel.timer_at = inf
                 changed[channel] = None
 
-        calls: list[Call] = []
         while True:
             if self._intake.freed or self._intake.is_starved:
                 self._line.serve(now)
@@ -63,11 +63,13 @@ class Scheduler:
             changed.clear()
             chosen = self._choose(now)
             if chosen is None:
-                return calls
+                return
+            changed[chosen] = None
+            if chosen.gates.queues and chosen.due_at(self._intake.is_closed) > now:
+                continue  # another channel has taken the turn at a pace that they share
             self._intake.seal(chosen, now)
             call = chosen.begin_call(now, self._intake.is_closed)
             self._fairness.call_started(chosen.share, now)
-            changed[chosen] = None
             if call.messages:
                 calls.append(call)
             else:
@@ -142,6 +144,8 @@ class Scheduler:
         for channel in list(self._directory.busy):
             channel.backoff.hurry()
             channel.retries.make_due()
+            for pace in channel.gates.queues:
+                pace.start_afresh()
             self._directory.note_change(channel)
 
     def abandon_all(self, now: float) -> None:

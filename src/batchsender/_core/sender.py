@@ -219,6 +219,8 @@ class QueueMessageSender:
             if self._run is not None:
                 self._run.notice_latecomers()
 
+        if lease := self._leases.get(messages[0].channel):
+            lease.seal()  # or the caller's next message could get in first
         state.guard.postpone(accept)
 
     def _take_leased_room(self, route: Route, message: Message) -> bool:

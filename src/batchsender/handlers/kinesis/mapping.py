@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from contextlib import suppress
 from math import inf
 
 from ..._core.errors import BatchSenderError
@@ -29,26 +30,33 @@ class Mapper:
     async def ensure_listed(self) -> None:
         # A stream that is deleted and made again has the old shard ids, with new ranges. That takes
         # a while, in which we either see it missing or send nothing.
-        if self._clock() - self._last_seen_at > IDLE_SECONDS:
+        if self._listed_at == -inf or self._clock() - self._last_seen_at > IDLE_SECONDS:
             await self._list(self._clock() - IDLE_SECONDS)
 
     def saw_the_stream(self, exists: bool) -> None:
         if exists:
             self._last_seen_at = self._clock()
         else:
-            self._listed_at = self._last_seen_at = -inf
+            self._listed_at = -inf
 
     async def try_to_refresh(self, known_stale_at: float) -> None:
         """The request has had its answer, which a failure here must not throw away."""
         if self._clock() < self._list_again_at:
             return
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                await self._list(known_stale_at)
-        except (BatchSenderError, TimeoutError):
-            if not self._is_required:
-                self.map = ShardMap() if self.map.is_listed else self.map
-                self._list_again_at = self._clock() + RELIST_IN_VAIN_SECONDS
+            with suppress(BatchSenderError, TimeoutError):
+                async with asyncio.timeout(PATIENCE_SECONDS):
+                    await self._list(known_stale_at)
+        finally:  # also when the call's own time runs out
+            if self._listed_at <= known_stale_at:
+                self._do_without()
+
+    def _do_without(self) -> None:
+        if self._is_required:
+            self._listed_at = -inf  # no more aggregates until it is listed
+        else:
+            self.map = ShardMap() if self.map.is_listed else self.map
+            self._list_again_at = self._clock() + RELIST_IN_VAIN_SECONDS
 
     async def reconcile(
         self, hashes: list[bytes], named: list[str | None], began: float

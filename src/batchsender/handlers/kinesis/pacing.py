@@ -1,6 +1,6 @@
 """The pace toward each shard that has throttled of late."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from math import inf
 
 from ..._core.message import Message, mark_throttled, needs_a_turn, pace_of, postpone
@@ -23,6 +23,10 @@ class Pacing:
         for calm in [shard_id for shard_id, at in self._throttled_at.items() if at < long_ago]:
             del self._throttled_at[calm], self._paces[calm]
         return bool(self._paces)
+
+    @property
+    def shard_ids(self) -> Container[str | None]:
+        return self._paces
 
     def stop(self) -> None:
         self._paces.clear()

@@ -1,10 +1,10 @@
 """Which shard a key belongs to. Hashes stay 16 big-endian bytes, which sort as the numbers do."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cached_property
 from hashlib import md5
-from itertools import cycle
+from itertools import cycle, islice
 from random import SystemRandom
 from typing import Any
 
@@ -79,12 +79,15 @@ class ShardMap:
         return found
 
     @cached_property
-    def _spreading_turns(self) -> Iterator[str]:
-        keys = list(self.spreading_keys.values()) or ["0"]
-        return cycle(SystemRandom().sample(keys, len(keys)))  # so that processes begin apart
+    def _spreading_turns(self) -> Iterator[tuple[str | None, str]]:
+        pairs = list(self.spreading_keys.items()) or [(None, "0")]
+        return cycle(SystemRandom().sample(pairs, len(pairs)))  # so that processes begin apart
 
-    def next_spreading_key(self) -> str:
-        return next(self._spreading_turns)
+    def next_spreading_key(self, avoiding: Container[str | None]) -> str:
+        for shard_id, key in islice(self._spreading_turns, len(self.spreading_keys)):
+            if shard_id not in avoiding:
+                return key
+        return next(self._spreading_turns)[1]
 
     def covers(self, shard_id: str | None, hashes: list[bytes]) -> bool:
         start, end = self._ranges.get(shard_id or "", (b"", b""))

@@ -50,7 +50,7 @@ class Stream:
     def _shared_keys(self, messages: list[Message], is_paced: bool) -> list[str]:
         """Messages without a key share one, so they pack well. The shards take turns."""
         shard_map = self._mapper.map
-        shared = shard_map.next_spreading_key()
+        shared = shard_map.next_spreading_key(avoiding=self._pacing.shard_ids)
         if not is_paced:
             return [message.key or shared for message in messages]
         turns = self._pacing.shards_that_gave_turns(messages)
@@ -98,7 +98,7 @@ class Stream:
             elif len(group.messages) > 1 and not self._mapper.map.covers(landed, group.hashes):
                 # KCL drops such an aggregate whole, so all of it goes again, not only the strays.
                 for message in group.messages:
-                    message.defer(f"its aggregate landed on {landed}, which lacks some of its keys")
+                    message.defer(f"its aggregate landed on {landed}, which may lack some keys")
 
     async def _put(self, bodies: list[bytes], keys: list[str]) -> list[wire.Result]:
         try:
@@ -110,7 +110,9 @@ class Stream:
             if error.code != THROTTLED:
                 raise
             # A request that only hot shards share can fail whole, and must not stop the others.
-            results = [wire.Result(None, THROTTLED, "Rate exceeded")] * len(keys)
+            # The one shard that its text names is every record's only if they share a key.
+            text = str(error) if len(set(keys)) == 1 else "Rate exceeded"
+            results = [wire.Result(None, THROTTLED, text)] * len(keys)
         self._mapper.saw_the_stream(exists=True)
         return results
 
