@@ -1,12 +1,13 @@
 """What a channel has learned about its destination, and how long that makes it wait."""
 
 from math import inf
-from typing import NamedTuple
+
+import msgspec
 
 from .settings import RetryPolicy
 
 
-class Progress(NamedTuple):
+class Progress(msgspec.Struct, frozen=True, gc=False):
     """A channel's deliveries, and a clock that runs only from one delivery to the next."""
 
     deliveries: int = 0
@@ -28,13 +29,14 @@ class Backoff:
         self.retry_at = self.fresh_at = -inf
 
     def delivered(self, now: float, policy: RetryPolicy) -> None:
-        deliveries, seconds = self.progress
+        deliveries, seconds = self.progress.deliveries, self.progress.seconds
         if self._delivered_at is not None and not self.is_down:
             # A long silence may have been an outage that no fresh message came to reveal.
             seconds += min(now - self._delivered_at, (policy.stuck_after or 0) / 5)
         self.progress = Progress(deliveries + 1, seconds)
         self._delivered_at = now
-        self._reset()
+        if self.failures:
+            self._reset()
 
     def failed(
         self, now: float, policy: RetryPolicy, jitter: float, *, fresh: bool, probe: bool

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from enum import Enum, auto
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
 
 from .backoff import Progress
 from .gates import Turns
@@ -15,16 +15,10 @@ if TYPE_CHECKING:
     from .channel import Channel
 
 
-class Source(Enum):
-    """Where a call's messages waited."""
-
-    RETRIES = auto()
-    GATES = auto()
-    BUFFER = auto()
+Source = Literal["retries", "gates", "buffer"]  # where a call's messages waited
 
 
-@dataclass(eq=False, slots=True)
-class Call:
+class Call(msgspec.Struct, eq=False):
     channel: Channel
     source: Source
     batch: Batch

@@ -37,7 +37,7 @@ class Channel:
         self.timer_at = inf
         self.is_gathering = False  # the scheduler has seen its buffer, and lets it wait
         self._settings = settings
-        self._sources = list(Source)  # whose turn it is first
+        self._sources: list[Source] = ["retries", "gates", "buffer"]  # whose turn it is first
         self.clear()
 
     def clear(self) -> None:
@@ -52,16 +52,16 @@ class Channel:
         """When the next call may start; infinity if something else must happen first."""
         if self.calls and self.route.ordered:
             return inf
-        if not (self.retries.waiting or self.gates.queues):
-            return self._due_at(Source.BUFFER, closing)
+        if not (self.retries.waiting or self.gates.queues or self.backoff.failures):
+            return self._buffer_due_at(closing)
         return min(self._due_at(source, closing) for source in self._sources)
 
     def _due_at(self, source: Source, closing: bool) -> float:
-        if source is Source.RETRIES:
+        if source == "retries":
             return self._retry_due_at()
         if self.backoff.is_down and any(call.tests_the_destination for call in self.calls):
             return inf
-        due_at = self.gates.due_at() if source is Source.GATES else self._buffer_due_at(closing)
+        due_at = self.gates.due_at() if source == "gates" else self._buffer_due_at(closing)
         return max(due_at, self.backoff.fresh_at)
 
     def _buffer_due_at(self, closing: bool) -> float:
@@ -71,7 +71,7 @@ class Channel:
         wait = self._settings.linger
         if wait and (oldest._accepted_at <= self.linger_ends_for or self._is_full()):
             wait = 0
-        if self.calls and any(call.source is Source.BUFFER for call in self.calls):
+        if self.calls and any(call.source == "buffer" for call in self.calls):
             wait = max(wait, GATHER_SECONDS)
         if not wait or closing or self.room_in_batch() <= 0:
             return -inf
@@ -82,7 +82,7 @@ class Channel:
             return inf
         # Retries leave half of the slots alone, so that slow failures delay no fresh message.
         allowed = 1 if self.backoff.failures else max(1, self._settings.max_concurrency // 2)
-        if sum(call.source is Source.RETRIES for call in self.calls) >= allowed:
+        if sum(call.source == "retries" for call in self.calls) >= allowed:
             return inf
         return max(self.retries.due_at(), self.backoff.retry_at)
 
@@ -103,17 +103,17 @@ class Channel:
 
     def begin_call(self, now: float, closing: bool) -> Call:
         """The sources that are due take turns. The call is empty if its messages have gone."""
-        source = Source.BUFFER
+        source: Source = "buffer"
         if self.retries.waiting or self.gates.queues:
             source = next(each for each in self._sources if self._due_at(each, closing) <= now)
             self._sources.remove(source)
             self._sources.append(source)
         self._oldest_first = None
-        progress, is_retry = self.backoff.progress, source is Source.RETRIES
+        progress, is_retry = self.backoff.progress, source == "retries"
         batch = self.retries.next_due(now) if is_retry else Batch([], progress.deliveries)
         call = Call(self, source, batch, batch.messages, now, self.backoff.failures > 0, progress)
         self.calls.append(call)
-        if source is Source.BUFFER:
+        if source == "buffer":
             self.is_gathering, call.unmarked_at = False, newest_history()
             call.size = self.buffer.move_batch_to(batch.messages, self.not_in_flight())
         else:
@@ -152,7 +152,7 @@ class Channel:
     ) -> tuple[list[Message], list[Message]]:
         """Return the messages that are now sent, and those that are now given up."""
         self._oldest_first = None
-        is_retry, progress = call.source is Source.RETRIES, call.progress
+        is_retry, progress = call.source == "retries", call.progress
         sent, given_up = outcome.sent, outcome.rejected
         if sent:
             if self.backoff.is_down:
@@ -162,7 +162,7 @@ class Channel:
         elif outcome.failed:
             self.backoff.failed(now, policy, jitter, fresh=not is_retry, probe=call.is_probe)
 
-        if call.source is Source.GATES or outcome.postponed:
+        if call.source == "gates" or outcome.postponed:
             turns = call.turns if call.turns and outcome.error is None else {}
             teach(turns, throttled_among(outcome.postponed), now)
             if call.batch.successor is not None:
@@ -197,7 +197,7 @@ class Channel:
         """Whether nothing is failing or held back."""
         if self.retries.waiting or self.gates.queues:
             return False
-        return all(call.source is Source.BUFFER for call in self.calls)
+        return all(call.source == "buffer" for call in self.calls)
 
     def waiting_queues(self) -> Iterator[MutableSequence[Message]]:
         """Every run of messages that is not in flight, each with its oldest first."""

@@ -37,7 +37,7 @@ class Guard:
 
     def _run_alone(self, change: Callable[[*Args], T], args: tuple[*Args], patience: float) -> T:
         try:
-            if not self._lock.acquire(timeout=patience) or self._is_busy:
+            if not self._lock.acquire(True, patience) or self._is_busy:
                 raise Unavailable
             try:
                 self._is_busy = True

@@ -3,7 +3,9 @@
 import sys
 import traceback
 from collections.abc import Iterable
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, Protocol
+
+import msgspec
 
 from .codec import Codec
 from .errors import DestinationError
@@ -48,7 +50,7 @@ class MessageHandler(Protocol):
         ...
 
 
-class Outcome(NamedTuple):
+class Outcome(msgspec.Struct):
     """Where each message of one handler call ended up, in the batch's order."""
 
     sent: list[Message]

@@ -38,7 +38,8 @@ class Intake:
                     return
             elif not force:
                 raise self.refuse(name, len(messages), buffer_full(why_full))
-        self.append(channel, messages, now)
+        self._stamp(messages, now)
+        self._occupy(channel, messages, size, accepted=True)
         self.grant_lease(channel, messages[-1], now)
 
     def foresee_refusal(self, messages: list[Message]) -> BatchSenderError | None:
@@ -155,14 +156,12 @@ class Intake:
             message._accepted_at = moment
         return moment
 
-    def append(
-        self, channel: Channel, messages: list[Message], now: float, *, accepted: bool = True
-    ) -> None:
-        self._stamp(messages, now)
-        self._occupy(channel, messages, accepted)
+    def hold_a_place(self, channel: Channel, message: Message, now: float) -> None:
+        self._stamp([message], now)
+        self._occupy(channel, [message], message._size, accepted=False)
 
-    def _occupy(self, channel: Channel, messages: list[Message], accepted: bool) -> None:
-        count, size = len(messages), total_size(messages)
+    def _occupy(self, channel: Channel, messages: list[Message], size: int, accepted: bool) -> None:
+        count = len(messages)
         self._directory.note_change(channel, expecting=count)
         # No call or loop from here on: those are where a KeyboardInterrupt can strike.
         channel.buffer.messages += messages
@@ -219,7 +218,7 @@ class Intake:
         messages = lease.seal()
         if self._settings.retry.max_age and now - lease.opened_at > GATHER_SECONDS:
             self._stamp(messages, now)  # their true times are unknown; none may expire early
-        self._occupy(channel, messages, True)
+        self._occupy(channel, messages, total_size(messages), accepted=True)
         del self.leases[channel.name]
         self._leased_bytes -= lease.capacity * lease.slot_size
         channel.used_its_lease = bool(messages)

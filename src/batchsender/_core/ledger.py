@@ -95,6 +95,10 @@ class Ledger:
                 receipt.was_sent = was_sent
                 self._wake_later(receipt.wake)
 
+        if self.watches:
+            self._count_down(messages)
+
+    def _count_down(self, messages: list[Message]) -> None:
         times: list[float] = []
         for watch in list(self.watches):
             if watch.until is None:

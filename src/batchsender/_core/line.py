@@ -131,7 +131,7 @@ class WaitingLine:
         return next(iter(self._waiting.get(channel, ())), None)
 
     def _grant(self, ticket: Ticket, now: float) -> None:
-        self._intake.append(ticket.channel, [ticket.message], now, accepted=False)
+        self._intake.hold_a_place(ticket.channel, ticket.message, now)
         self._granted[ticket] = ticket.channel.buffer.unclaimed[ticket.message] = None
         self._wake_later(ticket.wake)
 

@@ -1,5 +1,7 @@
 """Corrections to an outcome on an ordered channel, so that no message passes one of its key."""
 
+from msgspec.structs import replace
+
 from .handler import Outcome
 from .message import Message, history_of
 
@@ -22,8 +24,8 @@ def keep_keys_together(
                     history.verdict = "throttled"  # so that its attempt counts
             postponed += run
     moved = set(postponed)
-    return outcome._replace(
-        failed=[m for m in outcome.failed if m not in moved], postponed=postponed
+    return replace(
+        outcome, failed=[m for m in outcome.failed if m not in moved], postponed=postponed
     )
 
 
@@ -32,7 +34,7 @@ def retry_instead_of_postponing(messages: list[Message], outcome: Outcome) -> Ou
     for history in map(history_of, outcome.postponed):
         history.verdict = "deferred"
     unsent = {*outcome.failed, *outcome.postponed}
-    return outcome._replace(failed=list(filter(unsent.__contains__, messages)), postponed=[])
+    return replace(outcome, failed=list(filter(unsent.__contains__, messages)), postponed=[])
 
 
 def resend_followers(

@@ -58,7 +58,8 @@ class Pump:
             for report in reports:
                 self._start_report(report)
             self._alarm.ring_by(next_step_at)
-            self.log(lines)
+            if lines:
+                self.log(lines)
 
     def _decide(
         self, change: Callable[[float], None] | None, calls: list[Call]
@@ -106,8 +107,9 @@ class Pump:
             if task.was_interrupted and not is_repeat:  # asyncio.run cancels every task as it ends
                 self._start_report(report, is_repeat=True)
                 return
-            _, failed, rejected, _, error = read_outcome(messages, task.result, task.error)
-            self.step(lambda now: self._state.ledger.end_report(report, failed + rejected, error))
+            outcome = read_outcome(messages, task.result, task.error)
+            not_taken = outcome.failed + outcome.rejected
+            self.step(lambda now: self._state.ledger.end_report(report, not_taken, outcome.error))
 
         assert route is not None
         work = partial(self.destinations.hand_over, route, messages, report.channel.name)

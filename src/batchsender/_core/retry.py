@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
+
+import msgspec
+from msgspec.structs import replace
 
 from .backoff import Progress
 from .handler import Outcome
@@ -15,8 +17,7 @@ from .settings import RetryPolicy
 _tiebreak = count()
 
 
-@dataclass(eq=False, slots=True)
-class Batch:
+class Batch(msgspec.Struct, eq=False):
     """Messages that are tried together. A batch only ever shrinks or splits."""
 
     messages: list[Message]

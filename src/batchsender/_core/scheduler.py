@@ -104,7 +104,9 @@ class Scheduler:
             return
         channel = call.channel
         policy = self._closing_policy if self._intake.is_closed else self._settings.retry
-        failed = outcome.failed + throttled_among(outcome.postponed)
+        failed = outcome.failed
+        if outcome.postponed:
+            failed = failed + throttled_among(outcome.postponed)
         if failed:
             self._ledger.log.note(trouble.FAILING, channel, failed, outcome.error)
         self._observe(call, outcome, now)
@@ -122,7 +124,7 @@ class Scheduler:
         else:
             self._intake.release(channel, sent + given_up)
         self._ledger.confirm(channel, sent)
-        if sent and channel.is_recovered:
+        if sent and self._ledger.log.has_trouble and channel.is_recovered:
             self._ledger.log.recovered(channel)
 
     def _observe(self, call: Call, outcome: Outcome, now: float) -> None:

@@ -71,6 +71,10 @@ class TroubleLog:
     def is_quiet(self) -> bool:
         return not (self._unlogged or self._lines)
 
+    @property
+    def has_trouble(self) -> bool:
+        return bool(self._failing or self._unlogged)
+
     def due_at(self) -> float:
         return min((self._quiet_until.get(key, -inf) for key in self._unlogged), default=inf)
 
