@@ -19,10 +19,11 @@ def draw(comparisons, path):
     figure.suptitle("Client CPU for each 200-byte message, in µs (each panel has its own scale)")
     for [panel], (title, results) in zip(panels, comparisons.items(), strict=True):
         costs = [figures["cpu"] for figures in results.values()]
-        bars = panel.barh(list(results), costs, color=["#1f6feb"] + ["#afb8c1"] * (len(costs) - 1))
+        colours = ["#1f6feb" if name.startswith("batchsender") else "#afb8c1" for name in results]
+        bars = panel.barh(list(results), costs, color=colours)
         panel.bar_label(bars, fmt="%.2f", padding=3)
         panel.set_title(title, loc="left", fontsize=10, fontweight="bold")
         panel.set(xticks=[], xlim=(0, max(costs) * 1.15), frame_on=False)
         panel.tick_params(length=0)
         panel.invert_yaxis()
-    figure.savefig(path, metadata={"Date": None})
+    figure.savefig(path, metadata={"Date": None}, bbox_inches="tight", pad_inches=0.2)
