@@ -195,6 +195,20 @@ async def test_a_connection_that_is_cut_or_stalls_is_replaced(rabbitmq, queue, f
     assert numbers(rabbitmq.bodies(queue)) == list(range(100))
 
 
+async def test_a_blocked_broker_is_not_sent_a_copy_for_each_timeout(rabbitmq, queue):
+    async with make_sender(
+        RabbitMQHandler(rabbitmq.url), retry=QUICK, handler_timeout=0.3
+    ) as sender:
+        await sender.send(0, queue)
+        rabbitmq.control("set_vm_memory_high_watermark", "0")
+        try:
+            sender.enqueue(1, queue)
+            await until(lambda: sender.stats().retried >= 5)
+        finally:
+            rabbitmq.control("set_vm_memory_high_watermark", "0.4")
+    assert numbers(rabbitmq.bodies(queue)) in ([0, 1], [0, 1, 1])
+
+
 async def test_a_stalled_broker_holds_up_neither_the_close_nor_the_exit(rabbitmq, queue):
     program = """
         import asyncio, sys

@@ -1,8 +1,10 @@
 """A private RabbitMQ node, and pika as an independent client of it."""
 
 import os
+import subprocess
 import uuid
 from contextlib import contextmanager
+from pathlib import Path
 
 import pika
 import trustme
@@ -10,6 +12,7 @@ import trustme
 from .processes import Server, free_ports, require
 
 SERVER = "/usr/lib/rabbitmq/bin/rabbitmq-server"  # the wrapper on PATH would switch user
+ON_LOOPBACK = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
 
 
 class RabbitMQ:
@@ -44,9 +47,7 @@ class RabbitMQ:
             "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
             "RABBITMQ_CONF_ENV_FILE": str(folder / "env.conf"),
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "plugins"),
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": (
-                "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1} +sbwt none"
-            ),
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"{ON_LOOPBACK} +sbwt none",
         }
         self._epmd_port = epmd_port
         self._node = None
@@ -73,6 +74,11 @@ class RabbitMQ:
 
     def kill(self):
         self._node.kill()
+
+    def control(self, *arguments):
+        command = [Path(SERVER).with_name("rabbitmqctl"), *arguments]
+        environment = {**self._environment, "RABBITMQ_CTL_ERL_ARGS": ON_LOOPBACK}
+        subprocess.run(command, env=environment, check=True, capture_output=True, timeout=60)
 
     @contextmanager
     def channel(self):
