@@ -209,9 +209,9 @@ async def test_a_blocked_broker_is_not_sent_a_copy_for_each_timeout(rabbitmq, qu
     assert numbers(rabbitmq.bodies(queue)) in ([0, 1], [0, 1, 1])
 
 
-async def test_a_stalled_broker_holds_up_neither_the_close_nor_the_exit(rabbitmq, queue):
+async def test_a_stalled_broker_holds_up_neither_the_close_nor_the_exit(rabbitmq, queue, tmp_path):
     program = """
-        import asyncio, sys
+        import asyncio, os, sys
         from batchsender import *
         from batchsender.handlers.rabbitmq import RabbitMQHandler
 
@@ -220,7 +220,9 @@ async def test_a_stalled_broker_holds_up_neither_the_close_nor_the_exit(rabbitmq
             sender.add_message_handler(RabbitMQHandler(url))
             await sender.start()
             await sender.send("first", queue)
-            await asyncio.sleep(0.5)
+            os.mkdir("confirmed")
+            while not os.path.exists("stalled"):
+                await asyncio.sleep(0.01)
             sender.enqueue_many([bytes(500_000)] * 40, queue)
             try:
                 await sender.aclose(0.5)
@@ -232,10 +234,11 @@ async def test_a_stalled_broker_holds_up_neither_the_close_nor_the_exit(rabbitmq
     async with Proxy(rabbitmq.port) as proxy:
         url = f"amqp://127.0.0.1:{proxy.port}/"
         running = asyncio.create_task(
-            asyncio.to_thread(run_program, program, url, queue, timeout=20)
+            asyncio.to_thread(run_program, program, url, queue, timeout=20, cwd=tmp_path)
         )
-        await until(lambda: rabbitmq.bodies(queue))
+        await until((tmp_path / "confirmed").exists)
         proxy.stall()
+        (tmp_path / "stalled").touch()
         assert (await running).stdout == "40\n"
 
 
