@@ -5,10 +5,10 @@ from contextlib import suppress
 import anyio
 import pytest
 
-from batchsender import BufferFull, MessageTooLarge
+from batchsender import BufferFull, MessageTooLarge, RetryPolicy
 from batchsender.testing import FakeHandler
 
-from ..support.helpers import asyncio_only, let_it_run, make_sender
+from ..support.helpers import asyncio_only, let_it_run, make_sender, until
 
 pytestmark = pytest.mark.anyio
 
@@ -145,6 +145,19 @@ async def test_drop_oldest_cannot_take_a_message_in_flight(sink, dead_letters):
         await let_it_run()
         sender.enqueue("new", "orders")
     assert (sink.payloads, dead_letters.payloads) == (["in flight"], ["new"])
+
+
+async def test_a_message_given_up_as_its_sibling_is_sent_frees_its_room(sink, dead_letters):
+    sink.delay = 1
+    sink.raise_error(ValueError(), times=2)  # the batch, then its first half
+    options = {"max_pending": 4, "when_full": "drop_oldest", "retry": RetryPolicy(max_attempts=2)}
+    async with make_sender(sink, on_failure=dead_letters, **options) as sender:
+        sender.enqueue_many(["a", "b", "c", "d"], "orders")
+        await until(lambda: ["c", "d"] in sink.batches)
+        sender.enqueue("e", "orders")  # drops "a", so "b" is alone and cannot be split again
+        await sender.wait_for_idle()
+        assert dead_letters.payloads == ["a", "b"]
+        assert sender.stats().pending_bytes == 0
 
 
 def test_dropping_stops_when_on_failure_falls_behind(sink, dead_letters):

@@ -119,7 +119,7 @@ class Scheduler:
         self._ledger.give_up(channel, given_up)
         channel.calls.remove(call)
         self._fairness.call_ended(channel.share, call.started_at, now)
-        if len(sent) == len(call.messages):
+        if len(sent) == len(call.messages) and not given_up:
             self._intake.release(channel, sent, call.size)
         else:
             self._intake.release(channel, sent + given_up)
