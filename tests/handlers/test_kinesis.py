@@ -31,11 +31,6 @@ MIB = 2**20
 QUICK = RetryPolicy(initial_delay=0.01, max_delay=0.05)
 
 
-@pytest.fixture
-def anyio_backend(request):
-    return "asyncio", {"use_uvloop": getattr(request, "param", None) == "uvloop"}
-
-
 def unstarted(stream="stream", **options):
     return make_sender(KinesisHandler(stream, **client_options(1), **options))
 

@@ -28,11 +28,6 @@ QUICK = RetryPolicy(initial_delay=0.02, max_delay=0.1)
 
 
 @pytest.fixture
-def anyio_backend(request):
-    return "asyncio", {"use_uvloop": getattr(request, "param", None) == "uvloop"}
-
-
-@pytest.fixture
 def queue(rabbitmq):
     return rabbitmq.declare()
 

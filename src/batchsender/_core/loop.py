@@ -59,7 +59,7 @@ class Loop(ABC):
 
 
 class _AsyncioLoop(Loop):
-    """Native tasks and timers: anyio's cancel scopes would cost a fifth of each call."""
+    """Native tasks and timers: an anyio cancel scope for each call costs more."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__()

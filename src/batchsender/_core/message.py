@@ -104,7 +104,7 @@ _newest_history = History()
 
 
 def ids_of(messages: list[Message]) -> list[str]:
-    """As `id` for each, in a third of the time. Only for the handler call that has them."""
+    """As `id` for each, with no call for each. Only for the handler call that has them."""
     prefix = f"{_id_prefix}{next(_id_counter)}."
     for message, suffix in zip(messages, _suffixes(len(messages)), strict=False):
         if message._id is None:
@@ -149,7 +149,7 @@ accepted_at = attrgetter("_accepted_at")
 
 
 def total_size(messages: Iterable[Message]) -> int:
-    return sum([message._size for message in messages])  # twice as fast as with a generator
+    return sum([message._size for message in messages])
 
 
 def count_within(messages: list[Message], max_bytes: int) -> int:

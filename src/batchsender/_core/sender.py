@@ -101,7 +101,7 @@ class QueueMessageSender:
         except KeyError:
             pass
         else:
-            # Route.wrap and Lease.take, written out: the two calls would cost a third of the time.
+            # Route.wrap and Lease.take, written out: this runs for every message.
             kind = type(payload) if key is None and headers is None else None
             if kind is lease.flat_type and (size := len(payload)) <= lease.slot_size:
                 message: Message = FlatMessage(

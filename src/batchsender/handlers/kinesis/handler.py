@@ -23,7 +23,7 @@ _STREAM_RULE = "use a stream's ARN, or its name of 1 to 128 letters, digits, '_'
 
 
 class KinesisHandler(MessageHandler):
-    """Sends each batch as one PutRecords request, to `stream` or to the channel's name.
+    """Sends batches with PutRecords, to `stream` or to the channel's name.
 
     `aggregate=True` packs messages by shard in the KPL's format, which readers must unpack.
     `client_options` are botocore's, such as `region_name` and `endpoint_url`. Raise
