@@ -21,6 +21,7 @@ from ._core.errors import (
     WouldDeadlock,
 )
 from ._core.handler import MessageHandler
+from ._core.health import ChannelHealth, Health
 from ._core.message import Message
 from ._core.protocol import MessageSender
 from ._core.sender import QueueMessageSender
@@ -30,6 +31,7 @@ from ._core.stats import ChannelStats, Stats
 __all__ = [
     "BatchSenderError",
     "BufferFull",
+    "ChannelHealth",
     "ChannelSpecificMessageHandler",
     "ChannelStats",
     "Codec",
@@ -41,6 +43,7 @@ __all__ = [
     "Format",
     "GlobalMessageHandler",
     "GzipCodec",
+    "Health",
     "InvalidMessage",
     "JsonCodec",
     "Message",

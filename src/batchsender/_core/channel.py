@@ -10,6 +10,7 @@ from .call import Call, Source
 from .fairness import Share
 from .gates import Gates, teach, throttled_among
 from .handler import Outcome
+from .health import Condition
 from .message import Message, explain_giving_up, history_of, newest_history, total_size
 from .ordering import keep_keys_together, resend_followers, retry_instead_of_postponing
 from .retry import Batch, Retries
@@ -28,6 +29,7 @@ class Channel:
         self.tally = Tally()
         self.tallies = (self.tally, series.tally)
         self.share = Share(self)
+        self.condition = Condition(settings.handler_timeout)
         self.pending = 0  # all that take up room: buffered, in flight or waiting to retry
         self.pending_bytes = 0
         self.waiting_puts = 0

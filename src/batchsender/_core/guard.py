@@ -23,6 +23,9 @@ class Guard:
     """
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self._lock = threading.RLock()
         self._is_busy = False
         self._postponed: deque[Callable[[], object]] = deque()

@@ -45,6 +45,10 @@ class MessageHandler(Protocol):
         """Runs when the sender closes, whether or not `open` succeeded."""
         return
 
+    def why_blocked(self) -> str | None:
+        """For `health()`, from any thread: why the destination takes nothing, if it has said."""
+        return None
+
     async def send_batch(self, messages: list[Message], channel: str) -> Iterable[Message]:
         """Send, and return the messages that failed. Raising fails them all."""
         ...

@@ -238,4 +238,4 @@ def buffer_full(why: str) -> BufferFull:
 
 
 def sender_closed() -> SenderClosed:
-    return SenderClosed("the sender is closed; await start() to use it again")
+    return SenderClosed("the sender is closed, or was started before a fork; await start() first")

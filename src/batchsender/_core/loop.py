@@ -167,11 +167,12 @@ class Alarm:
 
 
 class Clock:
-    """Seconds that follow the loop's clock, virtual or real, and can be read from any thread."""
+    """Starts at Unix time, follows the loop's clock, virtual or real, and serves any thread."""
 
     def __init__(self) -> None:
         self._loop: Loop | None = None
-        self._ahead_of_loop = self._ahead_of_system = 0.0
+        self._ahead_of_loop = 0.0
+        self._ahead_of_system = time.time() - time.monotonic()
 
     def follow(self, loop: Loop | None) -> None:
         now = self()

@@ -12,6 +12,8 @@ from .codec import Format
 from .pace import AT_ONCE, Pace
 
 MAX_ERROR_LENGTH = 500
+# Headers that the library may add. A destination that has no headers leaves them out.
+ADDED_HEADERS = {"traceparent", "tracestate", "baggage"}
 
 Verdict = Literal["failed", "deferred", "rejected", "postponed", "throttled"]
 
@@ -86,6 +88,10 @@ class Message(msgspec.Struct, eq=False):
 
 class FlatMessage(Message, gc=False):
     """Its payload is bytes or text, so it is in no cycle and the collector need never visit it."""
+
+
+def has_callers_headers(message: Message) -> bool:
+    return message.headers is not None and not ADDED_HEADERS.issuperset(message.headers)
 
 
 def history_of(message: Message) -> History:

@@ -82,6 +82,8 @@ class Pump:
         self.tasks.spawn(self._send_next, self._timeout, self._settle, outwaits_threads=True)
 
     async def _send_next(self) -> object:
+        if not self._calls_to_start:
+            return None
         call = self._calls[current_task.get()] = self._calls_to_start.popleft()
         channel = call.channel
         if not call.is_open:
@@ -97,6 +99,9 @@ class Pump:
     def cancel_calls(self) -> None:
         for task in filter(None, self._calls):
             task.cancel()
+
+    def forget_calls(self) -> None:
+        self._calls_to_start.clear()
 
     def _start_report(self, report: Report, *, is_repeat: bool = False) -> None:
         route, messages = self._state.on_failure, list(report.reasons)

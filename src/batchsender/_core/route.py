@@ -1,6 +1,6 @@
 """A handler as one sender uses it: its limits, and the making of messages that respect them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .errors import (
@@ -39,6 +39,7 @@ class Route:
         self._encode = handler.codec.encode if handler.codec else None
         has_check = getattr(handler.check, "__func__", None) is not MessageHandler.check
         self._check = handler.check if has_check else None
+        self.why_blocked: Callable[[], str | None] = getattr(handler, "why_blocked", lambda: None)
         self.is_plain = self._encode is None and self._check is None
 
     def wrap(

@@ -54,6 +54,12 @@ class Run:
         if not self._pump.request_step():
             self._finish()  # the loop is gone, so take no more messages
 
+    def disown(self) -> None:
+        """In a forked child, which may go on running the loop, and must send none of this."""
+        self.is_finished = self._pump.is_stopped = True
+        self._state.guard.reset()  # a thread that is gone may have held it
+        self._pump.forget_calls()
+
     def is_current_handler(self) -> bool:
         task = current_task.get()
         return task is not None and task.owner is self._pump.tasks and not task.is_done

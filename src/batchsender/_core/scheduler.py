@@ -109,6 +109,9 @@ class Scheduler:
             failed = failed + throttled_among(outcome.postponed)
         if failed:
             self._ledger.log.note(trouble.FAILING, channel, failed, outcome.error)
+        if troubled := failed or outcome.rejected:
+            channel.condition.last_error = troubled[0].last_error
+        channel.condition.call_ended(outcome, call.started_at, now)
         self._observe(call, outcome, now)
         sent, given_up = channel.end_call(call, outcome, policy, now, self._jitter())
         if failed and policy.max_age is not None:
@@ -124,6 +127,8 @@ class Scheduler:
         else:
             self._intake.release(channel, sent + given_up)
         self._ledger.confirm(channel, sent)
+        if given_up and not channel.pending:
+            channel.condition.ran_empty(now)
         if sent and self._ledger.log.has_trouble and channel.is_recovered:
             self._ledger.log.recovered(channel)
 

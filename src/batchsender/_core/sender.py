@@ -21,8 +21,10 @@ from .errors import (
     UndeliveredError,
     WouldDeadlock,
 )
+from .forks import keep_inherited, renew_after_fork
 from .guard import PATIENCE_SECONDS, Unavailable
 from .handler import MessageHandler
+from .health import Health
 from .ledger import Receipt, Watch
 from .line import Ticket
 from .loop import Waiter
@@ -56,11 +58,21 @@ class QueueMessageSender:
             raise ConfigurationError("settings must be a SenderSettings; see its from_mapping()")
         self.name = name
         failure_route = None if on_failure is None else Route(as_failure_handler(on_failure))
-        self._state = State(settings or SenderSettings(), failure_route)
         self._logger = logger or logging.getLogger("batchsender").getChild(name)
-        self._leases = self._state.intake.leases
-        self._route_for = self._state.directory.route_for
+        self._use(State(settings or SenderSettings(), failure_route))
+        renew_after_fork(self)
+
+    def _use(self, state: State) -> None:
+        self._state = state
+        self._leases = state.intake.leases
+        self._route_for = state.directory.route_for
         self._run: Run | None = None
+
+    def _after_fork(self) -> None:
+        keep_inherited((self._state, self._run))
+        if self._run is not None:
+            self._run.disown()
+        self._use(self._state.for_a_child(was_running=self._run is not None))
 
     @property
     def settings(self) -> SenderSettings:
@@ -303,6 +315,10 @@ class QueueMessageSender:
         """A frozen snapshot. Safe from any thread."""
         state = self._state
         return state.read(lambda: state.directory.snapshot(state.clock()))
+
+    def health(self) -> Health:
+        """Whether each channel is flowing, backing off or blocked. Safe from any thread."""
+        return self._state.health(is_started=self._run is not None)
 
     @property
     def enqueued_message_count(self) -> int:

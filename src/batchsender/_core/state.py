@@ -1,11 +1,14 @@
 """The parts of one sender that outlive a run, joined together behind their lock."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from types import MappingProxyType
+from typing import Self, TypeVar
 
 from .adapters import FailureFunction
+from .channel import Channel
 from .directory import Directory
 from .guard import Guard, Unavailable
+from .health import ChannelHealth, Health
 from .intake import Intake
 from .ledger import Ledger, Watch
 from .line import WaitingLine
@@ -22,6 +25,7 @@ class State:
     def __init__(self, settings: SenderSettings, on_failure: Route | None) -> None:
         self.settings = settings
         self.clock = Clock()
+        self.born_at = self.clock()
         self.guard = Guard()
         self.directory = Directory(settings)
         self.on_failure = on_failure
@@ -44,6 +48,29 @@ class State:
             return self.guard.run(seal_and_read)
         except Unavailable:
             return reader()
+
+    def health(self, is_started: bool) -> Health:
+        channels = self.read(lambda: list(self.directory.channels.values()))
+        # Handlers are asked outside the lock, since they are user code.
+        reasons = {route: route.why_blocked() for route in {each.route for each in channels}}
+
+        def read(channel: Channel) -> ChannelHealth:
+            oldest_call_at = channel.calls[0].started_at if channel.calls else None
+            why_blocked = reasons.get(channel.route) if channel.pending else None
+            return channel.condition.read(oldest_call_at, why_blocked, self.clock(), self.born_at)
+
+        readings = self.read(lambda: {channel.name: read(channel) for channel in channels})
+        return Health(is_started and not self.intake.is_closed, MappingProxyType(readings))
+
+    def for_a_child(self, was_running: bool) -> Self:
+        """The same handlers and weights, and nothing else."""
+        state = type(self)(self.settings, self.on_failure)
+        state.directory.weights.update(self.directory.weights)
+        for name, route in self.directory.routes.items():
+            state.directory.add_route(name, route)
+        # Or the child would fill a buffer that nothing sends, as if it were running too.
+        state.intake.is_closed = was_running or self.intake.is_closed
+        return state
 
     # The methods below run under the guard.
 

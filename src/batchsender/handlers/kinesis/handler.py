@@ -1,15 +1,16 @@
 """The handler's options, and the checks that it makes in `enqueue`."""
 
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from aiobotocore.session import AioSession
 
 from ..._core.codec import DEFAULT_CODEC, Codec
 from ..._core.errors import ConfigurationError, EncodeError, InvalidMessage, MessageTooLarge
+from ..._core.forks import keep_inherited, renew_after_fork
 from ..._core.handler import MessageHandler
-from ..._core.message import Message
+from ..._core.message import Message, has_callers_headers
 from ..._core.settings import MIB
 from .client import Client
 from .limits import MAX_KEY_BYTES, MAX_KEY_LENGTH, MAX_RECORDS, MAX_REQUEST_BYTES
@@ -51,7 +52,8 @@ class KinesisHandler(MessageHandler):
         self.codec = codec or DEFAULT_CODEC
         self.max_message_bytes = max_record_bytes
         self._carries_headers = self.codec.carries_headers
-        self._client = Client(session, client_options)
+        self._make_client = partial(Client, session, client_options)
+        self._client = self._make_client()
         self._streams: dict[str, Stream] = {}
         self._aggregate = aggregate
         if aggregate:
@@ -59,11 +61,16 @@ class KinesisHandler(MessageHandler):
             self.max_batch_messages, self.max_batch_bytes = 4000, 900 * 1024
         # Kinesis keeps no order within a request, but a key's messages can share an aggregate.
         self.ordering = "kept" if aggregate else "one_per_key"
+        renew_after_fork(self)
+
+    def _after_fork(self) -> None:
+        keep_inherited((self._client, self._streams))
+        self._client, self._streams = self._make_client(), {}
 
     def check(self, message: Message) -> None:
         if self.stream is None and not _is_stream(message.channel):
             raise InvalidMessage(f"channel {message.channel!r} names no stream; {_STREAM_RULE}")
-        if message.headers and not self._carries_headers:
+        if message.headers and not self._carries_headers and has_callers_headers(message):
             raise EncodeError(
                 "Kinesis records have no headers; put them in the payload, "
                 "or give the handler a codec that carries them"

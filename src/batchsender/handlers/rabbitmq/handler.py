@@ -22,6 +22,7 @@ from ..._core.errors import (
     InvalidMessage,
     MessageTooLarge,
 )
+from ..._core.forks import keep_inherited, renew_after_fork
 from ..._core.handler import MessageHandler, describe
 from ..._core.message import Message
 from ..._core.settings import MIB
@@ -82,6 +83,11 @@ class RabbitMQHandler(MessageHandler):
         self._ssl_context = ssl_context
         self._link: Link | None = None
         self._last_valid_channel = ""
+        renew_after_fork(self)
+
+    def _after_fork(self) -> None:
+        keep_inherited(self._link)
+        self._link = None
 
     def check(self, message: Message) -> None:
         if self.routing_key is None and message.channel != self._last_valid_channel:
