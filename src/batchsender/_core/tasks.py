@@ -6,10 +6,11 @@ import asyncio
 import inspect
 import signal
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar
 from functools import partial
 from math import inf
+from types import FrameType
 from typing import Any
 
 import anyio
@@ -80,10 +81,13 @@ class Task:
 
 def _is_a_signals_exit(error: BaseException) -> bool:
     """A handler's own `sys.exit()` only fails its call, but one on SIGTERM must end the program."""
-    if not isinstance(error, SystemExit):
-        return False
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return isinstance(error, SystemExit) and has_a_signal_handler(frames)
+
+
+def has_a_signal_handler(frames: Iterable[FrameType]) -> bool:
     handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
-    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_code in handlers for frame in frames)
 
 
 class Tasks:

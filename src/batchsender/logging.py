@@ -1,0 +1,281 @@
+"""A `logging.Handler` that ships records through a sender, and never the sender's own."""
+
+import atexit
+import inspect
+import logging
+import math
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from types import FrameType
+from typing import Any, Protocol
+from weakref import WeakSet
+
+import msgspec
+
+from ._core.codec import DEFAULT_CODEC
+from ._core.errors import BatchSenderError, ConfigurationError
+from ._core.forks import renew_after_fork
+from ._core.loop import Loop
+from ._core.sender import QueueMessageSender
+from ._core.tasks import current_task, has_a_signal_handler
+
+__all__ = ["LogHandler"]
+
+NOTICE_INTERVAL = 60.0
+
+_CORE_FOLDER = os.path.dirname(inspect.getfile(QueueMessageSender))
+_NOT_EXTRAS = {*vars(logging.LogRecord("", 0, "", 0, "", (), None)), "message", "asctime"}
+_PLAIN_FORMATTER = logging.Formatter()
+
+
+class _Sender(Protocol):
+    def enqueue(self, payload: Any, channel: str, /) -> None: ...
+
+
+class _ThisThread(threading.local):
+    # Not a context variable, which the callbacks that `enqueue` schedules would inherit.
+    is_emitting = False
+
+
+_this_thread = _ThisThread()
+_handlers: "WeakSet[LogHandler]" = WeakSet()
+_loops_with_logs: WeakSet[Loop] = WeakSet()
+
+
+class LogHandler(logging.Handler):
+    """Enqueues each record on `channel`: as a dict or, with a formatter, as its text.
+
+    It never raises and never waits for room. `flush()` waits up to `flush_timeout` seconds for a
+    blocking sender.
+    """
+
+    def __init__(
+        self,
+        sender: _Sender,
+        channel: str = "logs",
+        *,
+        level: int | str = logging.NOTSET,
+        flush_timeout: float = 5.0,
+    ) -> None:
+        if isinstance(sender, type) or not callable(getattr(sender, "enqueue", None)):
+            raise ConfigurationError(f"a {type(sender).__name__} is no sender; pass a sender")
+        if not isinstance(channel, str) or not channel:
+            raise ConfigurationError(f"channel={channel!r} is not valid; use a name such as 'logs'")
+        if not isinstance(flush_timeout, int | float) or not 0 <= flush_timeout < math.inf:
+            raise ConfigurationError(f"{flush_timeout=} is not valid; use 0 or more seconds")
+        self.sender = sender
+        self.channel = channel
+        self.flush_timeout = flush_timeout
+        self._begin_counting()
+        super().__init__(level)
+        _handlers.add(self)
+        renew_after_fork(self)
+
+    def _begin_counting(self) -> None:
+        #: Records that the sender refused, or that could not be formatted.
+        self.dropped_count = 0
+        #: Records that were logged while shipping logs, and so were not shipped.
+        self.withheld_count = 0
+        self._notices = _Notices()
+        self._has_unflushed = False
+
+    _after_fork = _begin_counting
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        """Without the usual lock: the sender's loop logs too, and `enqueue` may wait for it."""
+        passed = self.filter(record)
+        if passed:
+            self.emit(passed if isinstance(passed, logging.LogRecord) else record)
+        return bool(passed)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        was_emitting = _this_thread.is_emitting
+        try:
+            _this_thread.is_emitting = True
+            if (was_emitting or _is_from_shipping(record)) and not _is_from_a_signal(record):
+                self._withhold(record)
+            else:
+                payload = _encodable(self.format(record)) if self.formatter else _as_dict(record)
+                self.sender.enqueue(payload, self.channel)
+                self._has_unflushed = True
+        except Exception as error:
+            self.dropped_count += 1
+            # Only the library's own errors are known to quote no payload.
+            detail = f": {error}" if isinstance(error, BatchSenderError) else ""
+            self._notices.note("dropped", type(error).__name__ + detail)
+        finally:
+            _this_thread.is_emitting = was_emitting
+        self._notices.say_what_is_due(self.channel)
+
+    def _withhold(self, record: logging.LogRecord) -> None:
+        """Treat it as `logging` would if no `LogHandler` existed."""
+        self.withheld_count += 1
+        if hasattr(record, "_was_withheld"):  # by another LogHandler
+            return
+        record._was_withheld = True
+        if any(record.levelno >= handler.level for handler in _other_handlers(record)):
+            return
+        if logging.lastResort and record.levelno >= logging.lastResort.level:
+            logging.lastResort.handle(record)
+        else:
+            self._notices.note("withheld", "logged while shipping; another handler can show them")
+
+    def flush(self) -> None:
+        """An async sender cannot be waited for from here: await its own `flush` or `aclose`."""
+        flush = getattr(self.sender, "flush", None)
+        if self._has_unflushed and flush and not inspect.iscoroutinefunction(flush):
+            self._has_unflushed = False
+            with suppress(Exception):  # it is closed, or this is its own thread
+                if flush(self.flush_timeout):
+                    return
+            self._has_unflushed = True
+
+    def close(self) -> None:
+        """It stays usable, since `dictConfig` closes even the handlers that it leaves in place."""
+        self._notices.say_what_is_due(self.channel, everything=True)
+        super().close()
+
+
+class _Notices:
+    """Tells stderr of records not shipped: at once, and then at intervals."""
+
+    def __init__(self) -> None:
+        self._unsaid: Counter[str] = Counter()
+        self._reasons: dict[str, str] = {}
+        self._quiet_until: dict[str, float] = {}
+
+    def note(self, fate: str, reason: str) -> None:
+        self._reasons[fate] = reason
+        self._unsaid[fate] += 1
+
+    def say_what_is_due(self, channel: str, *, everything: bool = False) -> None:
+        for fate in list(self._unsaid):
+            now = time.monotonic()
+            if everything or now >= self._quiet_until.get(fate, now):
+                self._quiet_until[fate] = now + NOTICE_INTERVAL
+                if count := self._unsaid.pop(fate, 0):
+                    _say(f"{fate} {count} log record(s) for {channel!r}: {self._reasons[fate]}")
+
+
+def _say(text: str) -> None:
+    with suppress(Exception):  # stderr may be closed, or in use by the code that was interrupted
+        sys.stderr.write(f"batchsender: {text}\n")
+
+
+@atexit.register
+def _say_what_the_exit_loses() -> None:
+    for handler in list(_handlers):
+        handler._notices.say_what_is_due(handler.channel, everything=True)
+        if isinstance(handler.sender, QueueMessageSender):  # which nothing drains at exit
+            stats = handler.sender.stats().channels.get(handler.channel)
+            if stats and stats.pending:
+                _say(
+                    f"{stats.pending} log record(s) for {handler.channel!r} are unsent at exit; "
+                    "start the sender, and close it before the program ends"
+                )
+
+
+# What must not be shipped.
+
+
+def _is_from_shipping(record: logging.LogRecord) -> bool:
+    """Of any sender that carries logs, or two of them could keep each other busy for ever."""
+    task = current_task.get()
+    if task is not None:
+        loop = task.owner.loop
+        if loop in _loops_with_logs:  # remembered, since what it started may outlive its run
+            return True
+        if any(s is None or (s._run and s._run.loop is loop) for s in _senders_with_logs()):
+            _loops_with_logs.add(loop)
+            return True
+    # The sender also logs between its tasks, perhaps to a logger that the program uses too.
+    return str(record.pathname).startswith(_CORE_FOLDER) and any(
+        sender is None or sender._logger.name == record.name for sender in _senders_with_logs()
+    )
+
+
+def _senders_with_logs() -> Iterator[QueueMessageSender | None]:
+    """None for an object of another kind, which might pass records on to any sender."""
+    for handler in list(_handlers):
+        sender = handler.sender
+        yield sender if isinstance(sender, QueueMessageSender) else None
+
+
+def _is_from_a_signal(record: logging.LogRecord) -> bool:
+    """A signal handler only interrupts the shipping. The search is too slow for DEBUG chatter."""
+    if record.levelno <= logging.DEBUG or threading.current_thread() is not threading.main_thread():
+        return False
+    return has_a_signal_handler(_frames_since_shipping(sys._getframe(2)))
+
+
+def _frames_since_shipping(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame and frame.f_code is not LogHandler.emit.__code__:
+        if frame.f_code.co_flags & inspect.CO_COROUTINE:
+            return
+        yield frame
+        frame = frame.f_back
+
+
+def _other_handlers(record: logging.LogRecord) -> Iterator[logging.Handler]:
+    logger: logging.Logger | None = logging.getLogger(record.name)
+    while logger:
+        for handler in logger.handlers:
+            if not isinstance(handler, LogHandler | logging.NullHandler):
+                yield handler
+        logger = logger.parent if logger.propagate else None
+
+
+# The default form of a record.
+
+
+def _as_dict(record: logging.LogRecord) -> dict[str, Any]:
+    """Plain JSON data that shares nothing with the caller, so a later change cannot reach it."""
+    try:
+        message = record.getMessage()
+    except Exception:
+        message = f"{_shown(record.msg)} % {_shown(record.args)}"
+    data: dict[str, Any] = {
+        "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="microseconds"),
+        "level": record.levelname,
+        "logger": record.name,
+        "message": _encodable(message),
+    }
+    if record.exc_info and record.exc_info[0]:
+        data["exception"] = _encodable(_PLAIN_FORMATTER.formatException(record.exc_info))
+    elif record.exc_text:  # of a record from another process
+        data["exception"] = _encodable(record.exc_text)
+    if record.stack_info:
+        data["stack"] = _encodable(record.stack_info)
+    if extra := {
+        _encodable(str(name)): _as_json_data(value)
+        for name, value in vars(record).items()
+        if name not in _NOT_EXTRAS
+    }:
+        data["extra"] = extra
+    return data
+
+
+def _as_json_data(value: object) -> Any:
+    try:
+        # In a list, or text and bytes would pass through the codec as they are.
+        return msgspec.json.decode(DEFAULT_CODEC.encode([value], None)[0])[0]
+    except Exception:
+        return _encodable(value if isinstance(value, str) else _shown(value))
+
+
+def _shown(value: object) -> str:
+    try:
+        return repr(value)
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+def _encodable(text: str) -> str:
+    """A file name, say, may hold lone surrogates, which UTF-8 cannot."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
