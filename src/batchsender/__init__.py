@@ -5,6 +5,7 @@ from ._core.adapters import (
     CustomMessageHandler,
     GlobalMessageHandler,
 )
+from ._core.blocking import BlockingSender
 from ._core.codec import Codec, Format, GzipCodec, JsonCodec, ZstdCodec
 from ._core.errors import (
     BatchSenderError,
@@ -30,6 +31,7 @@ from ._core.stats import ChannelStats, Stats
 
 __all__ = [
     "BatchSenderError",
+    "BlockingSender",
     "BufferFull",
     "ChannelHealth",
     "ChannelSpecificMessageHandler",

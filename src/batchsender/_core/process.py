@@ -1,0 +1,179 @@
+"""What the running blocking senders do when their process forks or ends.
+
+An exit has two stages. When the main thread returns they flush, while executors still take work and
+before any `atexit` hook has closed what their handlers use. They close once the program's other
+threads, and its hooks, have had their turn to enqueue.
+"""
+
+import atexit
+import os
+import signal
+import sys
+import threading
+from importlib import import_module
+from math import inf
+from time import monotonic
+from typing import Protocol
+
+from .errors import SenderClosed
+from .guard import PATIENCE_SECONDS
+from .loop_thread import LoopThread
+
+FORK_PATIENCE_SECONDS = 5.0
+
+
+class Sender(Protocol):
+    _made_at: float
+    _thread: LoopThread
+
+    def _flush_for_exit(self) -> None: ...
+
+    def _close_for_exit(self, spent: float) -> None: ...
+
+
+class _Process:
+    def __init__(self) -> None:
+        self.running: dict[Sender, float] = {}  # each with the seconds that its exit has taken
+        self.main_has_returned = self.has_ended = False
+        self.forks: dict[int, threading.Event] = {}
+
+
+_process = _Process()
+
+
+def prepare_to_start(sender: Sender) -> None:
+    remember(sender)
+    for thread, is_over in _process.forks.copy().items():  # they began too early to see it
+        if thread != threading.get_ident():
+            is_over.wait(FORK_PATIENCE_SECONDS)
+    if celery := sys.modules.get("celery.signals"):
+        celery.worker_process_shutdown.connect(_close_all)  # its children end by os._exit()
+    if _is_a_multiprocessing_child():
+        _close_on_terminate()
+        if _process.main_has_returned:
+            _Closer().start()
+
+
+def remember(sender: Sender) -> None:
+    """This also keeps alive a sender that the program has let go."""
+    _process.running.setdefault(sender, 0.0)
+
+
+def forget(sender: Sender) -> None:
+    _process.running.pop(sender, None)
+
+
+def check_that_an_exit_will_follow() -> None:
+    if _process.has_ended:
+        raise SenderClosed(
+            "the program is past the point where senders are drained; send inside `with sender:`, "
+            "or import batchsender before registering the atexit hook"
+        )
+
+
+def _newest_first() -> list[Sender]:
+    """A sender that takes another's failures or logs is made before it, so must outlast it."""
+    return sorted(_process.running.copy(), key=lambda sender: -sender._made_at)
+
+
+def _as_the_main_thread_returns() -> None:
+    _process.main_has_returned = True
+    if _process.running and _is_a_multiprocessing_child():
+        _Closer().start()
+    try:
+        for sender in _newest_first():
+            began = monotonic()
+            sender._thread.release_the_spare_worker()
+            sender._flush_for_exit()
+            _process.running[sender] = monotonic() - began
+    except (KeyboardInterrupt, SystemExit):
+        _process.running = dict.fromkeys(_process.running, inf)
+        _close_all()
+        raise
+
+
+def _close_all(**_: object) -> None:
+    while senders := _newest_first():
+        senders[0]._close_for_exit(_process.running.get(senders[0], 0.0))
+        forget(senders[0])
+    _process.has_ended = True
+
+
+# Children of multiprocessing, which wait for their threads but skip `atexit`.
+
+
+def _is_a_multiprocessing_child() -> bool:
+    multiprocessing = sys.modules.get("multiprocessing.process")
+    return multiprocessing is not None and multiprocessing.parent_process() is not None
+
+
+class _Closer(threading.Thread):
+    def __init__(self) -> None:
+        super().__init__(name="batchsender-exit", daemon=False)
+
+    def run(self) -> None:
+        while others := [
+            thread
+            for thread in threading.enumerate()
+            if thread.is_alive() and not thread.daemon and not isinstance(thread, _Closer)
+        ]:
+            others[0].join()
+        _close_all()
+
+
+def _close_on_terminate() -> None:
+    """SIGTERM is the usual end of a pool's worker: leaving `with Pool()` sends it."""
+
+    def close_and_die() -> None:
+        try:
+            _close_all()
+        finally:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def on_terminate(number: int, frame: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        closer = threading.Thread(target=close_and_die, name="batchsender-exit", daemon=False)
+        closer.start()
+        closer.join(PATIENCE_SECONDS)  # no longer: the interrupted code may hold a lock it needs
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, on_terminate)
+
+
+# Forks.
+
+
+def _before_fork() -> None:
+    """A lock that a loop holds now, such as that of an import, stays locked in the child."""
+    is_over = _process.forks[threading.get_ident()] = threading.Event()
+    for sender in _newest_first():
+        sender._thread.hold_still(is_over, FORK_PATIENCE_SECONDS)
+
+
+def _after_fork_in_parent() -> None:
+    if is_over := _process.forks.pop(threading.get_ident(), None):
+        is_over.set()
+
+
+def _after_fork_in_child() -> None:
+    global _process
+    _process = _Process()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=_after_fork_in_parent,
+        after_in_child=_after_fork_in_child,
+    )
+
+atexit.register(_close_all)
+try:
+    # These hooks run last to first, and this module's stops every executor.
+    import_module("concurrent.futures.thread")
+    threading._register_atexit(_as_the_main_thread_returns)  # type: ignore[attr-defined]
+except RuntimeError:
+    _process.main_has_returned = True
+    # All that the main thread still does is run atexit hooks, and one added now is never called.
+    _process.has_ended = threading.current_thread() is threading.main_thread()
