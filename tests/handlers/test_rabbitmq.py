@@ -12,28 +12,19 @@ from batchsender import (
     GzipCodec,
     InvalidMessage,
     MessageTooLarge,
-    RetryPolicy,
     UndeliveredError,
 )
 from batchsender.handlers.rabbitmq import RabbitMQHandler
 
-from ..support.helpers import Stopwatch, backends, make_sender, run_program, until
-from ..support.processes import free_ports
-from ..support.proxy import Proxy
-from ..support.rabbitmq import RabbitMQ, unique_name
+from ..support.helpers import backends, make_sender, until
+from ..support.rabbitmq import QUICK, numbers, unique_name
 
 pytestmark = pytest.mark.anyio
-
-QUICK = RetryPolicy(initial_delay=0.02, max_delay=0.1)
 
 
 @pytest.fixture
 def queue(rabbitmq):
     return rabbitmq.declare()
-
-
-def numbers(bodies):
-    return sorted(map(int, bodies))
 
 
 def unstarted(**options):
@@ -154,101 +145,6 @@ async def test_nacked_messages_are_retried_until_the_queue_has_room(rabbitmq, or
         assert list(dict.fromkeys(reversed(arrived))) == list(reversed(range(100)))
     else:
         assert sorted(arrived) == list(range(100))
-
-
-async def test_a_message_over_the_brokers_own_limit_is_given_up_alone(
-    rabbitmq, queue, dead_letters
-):
-    async with make_sender(RabbitMQHandler(rabbitmq.url), on_failure=dead_letters) as sender:
-        sender.enqueue_many([*range(100), bytes(2**20 + 1), *range(100, 199)], queue)
-    assert set(numbers(rabbitmq.bodies(queue))) == set(range(199))
-    [message] = dead_letters.messages
-    assert "limit of 1048576 bytes" in message.last_error
-
-
-async def test_messages_wait_for_a_broker_that_is_down_at_start(rabbitmq, queue, caplog):
-    [port] = free_ports(1)
-    watch = Stopwatch()
-    async with make_sender(RabbitMQHandler(f"amqp://127.0.0.1:{port}/"), retry=QUICK) as sender:
-        assert watch.seconds < 1
-        sender.enqueue_many(range(100), queue)
-        await until(lambda: sender.stats().retried)
-        async with Proxy(rabbitmq.port, port):
-            assert await sender.wait_for_idle(20)
-    assert numbers(rabbitmq.bodies(queue)) == list(range(100))
-
-
-@pytest.mark.parametrize("fault", [Proxy.cut, Proxy.stall])
-async def test_a_connection_that_is_cut_or_stalls_is_replaced(rabbitmq, queue, fault):
-    async with Proxy(rabbitmq.port) as proxy:
-        handler = RabbitMQHandler(f"amqp://127.0.0.1:{proxy.port}/")
-        async with make_sender(handler, retry=QUICK, handler_timeout=1) as sender:
-            await sender.send(0, queue)
-            fault(proxy)
-            sender.enqueue_many(range(1, 100), queue)
-            assert await sender.wait_for_idle(20)
-    assert numbers(rabbitmq.bodies(queue)) == list(range(100))
-
-
-async def test_a_blocked_broker_is_not_sent_a_copy_for_each_timeout(rabbitmq, queue):
-    async with make_sender(
-        RabbitMQHandler(rabbitmq.url), retry=QUICK, handler_timeout=0.3
-    ) as sender:
-        await sender.send(0, queue)
-        rabbitmq.control("set_vm_memory_high_watermark", "0")
-        try:
-            sender.enqueue(1, queue)
-            await until(lambda: sender.stats().retried >= 5)
-        finally:
-            rabbitmq.control("set_vm_memory_high_watermark", "0.4")
-    assert numbers(rabbitmq.bodies(queue)) in ([0, 1], [0, 1, 1])
-
-
-async def test_a_stalled_broker_holds_up_neither_the_close_nor_the_exit(rabbitmq, queue, tmp_path):
-    program = """
-        import asyncio, os, sys
-        from batchsender import *
-        from batchsender.handlers.rabbitmq import RabbitMQHandler
-
-        async def main(url, queue):
-            sender = QueueMessageSender()
-            sender.add_message_handler(RabbitMQHandler(url))
-            await sender.start()
-            await sender.send("first", queue)
-            os.mkdir("confirmed")
-            while not os.path.exists("stalled"):
-                await asyncio.sleep(0.01)
-            sender.enqueue_many([bytes(500_000)] * 40, queue)
-            try:
-                await sender.aclose(0.5)
-            except UndeliveredError as error:
-                print(len(error.messages))
-
-        asyncio.run(main(*sys.argv[1:]))
-    """
-    async with Proxy(rabbitmq.port) as proxy:
-        url = f"amqp://127.0.0.1:{proxy.port}/"
-        running = asyncio.create_task(
-            asyncio.to_thread(run_program, program, url, queue, timeout=20, cwd=tmp_path)
-        )
-        await until((tmp_path / "confirmed").exists)
-        proxy.stall()
-        (tmp_path / "stalled").touch()
-        assert (await running).stdout == "40\n"
-
-
-async def test_killing_the_broker_mid_stream_loses_nothing(tmp_path):
-    with RabbitMQ(tmp_path) as broker:
-        queue = broker.declare()
-        broker.declare()  # 3.10 can lose its newest declaration when killed
-        async with make_sender(RabbitMQHandler(broker.url)) as sender:
-            sender.enqueue_many(range(30_000), queue)
-            await until(lambda: sender.sent_message_count >= 3000)
-            broker.kill()
-            assert sender.pending_message_count > 0
-            await anyio.to_thread.run_sync(broker.start)
-            assert await sender.wait_for_idle(60)
-        assert set(numbers(broker.bodies(queue))) == set(range(30_000))
 
 
 @pytest.mark.parametrize("trust_by", ["url", "context"])

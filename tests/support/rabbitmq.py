@@ -9,10 +9,13 @@ from pathlib import Path
 import pika
 import trustme
 
+from batchsender import RetryPolicy
+
 from .processes import Server, free_ports, require
 
 SERVER = "/usr/lib/rabbitmq/bin/rabbitmq-server"  # the wrapper on PATH would switch user
 ON_LOOPBACK = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
+QUICK = RetryPolicy(initial_delay=0.02, max_delay=0.1)
 
 
 class RabbitMQ:
@@ -80,6 +83,12 @@ class RabbitMQ:
         environment = {**self._environment, "RABBITMQ_CTL_ERL_ARGS": ON_LOOPBACK}
         subprocess.run(command, env=environment, check=True, capture_output=True, timeout=60)
 
+    def raise_memory_alarm(self):
+        self.control("set_vm_memory_high_watermark", "0")
+
+    def clear_memory_alarm(self):
+        self.control("set_vm_memory_high_watermark", "0.4")
+
     @contextmanager
     def channel(self):
         with pika.BlockingConnection(pika.URLParameters(self.url)) as connection:
@@ -110,6 +119,10 @@ class RabbitMQ:
 
     def bodies(self, queue):
         return [body for _, body in self.drain(queue)]
+
+
+def numbers(bodies):
+    return sorted(map(int, bodies))
 
 
 def unique_name():

@@ -113,6 +113,11 @@ class RabbitMQHandler(MessageHandler):
         if link is not None:
             await link.aclose()
 
+    def why_blocked(self) -> str | None:
+        link = self._link  # read once, since this may be another thread
+        reason = link.why_blocked if link else None
+        return reason and f"RabbitMQ at {self._url.host} blocks publishers: {reason}"
+
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
         routing_key = channel if self.routing_key is None else self.routing_key
         with self._blaming_the_broker():

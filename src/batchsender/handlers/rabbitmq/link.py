@@ -11,7 +11,7 @@ from aiormq.connection import TCPTransportFactory, TLSTransportFactory, Transpor
 from aiormq.exceptions import ChannelPreconditionFailed
 from yarl import URL
 
-from .wire import Publisher
+from .wire import BlockWatch, Publisher
 
 CONNECT_SECONDS = 10
 GOODBYE_SECONDS = 0.5
@@ -37,6 +37,7 @@ class Link:
         self._connection = aio_pika.Connection(url, ssl_context=ssl_context)
         self._connection.kwargs["transport_factory"] = self._socket
         self._amqp: Any = None  # the aiormq connection under aio-pika's
+        self._block: BlockWatch | None = None
         self._idle: list[Publisher] = []
         self._chores: set[asyncio.Task[Any]] = set()
         self._is_stalled = False
@@ -49,12 +50,17 @@ class Link:
             await self._connection.connect()
         assert self._connection.transport is not None
         self._amqp = self._connection.transport.connection
+        self._block = BlockWatch(self._amqp)
 
     @property
     def is_broken(self) -> bool:
         if not self._connecting.done():
             return False
         return self._amqp is None or not self._amqp.is_opened or self._is_stalled
+
+    @property
+    def why_blocked(self) -> str | None:
+        return self._block.reason if self._block and not self.is_broken else None
 
     async def ready(self) -> None:
         """Wait until connected, and while the broker blocks publishers.
@@ -84,7 +90,9 @@ class Link:
         try:
             return await asyncio.shield(self._in_background(self._amqp.channel()))
         except asyncio.CancelledError:
-            self._is_stalled = True
+            # A broker that blocks reads nothing, and a new connection would only take more copies.
+            if self.why_blocked is None:
+                self._is_stalled = True
             raise
 
     async def declare(self, exchange: str, queue: str) -> None:

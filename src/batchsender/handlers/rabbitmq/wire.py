@@ -165,6 +165,25 @@ class Publisher:
         self._answers.complete.set()
 
 
+class BlockWatch:
+    """Keeps the reason that the broker gives for blocking publishers, which aiormq only logs."""
+
+    def __init__(self, connection: Any) -> None:
+        self.reason: str | None = None
+        self._block = connection._Connection__handle_connection_blocked
+        self._unblock = connection._Connection__handle_connection_unblocked
+        connection._Connection__handle_connection_blocked = self._blocked
+        connection._Connection__handle_connection_unblocked = self._unblocked
+
+    async def _blocked(self, notice: commands.Connection.Blocked) -> None:
+        self.reason = notice.reason or "no reason given"
+        await self._block(notice)
+
+    async def _unblocked(self, notice: commands.Connection.Unblocked) -> None:
+        self.reason = None
+        await self._unblock(notice)
+
+
 class _Write(ChannelFrame):
     def __repr__(self) -> str:  # aiormq logs this when debugging
         return f"<a batch of {len(self.payload)} bytes>"

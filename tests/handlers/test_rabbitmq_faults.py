@@ -1,0 +1,199 @@
+"""A broker that is down, silent, blocked or killed, or that closes the channel."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+import anyio
+import anyio.to_thread
+import pytest
+
+from batchsender.handlers.rabbitmq import RabbitMQHandler
+
+from ..support.helpers import Stopwatch, make_sender, run_program, until
+from ..support.processes import free_ports
+from ..support.proxy import Proxy
+from ..support.rabbitmq import QUICK, RabbitMQ, numbers
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def queue(rabbitmq):
+    return rabbitmq.declare()
+
+
+@asynccontextmanager
+async def memory_alarm(broker):
+    await asyncio.to_thread(broker.raise_memory_alarm)
+    try:
+        yield
+    finally:
+        await asyncio.to_thread(broker.clear_memory_alarm)
+
+
+def is_blocked(sender, channel):
+    health = sender.health().channels[channel]
+    return health.state == "blocked" and "low on memory" in health.last_error
+
+
+async def test_messages_wait_for_a_broker_that_is_down_at_start(rabbitmq, queue, caplog):
+    [port] = free_ports(1)
+    watch = Stopwatch()
+    async with make_sender(RabbitMQHandler(f"amqp://127.0.0.1:{port}/"), retry=QUICK) as sender:
+        assert watch.seconds < 1
+        sender.enqueue_many(range(100), queue)
+        await until(lambda: sender.stats().retried)
+        async with Proxy(rabbitmq.port, port):
+            assert await sender.wait_for_idle(20)
+    assert numbers(rabbitmq.bodies(queue)) == list(range(100))
+
+
+@pytest.mark.parametrize("fault", [Proxy.cut, Proxy.stall])
+async def test_a_connection_that_is_cut_or_stalls_is_replaced(rabbitmq, queue, fault):
+    async with Proxy(rabbitmq.port) as proxy:
+        handler = RabbitMQHandler(f"amqp://127.0.0.1:{proxy.port}/")
+        async with make_sender(handler, retry=QUICK, handler_timeout=1) as sender:
+            await sender.send(0, queue)
+            fault(proxy)
+            sender.enqueue_many(range(1, 100), queue)
+            assert await sender.wait_for_idle(20)
+    assert numbers(rabbitmq.bodies(queue)) == list(range(100))
+
+
+async def test_the_heartbeat_ends_a_silent_stall_though_one_reconnect_fails(rabbitmq, queue):
+    async with Proxy(rabbitmq.port) as proxy:
+        handler = RabbitMQHandler(f"amqp://127.0.0.1:{proxy.port}/?heartbeat=1")
+        async with make_sender(handler, retry=QUICK, handler_timeout=3600) as sender:
+            await sender.send(0, queue)
+            proxy.stall()
+            proxy.refusals = 1
+            sender.enqueue_many(range(1, 100), queue)
+            assert await sender.wait_for_idle(60)
+            assert proxy.connections == 3  # stalled, refused, and good
+            assert sender.stats().retried >= 99
+            await sender.send(100, queue)
+    assert numbers(rabbitmq.bodies(queue)) == list(range(101))
+
+
+async def test_a_blocked_broker_shows_in_health_while_enqueue_goes_on(rabbitmq, queue):
+    async with make_sender(RabbitMQHandler(rabbitmq.url), handler_timeout=3600) as sender:
+        await sender.send(0, queue)
+        async with memory_alarm(rabbitmq):
+            sender.enqueue(1, queue)
+            await until(lambda: is_blocked(sender, queue))
+            for number in range(2, 2000):  # the alarm outlasts these, so none can wait for it
+                sender.enqueue(number, queue)
+            assert (sender.sent_message_count, sender.pending_message_count) == (1, 1999)
+        assert await sender.wait_for_idle(60)
+        sender.enqueue(2000, queue)
+        assert sender.health().channels[queue].state == "flowing"
+    assert numbers(rabbitmq.bodies(queue)) == list(range(2001))
+
+
+@pytest.mark.parametrize("channels", [1, 4])
+async def test_a_blocked_broker_is_not_sent_a_copy_for_each_timeout(rabbitmq, channels):
+    queues = [rabbitmq.declare() for _ in range(channels)]
+    async with Proxy(rabbitmq.port) as proxy:
+        handler = RabbitMQHandler(f"amqp://127.0.0.1:{proxy.port}/")
+        async with make_sender(handler, retry=QUICK, handler_timeout=1) as sender:
+            await sender.send(0, queues[0])
+            async with memory_alarm(rabbitmq):
+                connections, retried = proxy.connections, sender.stats().retried
+                for queue in queues:  # all but the first must open an AMQP channel, in vain
+                    sender.enqueue(1, queue)
+                await until(lambda: sender.stats().retried >= retried + 4 * channels)
+                assert proxy.connections == connections
+                assert all(is_blocked(sender, queue) for queue in queues)
+            assert await sender.wait_for_idle(60)
+    assert {rabbitmq.bodies(queue).count(b"1") for queue in queues} <= {1, 2}
+
+
+async def test_a_block_that_outlasts_the_heartbeat_keeps_its_connection(rabbitmq, queue):
+    async with Proxy(rabbitmq.port) as proxy:
+        handler = RabbitMQHandler(f"amqp://127.0.0.1:{proxy.port}/?heartbeat=1")
+        sender = make_sender(handler, handler_timeout=3600, shutdown_timeout=60)
+        async with sender, memory_alarm(rabbitmq):
+            sender.enqueue_many([bytes(500_000)] * 40, queue)  # more than the sockets hold
+            await until(lambda: is_blocked(sender, queue))
+            await anyio.sleep(8)  # the client allows 6 s of silence
+            assert proxy.connections == 1
+
+
+async def test_a_block_is_forgotten_with_its_connection(rabbitmq, queue):
+    async with Proxy(rabbitmq.port) as proxy:
+        handler = RabbitMQHandler(f"amqp://127.0.0.1:{proxy.port}/")
+        async with make_sender(handler, retry=QUICK) as sender:
+            async with memory_alarm(rabbitmq):
+                sender.enqueue(1, queue)
+                await until(lambda: is_blocked(sender, queue))
+                proxy.refusals = 10**6
+                proxy.cut()
+                await until(lambda: sender.health().channels[queue].state == "backing_off")
+            proxy.refusals = 0
+    assert set(rabbitmq.bodies(queue)) == {b"1"}
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize("position", [0, 100, 199])
+@pytest.mark.parametrize("kind", ["classic", "quorum"])
+async def test_one_of_200_that_is_over_the_brokers_limit_is_given_up_alone(
+    rabbitmq, dead_letters, kind, position, ordered
+):
+    queue, too_large = rabbitmq.declare(x_queue_type=kind), bytes(2**20 + 1)
+    handler = RabbitMQHandler(rabbitmq.url)
+    async with make_sender(handler, on_failure=dead_letters, ordered=ordered) as sender:
+        sender.enqueue_many([*range(position), too_large, *range(position, 199)], queue)
+        assert await sender.wait_for_idle(60)
+    [message] = dead_letters.messages
+    assert message.payload == too_large
+    assert "limit of 1048576 bytes" in message.last_error
+    assert (sender.sent_message_count, sender.failed_message_count) == (199, 1)
+    first_arrivals = list(dict.fromkeys(map(int, rabbitmq.bodies(queue))))
+    assert (first_arrivals if ordered else sorted(first_arrivals)) == list(range(199))
+
+
+async def test_a_stalled_broker_holds_up_neither_the_close_nor_the_exit(rabbitmq, queue, tmp_path):
+    program = """
+        import asyncio, os, sys
+        from batchsender import *
+        from batchsender.handlers.rabbitmq import RabbitMQHandler
+
+        async def main(url, queue):
+            sender = QueueMessageSender()
+            sender.add_message_handler(RabbitMQHandler(url))
+            await sender.start()
+            await sender.send("first", queue)
+            os.mkdir("confirmed")
+            while not os.path.exists("stalled"):
+                await asyncio.sleep(0.01)
+            sender.enqueue_many([bytes(500_000)] * 40, queue)
+            try:
+                await sender.aclose(0.5)
+            except UndeliveredError as error:
+                print(len(error.messages))
+
+        asyncio.run(main(*sys.argv[1:]))
+    """
+    async with Proxy(rabbitmq.port) as proxy:
+        url = f"amqp://127.0.0.1:{proxy.port}/"
+        running = asyncio.create_task(
+            asyncio.to_thread(run_program, program, url, queue, timeout=20, cwd=tmp_path)
+        )
+        await until((tmp_path / "confirmed").exists)
+        proxy.stall()
+        (tmp_path / "stalled").touch()
+        assert (await running).stdout == "40\n"
+
+
+async def test_killing_the_broker_mid_stream_loses_nothing(tmp_path):
+    with RabbitMQ(tmp_path) as broker:
+        queue = broker.declare()
+        broker.declare()  # 3.10 can lose its newest declaration when killed
+        async with make_sender(RabbitMQHandler(broker.url)) as sender:
+            sender.enqueue_many(range(30_000), queue)
+            await until(lambda: sender.sent_message_count >= 3000)
+            broker.kill()
+            assert sender.pending_message_count > 0
+            await anyio.to_thread.run_sync(broker.start)
+            assert await sender.wait_for_idle(60)
+        assert set(numbers(broker.bodies(queue))) == set(range(30_000))
