@@ -12,6 +12,7 @@ import anyio
 import pytest
 
 from batchsender import (
+    BlockingSender,
     ConfigurationError,
     GlobalMessageHandler,
     JsonCodec,
@@ -293,6 +294,67 @@ def test_threads_enqueue_at_the_same_time(attach):
     log.info("ours")
     thread.join()
     assert (handler.dropped_count, handler.withheld_count) == (0, 0)
+
+
+def blocking(handler, **settings):
+    sender = BlockingSender(SenderSettings(**settings), name="logs")
+    sender.add_message_handler(handler)
+    return sender
+
+
+def test_the_first_records_of_many_threads_start_a_blocking_sender(attach, sink):
+    sender = blocking(sink, linger=100)
+    handler = attach(sender, flush_timeout=30)
+    threads = [threading.Thread(target=log.info, args=["%d", number]) for number in range(8)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    handler.flush()
+    assert sorted(texts(sink)) == list("01234567")
+    sender.close()
+
+
+def test_flush_gives_up_on_a_destination_that_is_down(attach, sink):
+    sink.raise_error(times=None)
+    with blocking(sink) as sender:
+        handler = attach(sender, flush_timeout=0.01)
+        log.info("hello")
+        handler.flush()
+        assert sender.pending_message_count == 1
+        sink.recover()
+
+
+def test_a_blocking_sender_of_logs_ships_the_trouble_of_another(attach, sink):
+    gc.collect()  # the LogHandlers of earlier tests
+    orders = FakeHandler()
+    orders.raise_error()
+    with blocking(sink) as sender, BlockingSender() as other:
+        other.add_message_handler(orders)
+        attach(sender)
+        other.send(1, "orders")
+    assert "channel 'orders': 1 failed attempt(s)" in texts(sink)[0]
+
+
+@pytest.mark.parametrize("ending", ["", "logging.shutdown(); os._exit(0)"])
+def test_a_scripts_records_reach_rabbitmq_as_it_ends(rabbitmq, ending):
+    program = f"""
+        import logging, os, sys
+        from batchsender import BlockingSender, SenderSettings
+        from batchsender.handlers.rabbitmq import RabbitMQHandler
+        from batchsender.logging import LogHandler
+
+        sender = BlockingSender(SenderSettings(linger=100))
+        sender.add_message_handler(RabbitMQHandler(sys.argv[1]))
+        handler = LogHandler(sender, sys.argv[2], flush_timeout=30)
+        logging.basicConfig(level="DEBUG", format="%(message)s", handlers=[handler])
+        logging.debug("one")
+        logging.debug("two")
+        {ending}
+    """
+    queue = rabbitmq.declare()
+    run_program(program, rabbitmq.url, queue)
+    assert rabbitmq.bodies(queue) == [b"one", b"two"]
 
 
 def test_records_that_an_async_sender_holds_at_exit_are_said():

@@ -18,6 +18,7 @@ from weakref import WeakSet
 
 import msgspec
 
+from ._core.blocking import BlockingSender
 from ._core.codec import DEFAULT_CODEC
 from ._core.errors import BatchSenderError, ConfigurationError
 from ._core.forks import renew_after_fork
@@ -204,6 +205,8 @@ def _senders_with_logs() -> Iterator[QueueMessageSender | None]:
     """None for an object of another kind, which might pass records on to any sender."""
     for handler in list(_handlers):
         sender = handler.sender
+        if isinstance(sender, BlockingSender):
+            sender = sender._sender
         yield sender if isinstance(sender, QueueMessageSender) else None
 
 
