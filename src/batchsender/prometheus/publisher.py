@@ -1,0 +1,117 @@
+"""Copies this process's figures to the files that a MultiProcessCollector reads."""
+
+import atexit
+import logging
+import os
+import threading
+import time
+from collections import Counter, defaultdict
+from functools import cache
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from .._core.errors import ConfigurationError
+from .._core.stats import SeriesStats
+from .closing import call_after_each_close
+from .metrics import Source, labels_of
+from .slot import Slot
+
+INTERVAL_SECONDS = 1.0
+PATIENCE_SECONDS = 5.0
+
+_logger = logging.getLogger("batchsender")
+
+
+class Publisher:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._sources: Counter[Source] = Counter()  # each with its number of registries
+        self._begin()
+        os.register_at_fork(after_in_child=self._begin_in_child)
+        atexit.register(self._leave)
+
+    def _begin(self) -> None:
+        self._lock = threading.Lock()
+        self._slot: Slot | None = None
+        self._is_failing = self._has_left = False
+        # It outlasts `remove`, so that a source that comes back is not counted again.
+        self._counted: WeakKeyDictionary[Source, dict[str, SeriesStats]] = WeakKeyDictionary()
+        threading.Thread(target=self._keep_up, name="batchsender-metrics", daemon=True).start()
+
+    def _begin_in_child(self) -> None:
+        if self._slot is not None:
+            self._slot.close()
+        self._begin()
+
+    def add(self, source: Source) -> None:
+        with self._lock:
+            self._sources[source] += 1
+        call_after_each_close(source, self.publish)
+
+    def remove(self, source: Source) -> None:
+        self.publish()  # its last counts
+        with self._lock:
+            self._sources -= Counter([source])
+        self.publish()  # without its gauges
+
+    def _keep_up(self) -> None:
+        while True:
+            time.sleep(INTERVAL_SECONDS)
+            self.publish()
+
+    def _leave(self) -> None:
+        self._has_left = True
+        self.publish()
+
+    def publish(self) -> None:
+        """Never raises, and never waits for long: a close or an exit may be behind it."""
+        if not self._lock.acquire(timeout=PATIENCE_SECONDS):
+            return
+        try:
+            self._write()
+            self._is_failing = False
+        except Exception as error:
+            if not self._is_failing:
+                _logger.warning("Cannot write metrics to PROMETHEUS_MULTIPROC_DIR: %r", error)
+            self._is_failing = True
+        finally:
+            self._lock.release()
+
+    def _write(self) -> None:
+        if self._slot is not None and self._slot.was_deleted:
+            self._vacate()  # under --preload, a hook that empties the directory runs after us
+        slot = self._slot = self._slot or Slot(self._folder)
+        groups = defaultdict(list)
+        for source in self._sources:
+            counted = self._counted.setdefault(source, {})
+            for label, series in source.stats().series.items():
+                labels = labels_of(source, label)
+                groups[labels].append(series)
+                if series != counted.get(label):
+                    slot.add_counts(labels, series, counted.get(label))
+                    counted[label] = series
+        if self._has_left:
+            self._vacate()
+        else:
+            slot.set_gauges(groups)
+            slot.remove_gauges_of_the_dead()
+
+    def _vacate(self) -> None:
+        slot, self._slot = self._slot, None  # first, or a child forked now would close it again
+        assert slot is not None
+        slot.vacate()
+
+
+def publisher_for(folder: str) -> Publisher:
+    if not os.path.isdir(folder):
+        raise ConfigurationError(
+            f"PROMETHEUS_MULTIPROC_DIR={folder!r} is not a directory; "
+            "create it before the program starts, or unset the variable"
+        )
+    with _making:
+        return _one_publisher(Path(folder).resolve())
+
+
+# A process does not exclude itself from a slot, so it must have one publisher for a folder.
+_one_publisher = cache(Publisher)
+_making = threading.Lock()
