@@ -10,11 +10,20 @@ import msgspec
 from msgspec.structs import replace
 
 from .backoff import Progress
+from .errors import DestinationError
 from .handler import Outcome
 from .message import Message, explain_giving_up, history_of
 from .settings import RetryPolicy
 
 _tiebreak = count()
+
+
+class NotYet(DestinationError):
+    """For built-in handlers: this retry is to come again as it is, with no attempt counted."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(f"the destination asked for a pause, which ends in {seconds:.1f} s")
+        self.seconds = seconds
 
 
 class Batch(msgspec.Struct, eq=False):
@@ -65,6 +74,10 @@ class Retries:
     ) -> list[Message]:
         """Decide what follows an attempt, and return the messages that are given up."""
         batch.messages = outcome.failed
+        if isinstance(outcome.error, NotYet) and batch.messages:
+            batch.attempts -= 1
+            self._schedule(batch, now + outcome.error.seconds)
+            return []
         batch.failures += 1
         raised = outcome.error is not None and len(batch.messages) > 1
         suspect = raised and not isinstance(outcome.error, OSError)  # timeouts are OSErrors

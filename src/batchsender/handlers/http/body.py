@@ -1,0 +1,210 @@
+"""Turns messages into the body of a request. Each becomes exactly one JSON value."""
+
+import gzip
+import io
+from base64 import b64encode
+from functools import lru_cache
+from typing import Literal
+
+import msgspec
+
+from ..._core.codec import BINARY, DEFAULT_CODEC, JSON, Codec, Format, GzipCodec, ZstdCodec
+from ..._core.errors import ConfigurationError, EncodeError, InvalidMessage, MessageTooLarge
+from ..._core.message import Message, has_callers_headers
+
+BodyFormat = Literal["json", "jsonl"]
+Compression = Literal["gzip", "zstd"]
+
+_CONTENT_TYPES = {"json": "application/json", "jsonl": "application/x-ndjson"}
+_COMPRESSORS = {"gzip": GzipCodec, "zstd": ZstdCodec}
+_COMPRESSION_LEVEL = 3  # low, because it runs on the loop
+# Legal in a JSON string, yet many readers end a line at them.
+_LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
+
+_skim_json = msgspec.json.Decoder(msgspec.Raw).decode
+
+
+class _Envelope(msgspec.Struct, omit_defaults=True, gc=False):
+    id: str
+    channel: str
+    key: str | None
+    headers: msgspec.Raw
+    payload: msgspec.Raw | None = None
+    payload_base64: str | None = None
+    content_type: str | None = None
+    content_encoding: str | None = None
+
+
+class Body:
+    def __init__(
+        self,
+        body_format: BodyFormat,
+        *,
+        envelope: bool,
+        accepts_keys: bool,
+        accepts_headers: bool,
+        compression: Compression | None,
+        max_bytes: int,
+        max_message_bytes: int,
+    ) -> None:
+        if body_format not in ("json", "jsonl"):
+            raise ConfigurationError(f"format={body_format!r} is not valid; use 'json' or 'jsonl'")
+        if compression not in (None, "gzip", "zstd"):
+            raise ConfigurationError(f"{compression=} is not valid; use 'gzip', 'zstd' or None")
+        self._is_lines = body_format == "jsonl"
+        self._envelope = envelope
+        self._accepts_keys = accepts_keys
+        self._accepts_headers = accepts_headers
+        self._max_bytes = max_bytes
+        self._max_message_bytes = max_message_bytes
+        self.headers = {"Content-Type": _CONTENT_TYPES[body_format]}
+        self._compressor: Codec | None = None
+        if compression:
+            self._compressor = _COMPRESSORS[compression](level=_COMPRESSION_LEVEL)
+            self.headers["Content-Encoding"] = compression
+
+    def values_that_fit(self, messages: list[Message]) -> dict[Message, bytes]:
+        """For the first messages, up to the limit of a body. One that cannot go is rejected."""
+        values: dict[Message, bytes] = {}
+        room = self._max_bytes - 1
+        for message in messages:
+            try:
+                value = self.value_of(message)
+            except InvalidMessage as error:  # it was stored or queued, and passed no check of ours
+                message.reject(str(error))
+                continue
+            room -= len(value) + 1
+            if room < 0 and values:
+                break
+            values[message] = value
+        return values
+
+    def join(self, values: list[bytes]) -> bytes:
+        body = b"%b\n" % b"\n".join(values) if self._is_lines else b"[%b]" % b",".join(values)
+        return self._compressor.encode(body, None)[0] if self._compressor else body
+
+    def value_of(self, message: Message) -> bytes:
+        """Raises InvalidMessage rather than leave any of it out."""
+        if message.headers and not self._accepts_headers and has_callers_headers(message):
+            raise EncodeError(
+                "a request has no place for each message's headers; put them in the payload, "
+                "or pass envelope=True to the HttpHandler"
+            )
+        if message.key is not None and not self._accepts_keys:
+            raise EncodeError(
+                "a request has no place for each message's key; pass envelope=True to the "
+                "HttpHandler, or ignore_keys=True if keys serve only to keep order"
+            )
+        value = _as_json(message.payload, message.format or BINARY, self._max_message_bytes)
+        if self._envelope:
+            value = _wrap(message, value)
+        elif value is None:
+            raise EncodeError(
+                "the payload is neither UTF-8 text nor one JSON value; "
+                "pass envelope=True to the HttpHandler, which then sends it in base64"
+            )
+        if self._is_lines:
+            value = _on_one_line(value)
+        return value
+
+
+def _as_json(data: bytes, data_format: Format, max_bytes: int) -> bytes | None:
+    if data_format is JSON:
+        return data if _is_json(data) else None
+    if data_format.content_encoding:
+        plain = _decompress(data, data_format.content_encoding, max_bytes)
+        if plain is None:
+            return None
+        data = plain
+    match _kind_of(data_format.content_type):
+        case "json" if _is_json(data):
+            return data
+        case "text" if _is_utf8(data):
+            return msgspec.json.encode(data.decode())
+    return None
+
+
+@lru_cache(maxsize=64)
+def _kind_of(content_type: str) -> Literal["json", "text", None]:
+    media_type, _, parameters = content_type.lower().replace(" ", "").partition(";")
+    if media_type in (JSON.content_type, BINARY.content_type) or media_type.endswith("+json"):
+        return "json"
+    is_utf8 = "charset=" not in parameters or "utf-8" in parameters
+    return "text" if media_type.startswith("text/") and is_utf8 else None
+
+
+def _is_json(data: bytes) -> bool:
+    """Even a codec's JSON is checked, since `msgspec.Raw` lets any bytes into it."""
+    try:
+        _skim_json(data)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return data.isascii() or _is_utf8(data)
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _decompress(data: bytes, encodings: str, max_bytes: int) -> bytes | None:
+    """None if that cannot be done here, or the data is damaged."""
+    for encoding in reversed(encodings.replace(" ", "").split(",")):
+        try:
+            data = _DECOMPRESSORS[encoding](data, max_bytes + 1)
+        except Exception:  # each library has several errors of its own
+            return None
+        if len(data) > max_bytes:
+            raise MessageTooLarge(
+                f"the payload has over {max_bytes:,} bytes once decompressed; "
+                "split it, or raise the HttpHandler's max_message_bytes"
+            )
+    return data
+
+
+def _gunzip(data: bytes, most: int) -> bytes:
+    return gzip.GzipFile(fileobj=io.BytesIO(data)).read(most)
+
+
+def _unzstd(data: bytes, most: int) -> bytes:
+    import zstandard
+
+    plain = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read(most)
+    if len(plain) < min(most, zstandard.frame_content_size(data)):
+        raise EOFError  # which the reader passes over in silence
+    return plain
+
+
+_DECOMPRESSORS = {"gzip": _gunzip, "zstd": _unzstd}
+
+
+def _wrap(message: Message, value: bytes | None) -> bytes:
+    try:
+        headers, _ = DEFAULT_CODEC.encode(dict(message.headers or {}), None)
+        envelope = _Envelope(message.id, message.channel, message.key, msgspec.Raw(headers))
+        if value is not None:
+            envelope.payload = msgspec.Raw(value)
+        else:
+            data_format = message.format or BINARY
+            envelope.payload_base64 = b64encode(message.payload).decode()
+            envelope.content_type = data_format.content_type
+            envelope.content_encoding = data_format.content_encoding
+        if _is_json(headers):
+            return msgspec.json.encode(envelope)
+    except Exception:
+        pass  # an encoder's own words may quote the value
+    raise EncodeError(
+        "the key, the channel or a header has no JSON form; "
+        "use JSON data, and text with no lone surrogate"
+    )
+
+
+def _on_one_line(value: bytes) -> bytes:
+    value = value.replace(b"\n", b"").replace(b"\r", b"")  # in JSON these can only be spacing
+    if not value.isascii():
+        for character, escape in _LINE_BREAKS.items():
+            value = value.replace(character, escape)
+    return value

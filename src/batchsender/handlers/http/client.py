@@ -1,0 +1,105 @@
+"""The aiohttp session: one request for each call, and errors that quote nothing secret."""
+
+import io
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+from http.client import responses
+from ssl import SSLContext
+from typing import NamedTuple
+
+import aiohttp
+import anyio
+from yarl import URL
+
+from ..._core.errors import DestinationError
+from ..._core.forks import keep_inherited, renew_after_fork
+from ..._core.handler import describe
+
+# A reply's body is read only so that its connection can serve again.
+MOST_REPLY_BYTES = 64 * 1024
+MOST_REPLY_SECONDS = 0.25
+
+_SECONDS = re.compile(r"[0-9]+(\.[0-9]+)?")
+
+
+class Reply(NamedTuple):
+    status: int
+    retry_after: float  # seconds; 0 or less if it asks for no wait
+
+    def __str__(self) -> str:
+        return f"{self.status} {responses.get(self.status, '')}".strip()  # not the server's words
+
+
+class Client:
+    def __init__(self, headers: Mapping[str, str], ssl_context: SSLContext | None) -> None:
+        self._headers = headers
+        self._ssl_context = ssl_context
+        self._session: aiohttp.ClientSession | None = None
+        renew_after_fork(self)
+
+    def _after_fork(self) -> None:
+        keep_inherited(self._session)
+        self._session = None
+
+    async def post(self, url: URL, body: bytes) -> Reply:
+        """aiohttp repeats only idempotent requests, so it never repeats this one."""
+        try:
+            session = self._session = self._session or self._make_session()
+            async with session.post(url, data=io.BytesIO(body), allow_redirects=False) as response:
+                await _discard_body(response)
+                return Reply(response.status, _read_retry_after(response.headers))
+        except Exception as error:
+            raise DestinationError(f"no answer from {url.origin()}: {_cause(error)}") from None
+
+    def _make_session(self) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            # The sender's max_concurrency and handler_timeout are the only limits.
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._ssl_context or True),
+            timeout=aiohttp.ClientTimeout(),
+            headers=self._headers,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+        )
+
+    async def aclose(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            await session.close()
+
+
+async def _discard_body(response: aiohttp.ClientResponse) -> None:
+    """The status is the answer, so a body that is long, slow or cut short changes nothing."""
+    room = MOST_REPLY_BYTES
+    if not response.content.is_eof():
+        with suppress(Exception), anyio.move_on_after(MOST_REPLY_SECONDS):
+            while room > 0 and (chunk := await response.content.readany()):
+                room -= len(chunk)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return describe(error.os_error)
+    if isinstance(error, aiohttp.ClientError):
+        return type(error).__name__  # its text may quote the URL or the reply
+    return describe(error)
+
+
+def _read_retry_after(headers: Mapping[str, str]) -> float:
+    text = headers.get("Retry-After", "").strip()
+    if _SECONDS.fullmatch(text):
+        return float(text)
+    if (moment := _read_date(text)) is None:
+        return 0
+    # By the server's own clock if it tells the time, since ours may differ.
+    return (moment - (_read_date(headers.get("Date", "")) or datetime.now(UTC))).total_seconds()
+
+
+def _read_date(text: str) -> datetime | None:
+    try:
+        moment = parsedate_to_datetime(text)
+    except (OverflowError, ValueError):
+        return None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

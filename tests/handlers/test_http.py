@@ -1,0 +1,533 @@
+import asyncio
+import base64
+import json
+import logging
+import ssl
+import time
+from email.utils import formatdate
+from itertools import pairwise
+from types import SimpleNamespace
+
+import anyio
+import msgspec
+import pytest
+import trustme
+from aiohttp import web
+from hypothesis import given
+from hypothesis import strategies as st
+
+from batchsender import (
+    Codec,
+    ConfigurationError,
+    EncodeError,
+    Format,
+    GzipCodec,
+    InvalidMessage,
+    Message,
+    MessageTooLarge,
+    RetryPolicy,
+    UndeliveredError,
+    ZstdCodec,
+)
+from batchsender.handlers.http import HttpHandler
+from batchsender.testing import FakeHandler
+
+from ..support.helpers import Stopwatch, backends, make_sender, payloads, run_program, until
+
+pytestmark = pytest.mark.anyio
+
+QUICK = RetryPolicy(initial_delay=0.002, max_delay=0.01)
+ONCE = RetryPolicy(max_attempts=1)
+UNUSED_URL = "http://127.0.0.1/"  # for handlers that never send
+
+
+class Endpoint:
+    """Answers with `script`, then with `answer(request)`: a status, a response, or None for 200."""
+
+    def __init__(self):
+        self.script, self.requests, self.accepted = [], [], []
+        self.answer = lambda request: None
+
+    async def start(self, ssl_context=None):
+        app = web.Application(client_max_size=2**24)
+        app.router.add_route("*", "/{path:.*}", self._handle)
+        self.runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01)
+        await self.runner.setup()
+        await web.TCPSite(self.runner, "127.0.0.1", 0, ssl_context=ssl_context).start()
+        self.host = f"127.0.0.1:{self.runner.addresses[-1][1]}"
+        self.url = f"{'https' if ssl_context else 'http'}://{self.host}/in"
+
+    async def _handle(self, raw):
+        body = await raw.read()
+        is_lines = raw.content_type == "application/x-ndjson"
+        values = list(map(json.loads, body.decode().splitlines())) if is_lines else json.loads(body)
+        request = SimpleNamespace(
+            raw=raw, body=body, values=values, at=time.monotonic(), transport=raw.transport
+        )
+        self.requests.append(request)
+        answer = self.script.pop(0) if self.script else self.answer(request)
+        if asyncio.iscoroutine(answer):
+            answer = await answer
+        if not isinstance(answer, web.StreamResponse):
+            answer = web.Response(status=answer or 200, text=f"you said {body}"[:500])
+        if answer.status < 300:
+            self.accepted += values
+        return answer
+
+
+@pytest.fixture
+async def endpoint():
+    endpoint = Endpoint()
+    await endpoint.start()
+    yield endpoint
+    await endpoint.runner.cleanup()
+
+
+def retry_after(value, status=429, **headers):
+    return web.Response(status=status, headers={"Retry-After": str(value), **headers})
+
+
+async def deliver(handler, values, channel="events", **settings):
+    sender = make_sender(handler, **{"retry": QUICK, **settings})
+    sender.enqueue_many(values, channel)
+    async with sender:
+        assert await sender.wait_for_idle(20)
+    return sender
+
+
+async def dead_letter(handler, values, codec):
+    """Have them encoded by `codec`, given up, and passed to `handler`."""
+
+    async def reject(messages, channel):
+        return [message.reject("no") for message in messages]
+
+    first = FakeHandler()
+    first.codec, first.send_batch = codec, reject
+    await deliver(first, values, on_failure=handler)
+
+
+class MessagePack(Codec):
+    def encode(self, payload, headers):
+        return msgspec.msgpack.encode(payload), Format("application/msgpack")
+
+
+# What is sent
+
+
+@backends("asyncio", "uvloop")
+@pytest.mark.parametrize(
+    ("form", "content_type", "body"),
+    [
+        ("json", "application/json", b'[{"n":1},"say \\"hi\\"\\n","2",[3]]'),
+        ("jsonl", "application/x-ndjson", b'{"n":1}\n"say \\"hi\\"\\n"\n"2"\n[3]\n'),
+    ],
+    ids=["json", "jsonl"],
+)
+async def test_a_batch_is_one_post(endpoint, form, content_type, body):
+    await deliver(HttpHandler(endpoint.url, format=form), [{"n": 1}, 'say "hi"\n', "2", b"[3]"])
+    [request] = endpoint.requests
+    assert (request.raw.method, request.raw.content_type) == ("POST", content_type)
+    assert request.body == body
+
+
+async def test_no_payload_spans_lines(endpoint):
+    pretty = b'{\r\n  "a": [\n    1\n  ]\n}\n'
+    values = [pretty, {"raw": msgspec.Raw(pretty)}, "a\u2028b\u2029c\x85d"]
+    await deliver(HttpHandler(endpoint.url, format="jsonl"), values)
+    assert endpoint.accepted == [{"a": [1]}, {"raw": {"a": [1]}}, values[2]]
+
+
+@pytest.mark.parametrize(
+    "payload",
+    [b"", b"1,2", b"1\n2", b"1]", b'"\xff"', b"NaN", b"[" * 100_000, msgspec.Raw(b"1,2")],
+    ids=range(8),
+)
+def test_bytes_that_are_not_one_json_value_are_refused(payload):
+    with pytest.raises(EncodeError, match="envelope=True"):
+        make_sender(HttpHandler(UNUSED_URL)).enqueue(payload, "events")
+
+
+@given(st.lists(st.sampled_from([*'[]{}",:\\\n 01e-.u', '"a"', "null"]), max_size=8))
+def test_bytes_that_are_accepted_are_json_to_another_parser(pieces):
+    payload = "".join(pieces).encode()
+    try:
+        HttpHandler(UNUSED_URL).check(Message(payload, "events"))
+    except EncodeError:
+        return
+    assert json.loads(b"[%b,7]" % payload) == [json.loads(payload), 7]
+
+
+async def test_a_stored_message_that_passed_no_check_cannot_corrupt_its_batch(endpoint):
+    handler = HttpHandler(endpoint.url)
+    messages = [Message(data, "events") for data in (b"1", b"2,3", b"4")]
+    await handler.send_batch(messages, "events")
+    await handler.aclose()
+    assert endpoint.accepted == [1, 4]
+    assert "JSON value" in messages[1].last_error
+
+
+@pytest.mark.parametrize("extra", [{"key": "k"}, {"headers": {"tenant": "a"}}], ids=str)
+def test_a_key_or_headers_that_could_not_travel_are_refused(extra):
+    with pytest.raises(EncodeError, match="envelope=True"):
+        make_sender(HttpHandler(UNUSED_URL)).enqueue(1, "events", **extra)
+
+
+async def test_trace_context_is_left_out_and_keys_may_be(endpoint):
+    async with make_sender(HttpHandler(endpoint.url, ignore_keys=True)) as sender:
+        await sender.send(1, "events", key="k", headers={"traceparent": "00-ab-cd-01"})
+    assert endpoint.accepted == [1]
+
+
+async def test_an_envelope_has_everything_and_the_same_id_on_each_attempt(endpoint):
+    endpoint.script = [503]
+    sender = make_sender(HttpHandler(endpoint.url, envelope=True), retry=QUICK)
+    sender.enqueue({"n": 1}, "events", key="k", headers={"tenant": "a"})
+    sender.enqueue(b"\xff]", "events")
+    async with sender:
+        pass
+    first, second = endpoint.requests
+    assert first.body == second.body
+    assert len({value.pop("id") for value in second.values}) == 2
+    assert second.values[0] == {
+        "channel": "events",
+        "key": "k",
+        "headers": {"tenant": "a"},
+        "payload": {"n": 1},
+    }
+    assert base64.b64decode(second.values[1]["payload_base64"]) == b"\xff]"
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [{"key": "\ud800"}, {"headers": {"a": object()}}, {"headers": {"a": msgspec.Raw(b"1}")}}],
+)
+def test_what_an_envelope_cannot_hold_is_refused(extra):
+    with pytest.raises(EncodeError, match="no JSON form"):
+        make_sender(HttpHandler(UNUSED_URL, envelope=True)).enqueue(1, "events", **extra)
+
+
+@pytest.mark.parametrize("codec", [None, GzipCodec(), ZstdCodec(GzipCodec())])
+async def test_messages_of_another_codec_arrive_as_json(endpoint, codec):
+    await dead_letter(HttpHandler(endpoint.url), [{"n": 1}, "text"], codec)
+    assert endpoint.accepted == [{"n": 1}, "text"]
+
+
+async def test_a_foreign_format_travels_in_base64_even_if_it_looks_like_json(endpoint):
+    await dead_letter(HttpHandler(endpoint.url, envelope=True), [ord("1")], MessagePack())
+    [value] = endpoint.accepted
+    assert (value["payload_base64"], value["content_type"]) == ("MQ==", "application/msgpack")
+
+
+@pytest.mark.parametrize("codec", [GzipCodec(), ZstdCodec()], ids=["gzip", "zstd"])
+def test_a_payload_that_expands_too_far_or_is_cut_short_is_refused(codec):
+    data, data_format = codec.encode(" " * 10**6, None)
+    with pytest.raises(MessageTooLarge, match="decompressed"):
+        HttpHandler(UNUSED_URL, max_message_bytes=999).check(Message(data, "c", format=data_format))
+    with pytest.raises(EncodeError):
+        HttpHandler(UNUSED_URL).check(Message(data[:-3], "c", format=data_format))
+
+
+async def test_the_byte_limit_holds_for_the_body_and_a_larger_message_goes_alone(endpoint):
+    values = [*(f'"{n}"' for n in range(40)), "x" * 2**21]
+    await deliver(HttpHandler(endpoint.url, max_batch_bytes=100), values, ordered=True)
+    assert endpoint.accepted == values
+    assert max(len(request.body) for request in endpoint.requests[:-1]) <= 100
+
+
+async def test_a_request_may_be_compressed(endpoint):
+    await deliver(HttpHandler(endpoint.url, compression="gzip"), ["again"] * 500)
+    assert endpoint.accepted == ["again"] * 500
+    assert endpoint.requests[0].raw.content_length < 200
+
+
+async def test_the_channel_is_escaped_and_the_rest_of_the_url_is_untouched(endpoint):
+    handler = HttpHandler(endpoint.url + "/{channel}?sig=a%2Fb%7E&c={channel}")
+    await deliver(handler, [1], channel="../a?b&é")
+    name = "..%2Fa%3Fb%26%C3%A9"
+    assert endpoint.requests[0].raw.raw_path == f"/in/{name}?sig=a%2Fb%7E&c={name}"
+    with pytest.raises(InvalidMessage, match="cannot stand in a URL"):
+        make_sender(handler).enqueue(1, "..")
+
+
+async def test_headers_and_credentials_are_sent_and_cookies_are_not(endpoint):
+    endpoint.script = [web.Response(headers={"Set-Cookie": "a=b"})]
+    url = f"http://me:p%40ss@{endpoint.host.replace('127.0.0.1', 'localhost')}/"
+    headers = {"x-api-key": "k", "content-type": "text/x"}
+    handler = HttpHandler(url, headers=headers, max_batch_messages=1)
+    await deliver(handler, [1, 2], ordered=True)
+    first, second = endpoint.requests
+    assert second.raw.headers["Authorization"] == "Basic " + base64.b64encode(b"me:p@ss").decode()
+    assert (second.raw.headers["X-Api-Key"], second.raw.content_type) == ("k", "text/x")
+    assert "Cookie" not in second.raw.headers
+    assert first.transport is second.transport
+
+
+async def test_tls_is_verified(endpoint, dead_letters):
+    authority = trustme.CA()
+    server, client = (ssl.SSLContext(p) for p in (ssl.PROTOCOL_TLS_SERVER, ssl.PROTOCOL_TLS_CLIENT))
+    authority.issue_cert("127.0.0.1").configure_cert(server)
+    authority.configure_trust(client)
+    await endpoint.runner.cleanup()
+    await endpoint.start(server)
+    await deliver(HttpHandler(endpoint.url), [1], retry=ONCE, on_failure=dead_letters)
+    await deliver(HttpHandler(endpoint.url, ssl_context=client), [2])
+    assert endpoint.accepted == [2]
+    assert "CERTIFICATE_VERIFY_FAILED" in dead_letters.messages[0].last_error
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"url": "ftp://me:SECRET@host/"},
+        {"url": "http:///SECRET"},
+        {"url": "http://me:SECRET/x@host/"},
+        {"url": "http://me:123/SECRET@host/"},
+        {"url": "http://host/?token=SECRET\n"},
+        {"url": "http://{channel}.host/SECRET"},
+        {"url": "http://host/{chanel}?SECRET"},
+        {"url": None},
+        {"url": "http://me:SECRET@host/", "headers": {"authorization": "SECRET"}},
+        {"headers": {"Authorization": "SECRET\r\nX: y"}},
+        {"headers": {"Authorization": None}},
+        {"headers": {"Authorization: SECRET": ""}},
+        {"headers": {"Content-Length": "1"}},
+        {"format": "xml"},
+        {"compression": True},
+        {"max_retry_after": float("nan")},
+        {"max_batch_bytes": 0},
+        {"ssl_context": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)},
+        {"envelope": True, "ignore_keys": True},
+    ],
+)
+def test_a_wrong_option_is_refused_without_quoting_a_secret(options):
+    with pytest.raises(ConfigurationError) as caught:
+        make_sender(HttpHandler(**{"url": UNUSED_URL, **options}))
+    assert "SECRET" not in str(caught.value)
+
+
+# What replies mean
+
+
+@pytest.mark.parametrize("status", [301, 307, 401, 403, 404, 405, 408, 429, 500, 503])
+async def test_the_destinations_trouble_is_retried_whole_and_at_the_same_url(endpoint, status):
+    endpoint.script = [web.Response(status=status, headers={"Location": "/x"}) for _ in range(3)]
+    await deliver(HttpHandler(endpoint.url), [1, 2])
+    assert [(r.raw.path, r.values) for r in endpoint.requests] == [("/in", [1, 2])] * 4
+
+
+@pytest.mark.parametrize(("status", "given_up"), [(400, 1), (422, 1), (403, 0), (503, 0)])
+async def test_only_a_refusal_counts_toward_stuck_after(endpoint, status, given_up):
+    endpoint.answer = lambda request: status if "bad" in request.values else None
+    retry = RetryPolicy(initial_delay=0.002, max_delay=0.002, stuck_after=0.005)
+    async with make_sender(HttpHandler(endpoint.url), retry=retry) as sender:
+        sender.enqueue("bad", "events")
+        await until(lambda: endpoint.requests)
+        while sender.pending_message_count and len(endpoint.accepted) < (1000 if given_up else 20):
+            await sender.send("good", "events")
+            await anyio.sleep(0.002)
+        endpoint.answer = lambda request: None
+    assert sender.failed_message_count == given_up
+
+
+@pytest.mark.parametrize("is_rate_limited", [False, True])
+async def test_one_refused_message_holds_back_no_others(endpoint, is_rate_limited):
+    def answer(request):
+        if is_rate_limited and len(endpoint.requests) % 2 == 0:
+            return retry_after(0.01)
+        return 400 if 2 in request.values else None
+
+    endpoint.answer = answer
+    async with make_sender(HttpHandler(endpoint.url), retry=QUICK) as sender:
+        sender.enqueue_many(range(4), "events")
+        await until(lambda: sender.sent_message_count == 3)
+        assert sorted(endpoint.accepted) == [0, 1, 3]
+        endpoint.answer = lambda request: None
+
+
+async def test_refusing_everything_loses_nothing(endpoint):
+    endpoint.script = [400] * 20
+    retry = RetryPolicy(initial_delay=0.001, max_delay=0.002, stuck_after=0.001)
+    await deliver(HttpHandler(endpoint.url), range(4), retry=retry, max_concurrency=1)
+    assert sorted(endpoint.accepted) == [0, 1, 2, 3]
+
+
+async def test_a_lost_connection_is_retried_by_the_sender_alone(endpoint):
+    endpoint.answer = lambda request: request.transport.abort() if request.values == [2] else None
+    handler = HttpHandler(endpoint.url, max_batch_messages=1)
+    sender = await deliver(handler, [1, 2], retry=ONCE, ordered=True)
+    assert (len(endpoint.requests), sender.failed_message_count) == (2, 1)
+
+
+@pytest.mark.parametrize("body", ["endless", "stalled", "cut short"])
+async def test_a_2xx_is_final_whatever_its_body_does(endpoint, body):
+    async def answer(request):
+        response = web.StreamResponse()
+        await response.prepare(request.raw)
+        while body == "endless":
+            await response.write(b"x" * 2**16)
+        if body == "cut short":
+            request.transport.close()
+        await anyio.sleep_forever()
+
+    endpoint.answer = answer
+    sender = await deliver(HttpHandler(endpoint.url), [1])
+    assert (len(endpoint.requests), sender.sent_message_count) == (1, 1)
+
+
+@pytest.mark.parametrize("trouble", ["400", "401", "garbage", "down"])
+async def test_errors_quote_no_secret_and_no_reply(endpoint, dead_letters, caplog, trouble):
+    def answer(request):
+        if trouble == "garbage":
+            return request.transport.write(b"SECRET\r\n\r\n")
+        return web.Response(status=int(trouble), reason="SECRET", text="SECRET")
+
+    caplog.set_level(logging.DEBUG, "batchsender")
+    endpoint.answer = answer
+    if trouble == "down":
+        await endpoint.runner.sites.pop().stop()
+    secret = "SECRET"
+    url = f"http://{secret}:{secret}@{endpoint.host}/{secret}?{secret}"
+    handler = HttpHandler(url, headers={"X-Key": secret})
+    await deliver(handler, [secret], retry=ONCE, on_failure=dead_letters)
+    for text in (caplog.text, dead_letters.messages[0].last_error, repr(handler)):
+        assert endpoint.host in text
+        assert secret not in text
+
+
+# Retry-After
+
+
+@backends("asyncio", "uvloop")
+@pytest.mark.parametrize("ordered", [False, True])
+async def test_retry_after_stops_the_whole_channel(endpoint, ordered):
+    endpoint.script = [retry_after(0.15)]
+    handler = HttpHandler(endpoint.url, max_batch_messages=3)
+    async with make_sender(handler, retry=QUICK, ordered=ordered) as sender:
+        sender.enqueue(0, "events")
+        await until(lambda: sender.health().channels["events"].last_error)
+        for number in range(1, 10):
+            sender.enqueue(number, "events")
+            await anyio.sleep(0.002)
+    assert endpoint.requests[1].at - endpoint.requests[0].at >= 0.148  # uvloop counts whole ms
+    assert (endpoint.accepted if ordered else sorted(endpoint.accepted)) == list(range(10))
+    assert sender.stats().retried == 1
+
+
+@pytest.mark.parametrize(
+    ("value", "headers", "seconds"),
+    [
+        ("30", {}, "30"),
+        ("9" * 400, {}, "600"),
+        (formatdate(1045, usegmt=True), {"Date": formatdate(1000, usegmt=True)}, "45"),
+        ("Sun Nov  6 08:49:37 2994", {"Date": "never"}, "600"),
+    ],
+    ids=["seconds", "absurd", "by the server's clock", "by ours"],
+)
+async def test_a_pause_holds_no_worker_and_no_close(endpoint, value, headers, seconds):
+    endpoint.script = [retry_after(value, 503, **headers)]
+    sender = make_sender(HttpHandler(endpoint.url + "/{channel}"), max_concurrency=1)
+    await sender.start()
+    sender.enqueue(1, "paused")
+    await until(lambda: endpoint.requests)
+    sender.enqueue(2, "paused")
+    await sender.send(3, "free")
+    stopwatch = Stopwatch()
+    with pytest.raises(UndeliveredError, match=f"waiting {seconds} s") as caught:
+        await sender.aclose(timeout=0.03)
+    assert stopwatch.seconds < 10
+    assert payloads(caught.value.messages) == [b"1", b"2"]
+    assert [request.values for request in endpoint.requests] == [[1], [3]]
+
+
+@pytest.mark.parametrize("value", ["0", "-5", "soon", "inf", formatdate(0, usegmt=True)])
+async def test_a_retry_after_that_asks_for_no_wait_leaves_the_usual_backoff(endpoint, value):
+    endpoint.script = [retry_after(value)]
+    await deliver(HttpHandler(endpoint.url), [1], retry=RetryPolicy(initial_delay=0.03))
+    assert endpoint.requests[1].at - endpoint.requests[0].at >= 0.015
+
+
+async def test_a_pause_in_the_search_for_a_bad_message_is_kept_and_uses_no_attempt(endpoint):
+    endpoint.script = [400, retry_after(0.1)]
+    endpoint.answer = lambda request: 400 if 0 in request.values else None
+    retry = RetryPolicy(initial_delay=0.002, max_attempts=2)
+    sender = await deliver(HttpHandler(endpoint.url), range(4), retry=retry, max_concurrency=1)
+    assert endpoint.requests[2].at - endpoint.requests[1].at >= 0.1
+    assert (sorted(endpoint.accepted), sender.failed_message_count) == ([1, 2, 3], 1)
+
+
+async def test_as_on_failure_it_waits_and_splits_too(endpoint):
+    endpoint.script = [retry_after(0.12)]
+    endpoint.answer = lambda request: 413 if len(request.values) > 2 else None
+    await dead_letter(HttpHandler(endpoint.url), range(4), None)
+    assert endpoint.requests[1].at - endpoint.requests[0].at >= 0.12
+    assert endpoint.accepted == [0, 1, 2, 3]
+
+
+# 413
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+async def test_413_splits_with_no_wait_attempt_or_duplicate(endpoint, ordered):
+    endpoint.answer = lambda request: 413 if len(request.body) > 500 else None
+    retry = RetryPolicy(max_attempts=1, initial_delay=100, max_delay=100)
+    values = list(range(1000, 3000))
+    handler = HttpHandler(endpoint.url)
+    await deliver(handler, values, retry=retry, ordered=ordered, max_concurrency=1)
+    assert (endpoint.accepted if ordered else sorted(endpoint.accepted)) == values
+    assert sum(len(request.body) > 500 for request in endpoint.requests) == 3  # the size is kept
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+async def test_a_message_too_large_by_itself_is_given_up(endpoint, dead_letters, ordered):
+    endpoint.answer = lambda request: 413 if len(request.body) > 5000 else None
+    values = [0, "x" * 6000, *range(1, 300)]
+    await deliver(HttpHandler(endpoint.url), values, on_failure=dead_letters, ordered=ordered)
+    assert (endpoint.accepted if ordered else sorted(endpoint.accepted)) == list(range(300))
+    [message] = dead_letters.messages
+    assert "413" in message.last_error and "6,000 bytes" in message.last_error
+    assert len(endpoint.requests) < 20
+
+
+async def test_keys_keep_their_order_through_every_kind_of_trouble(endpoint):
+    def answer(request):
+        if len(request.values) > 6:
+            return 413
+        return {2: 503, 5: retry_after(0.01), 6: 400, 7: 400}.get(len(endpoint.requests) % 16)
+
+    endpoint.answer = answer
+    handler = HttpHandler(endpoint.url, ignore_keys=True, max_batch_messages=25)
+    async with make_sender(handler, retry=QUICK, ordered=True) as sender:
+        for number in range(100):
+            sender.enqueue(number, "events", key=str(number % 3))
+    assert len(endpoint.accepted) == 100
+    for key in range(3):
+        assert all(a < b for a, b in pairwise(n for n in endpoint.accepted if n % 3 == key))
+
+
+async def test_a_forked_child_neither_uses_nor_closes_the_parents_connection(endpoint):
+    program = """
+        import asyncio, gc, os, sys
+        from batchsender import Message
+        from batchsender.handlers.http import HttpHandler
+
+        handler = HttpHandler(sys.argv[1])
+
+        async def post(data, close):
+            await handler.open()
+            await handler.send_batch([Message(data, "events")], "events")
+            if close:
+                await handler.aclose()
+
+        loop = asyncio.new_event_loop()
+        loop.run_until_complete(post(b"1", False))
+        if os.fork() == 0:
+            asyncio.run(post(b"2", True))
+            gc.collect()
+            os._exit(0)
+        os.wait()
+        loop.run_until_complete(post(b"3", True))
+    """
+    result = await asyncio.to_thread(run_program, program, endpoint.url)
+    before, child, after = (request.transport for request in endpoint.requests)
+    assert before is after is not child
+    assert result.stderr == ""
