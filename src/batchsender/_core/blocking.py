@@ -44,17 +44,21 @@ class BlockingSender:
     ) -> None:
         self._sender = QueueMessageSender(settings, name=name, on_failure=on_failure, logger=logger)
         self._made_at = monotonic()
-        self._make_unused()
+        self._is_unused = True
+        self._thread = self._new_thread()
         renew_after_fork(self)
 
-    def _make_unused(self) -> None:
-        self._is_unused = True
-        self._thread = LoopThread(f"batchsender-{self.name}", partial(_is_running, self._sender))
+    def _new_thread(self) -> LoopThread:
+        return LoopThread(f"batchsender-{self.name}", partial(_is_running, self._sender))
 
     def _after_fork(self) -> None:
         keep_inherited(self._thread)
-        self._make_unused()
-        self._sender._state.open_intake()  # unlike the async sender, this one will start itself
+        self._thread = self._new_thread()
+        self._start_on_next_use()
+        self._sender._state.intake.is_closed = False  # it need not wait for a call of start()
+
+    def _start_on_next_use(self) -> None:
+        self._is_unused = True
 
     @property
     def name(self) -> str:
@@ -209,8 +213,8 @@ class BlockingSender:
     def _start_on_first_use(self, patience: float | None = None) -> None:
         """Past `patience`, the caller may be holding up the start, so its message is buffered."""
         if self._is_unused and not self._thread.is_current:
-            process.check_that_an_exit_will_follow()
             process.prepare_to_start(self)
+            process.check_that_an_exit_will_follow()
             with suppress(Empty):
                 self._thread.submit(self._start).result(patience)
 
@@ -230,7 +234,7 @@ class BlockingSender:
 
     def _close(self, timeout: float | None) -> list[Message]:
         async def close(seconds: float) -> list[Message]:
-            await self._start()
+            self._is_unused = False
             leftovers = await self._sender._close(seconds)
             if not _is_running(self._sender):
                 process.forget(self)

@@ -1,8 +1,9 @@
 """What the running blocking senders do when their process forks or ends.
 
-An exit has two stages. When the main thread returns they flush, while executors still take work and
-before any `atexit` hook has closed what their handlers use. They close once the program's other
-threads, and its hooks, have had their turn to enqueue.
+An exit has three stages. When the main thread returns they flush, while executors still take work
+and before any `atexit` hook has closed what their handlers use. They close in a hook of their own,
+when the program's other threads have ended and logging still works. A later hook starts them again,
+and they close for good after the last.
 """
 
 import atexit
@@ -30,6 +31,8 @@ class Sender(Protocol):
 
     def _close_for_exit(self, spent: float) -> None: ...
 
+    def _start_on_next_use(self) -> None: ...
+
 
 class _Process:
     def __init__(self) -> None:
@@ -46,8 +49,7 @@ def prepare_to_start(sender: Sender) -> None:
     for thread, is_over in _process.forks.copy().items():  # they began too early to see it
         if thread != threading.get_ident():
             is_over.wait(FORK_PATIENCE_SECONDS)
-    if celery := sys.modules.get("celery.signals"):
-        celery.worker_process_shutdown.connect(_close_all)  # its children end by os._exit()
+    _close_with_celerys_children()
     if _is_a_multiprocessing_child():
         _close_on_terminate()
         if _process.main_has_returned:
@@ -65,10 +67,7 @@ def forget(sender: Sender) -> None:
 
 def check_that_an_exit_will_follow() -> None:
     if _process.has_ended:
-        raise SenderClosed(
-            "the program is past the point where senders are drained; send inside `with sender:`, "
-            "or import batchsender before registering the atexit hook"
-        )
+        raise SenderClosed("the process has drained its senders; send inside `with sender:`")
 
 
 def _newest_first() -> list[Sender]:
@@ -88,15 +87,41 @@ def _as_the_main_thread_returns() -> None:
             _process.running[sender] = monotonic() - began
     except (KeyboardInterrupt, SystemExit):
         _process.running = dict.fromkeys(_process.running, inf)
-        _close_all()
+        _close_for_good()
         raise
 
 
-def _close_all(**_: object) -> None:
+def _close_all() -> list[Sender]:
+    closed = []
     while senders := _newest_first():
         senders[0]._close_for_exit(_process.running.get(senders[0], 0.0))
         forget(senders[0])
+        closed.append(senders[0])
+    return closed
+
+
+def _close_for_good(**_: object) -> None:
+    _close_all()
     _process.has_ended = True
+    _close_all()  # any that another thread started in between
+
+
+class _ExitHook:
+    """`atexit` lets go of its hooks after the last has run, even of one added too late to run."""
+
+    def __call__(self) -> None:
+        for sender in _close_all():
+            sender._start_on_next_use()
+
+    def __del__(self) -> None:
+        if _process.running or _process.main_has_returned:  # or else a new child dropped its hooks
+            _close_for_good()
+
+
+def _close_with_celerys_children() -> None:
+    """They end by `os._exit`, and this signal is their only notice."""
+    if signals := sys.modules.get("celery.signals"):
+        signals.worker_process_shutdown.connect(_close_for_good)
 
 
 # Children of multiprocessing, which wait for their threads but skip `atexit`.
@@ -118,7 +143,7 @@ class _Closer(threading.Thread):
             if thread.is_alive() and not thread.daemon and not isinstance(thread, _Closer)
         ]:
             others[0].join()
-        _close_all()
+        _close_for_good()
 
 
 def _close_on_terminate() -> None:
@@ -126,7 +151,7 @@ def _close_on_terminate() -> None:
 
     def close_and_die() -> None:
         try:
-            _close_all()
+            _close_for_good()
         finally:
             os.kill(os.getpid(), signal.SIGTERM)
 
@@ -146,6 +171,7 @@ def _close_on_terminate() -> None:
 
 def _before_fork() -> None:
     """A lock that a loop holds now, such as that of an import, stays locked in the child."""
+    _close_with_celerys_children()  # a child's first use may be in a receiver of that signal
     is_over = _process.forks[threading.get_ident()] = threading.Event()
     for sender in _newest_first():
         sender._thread.hold_still(is_over, FORK_PATIENCE_SECONDS)
@@ -168,12 +194,10 @@ if hasattr(os, "register_at_fork"):
         after_in_child=_after_fork_in_child,
     )
 
-atexit.register(_close_all)
+atexit.register(_ExitHook())
 try:
     # These hooks run last to first, and this module's stops every executor.
     import_module("concurrent.futures.thread")
     threading._register_atexit(_as_the_main_thread_returns)  # type: ignore[attr-defined]
 except RuntimeError:
     _process.main_has_returned = True
-    # All that the main thread still does is run atexit hooks, and one added now is never called.
-    _process.has_ended = threading.current_thread() is threading.main_thread()

@@ -1,0 +1,217 @@
+"""However a program ends, what a BlockingSender accepted arrives or is reported."""
+
+import json
+import signal
+
+import pytest
+
+from ..support.scripts import PRELUDE, Script
+
+TEN = list(range(10))
+
+DELIVERING = {
+    "a blocking handler": """
+        enqueue(make(lambda messages: (time.sleep(0.1), write(messages))))
+    """,
+    "a handler with an executor": """
+        from concurrent.futures import ThreadPoolExecutor
+        pool = ThreadPoolExecutor()
+        enqueue(make(lambda messages: pool.submit(write, messages).result()))
+    """,
+    "a handler whose client is closed by an atexit hook": """
+        client = open(1, "w", closefd=False)
+        enqueue(make(lambda messages: print(*(m.payload for m in messages), file=client)))
+        atexit.register(client.close)
+    """,
+    "a name resolved after the executors have stopped": """
+        async def resolve(messages):
+            await asyncio.get_running_loop().getaddrinfo("localhost", 80)
+            await asyncio.to_thread(write, messages)
+        sender = make(resolve)
+        enqueue(sender, range(5))
+        atexit.register(enqueue, sender, range(5, 10))
+    """,
+    "a thread that outlives the main one": """
+        sender = make(shutdown_timeout=5)
+        enqueue(sender, range(5))
+        after_the_main_thread(lambda: enqueue(sender, range(5, 10)))
+    """,
+    "first use in such a thread": "after_the_main_thread(lambda: enqueue(make()))",
+    "first use in an atexit hook": "atexit.register(enqueue, make())",
+    "a Python that starts no thread at exit": """
+        def refuse(thread):
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+        sender = make()
+        enqueue(sender)
+        time.sleep(0.1)
+        threading.Thread.start = refuse
+    """,
+    "one sender that takes the failures of another": """
+        spare = make()
+        forward = lambda messages: enqueue(spare, [message.payload for message in messages])
+        enqueue(make(hang, on_failure=forward, shutdown_timeout=0.1))
+        import logging; logging.disable(logging.WARNING)
+    """,
+}
+
+
+@pytest.mark.parametrize("case", DELIVERING)
+def test_a_script_enqueues_ten_and_returns(tmp_path, case):
+    Script(tmp_path, DELIVERING[case]).delivered_quietly(TEN)
+
+
+@pytest.mark.parametrize(
+    ("end", "status"),
+    [("sys.exit(3)", 3), ("1 / 0", 1), ("signal.raise_signal(signal.SIGINT)", -signal.SIGINT)],
+)
+def test_a_script_that_fails_delivers_and_keeps_its_status(tmp_path, end, status):
+    script = Script(tmp_path, f"enqueue(make()); {end}")
+    assert (script.status, script.arrived) == (status, TEN)
+
+
+def test_ten_reach_rabbitmq_by_host_name(tmp_path, rabbitmq):
+    source = """
+        from batchsender.handlers.rabbitmq import RabbitMQHandler
+        atexit.register(enqueue, make(RabbitMQHandler(sys.argv[1])), channel=sys.argv[2])
+    """
+    queue, url = rabbitmq.declare(), rabbitmq.url.replace("127.0.0.1", "localhost")
+    Script(tmp_path, source, url, queue).delivered_quietly([])
+    assert list(map(json.loads, rabbitmq.bodies(queue))) == TEN
+
+
+def test_ten_reach_kinesis_by_host_name(tmp_path, kinesalite):
+    source = """
+        from batchsender.handlers.kinesis import KinesisHandler
+        handler = KinesisHandler(sys.argv[1], endpoint_url=f"http://localhost:{sys.argv[2]}")
+        enqueue(make(handler, shutdown_timeout=40))
+    """
+    stream, port = kinesalite.create_stream(), str(kinesalite.port)
+    Script(tmp_path, source, stream, port, **kinesalite.environment).delivered_quietly([])
+    assert sorted(map(json.loads, kinesalite.bodies(stream))) == TEN
+
+
+@pytest.mark.parametrize("earlier", ["pass", "import threading", "use(); sender.enqueue(10, 'a')"])
+def test_a_hook_that_is_older_than_the_import_delivers(tmp_path, earlier):
+    source = f"""
+        import atexit
+
+        def use():
+            global sender
+            exec({PRELUDE!r}, globals())
+            sender = sender or make()
+
+        sender = None
+        atexit.register(lambda: (use(), enqueue(sender)))
+        {earlier}
+    """
+    Script(tmp_path, source, before="").delivered_quietly(range(11 if "use" in earlier else 10))
+
+
+def test_a_daemon_thread_loses_nothing_that_was_accepted(tmp_path):
+    source = """
+        def produce():
+            for number in range(10**9):
+                try:
+                    sender.enqueue(number, "events")
+                except SenderClosed:
+                    continue
+                os.write(2, b"%d " % number)
+                has_begun.set()
+
+        sender, has_begun = make(), threading.Event()
+        threading.Thread(target=produce, daemon=True).start()
+        has_begun.wait()
+    """
+    script = Script(tmp_path, source)
+    assert script.status == 0
+    assert set(script.arrived) >= set(map(int, script.errors.split())) >= {0}
+
+
+HUNG = {
+    "a thread": "handler = hang",
+    "the default executor": "async def handler(messages): await asyncio.to_thread(hang, messages)",
+    "the loop": "async def handler(messages): hang(messages)",
+}
+
+
+@pytest.mark.parametrize("where", HUNG)
+def test_a_hung_handler_does_not_hold_up_the_exit_and_the_loss_is_logged(tmp_path, where):
+    source = "\nenqueue(make(handler, shutdown_timeout=0.2, handler_timeout=0.2))"
+    script = Script(tmp_path, HUNG[where] + source)
+    assert script.status == 0
+    assert "gave up 10 message(s), and there is no on_failure" in script.errors
+
+
+def test_ctrl_c_cuts_the_exit_short_and_on_failure_gets_the_rest(tmp_path):
+    source = """
+        def interrupt(messages):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            hang(messages)
+        enqueue(make(interrupt, on_failure=write, shutdown_timeout=600))
+    """
+    assert Script(tmp_path, source).arrived == TEN
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_children_of_multiprocessing_deliver(tmp_path, method):
+    source = """
+        import multiprocessing
+        sender = make()
+
+        def child():
+            enqueue(sender, range(5))
+            after_the_main_thread(lambda: enqueue(sender, range(5, 10)))
+
+        if __name__ == "__main__":
+            sender.enqueue(10, "events")
+            process = multiprocessing.get_context(sys.argv[1]).Process(target=child)
+            process.start()
+            process.join()
+            assert process.exitcode == 0
+    """
+    Script(tmp_path, source, method).delivered_quietly(range(11))
+
+
+POOLS = {
+    "terminated": "with Pool(2) as pool: pool.map(task, range(10))",
+    "joined": "pool = Pool(2, maxtasksperchild=2); pool.map(task, range(10), 1); "
+    "pool.close(); pool.join()",
+    "executor": "with ProcessPoolExecutor(2) as pool: list(pool.map(task, range(10)))",
+}
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_the_workers_of_a_pool_deliver(tmp_path, pool):
+    source = f"""
+        from concurrent.futures import ProcessPoolExecutor
+        from multiprocessing import Pool
+        sender = make(lambda messages: (time.sleep(0.1), write(messages)))
+
+        def task(number):
+            sender.enqueue(number, "events")
+
+        if __name__ == "__main__":
+            {POOLS[pool]}
+    """
+    Script(tmp_path, source).delivered_quietly(TEN)
+
+
+def test_a_terminated_child_delivers_and_then_dies_of_the_signal(tmp_path):
+    source = """
+        from multiprocessing import Event, Process
+
+        def child(has_enqueued):
+            enqueue(make())
+            has_enqueued.set()
+            time.sleep(600)
+
+        if __name__ == "__main__":
+            has_enqueued = Event()
+            process = Process(target=child, args=[has_enqueued])
+            process.start()
+            has_enqueued.wait()
+            process.terminate()
+            process.join()
+            assert process.exitcode == -signal.SIGTERM
+    """
+    Script(tmp_path, source).delivered_quietly(TEN)
