@@ -43,7 +43,6 @@ DELIVERING = {
             raise RuntimeError("can't create new thread at interpreter shutdown")
         sender = make()
         enqueue(sender)
-        time.sleep(0.1)
         threading.Thread.start = refuse
     """,
     "one sender that takes the failures of another": """

@@ -53,4 +53,5 @@ class Script:
         self.arrived = sorted(map(int, result.stdout.split()))
 
     def delivered_quietly(self, expected):
-        assert (self.errors, self.status, self.arrived) == ("", 0, list(expected))
+        assert (self.errors, self.status) == ("", 0), f"status {self.status}: {self.errors}"
+        assert self.arrived == list(expected), f"{len(self.arrived)} arrived: {self.arrived[:20]}"

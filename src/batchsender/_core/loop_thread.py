@@ -111,7 +111,13 @@ class LoopThread:
                 is_still.get(timeout=patience)
 
     def release_the_spare_worker(self) -> None:
-        self._spare_may_go.set()
+        async def until_it_is_idle() -> None:
+            self._spare_may_go.set()
+            await self._spare
+
+        if self._loop is not None:
+            with suppress(Empty):
+                self.submit(until_it_is_idle).result(GRACE_SECONDS)
 
     # The methods below run in the thread.
 
@@ -139,7 +145,7 @@ class LoopThread:
                     loop.run_forever()
         finally:
             self._loop = None
-            self.release_the_spare_worker()
+            self._spare_may_go.set()
             loop.run_until_complete(_end_other_tasks())
             loop.close()
 
@@ -147,7 +153,7 @@ class LoopThread:
         """Early releases of Python 3.12 start no thread once the main thread has returned."""
         # Resolving a name imports this codec, and a fork during an import breaks it for the child.
         loop.run_until_complete(loop.run_in_executor(None, "localhost".encode, "idna"))
-        loop.run_in_executor(None, self._spare_may_go.wait)
+        self._spare = loop.run_in_executor(None, self._spare_may_go.wait)
 
     def _begin_jobs(self, loop: asyncio.AbstractEventLoop) -> None:
         while self._jobs and self._loop is loop:
