@@ -2,8 +2,10 @@
 
 import contextvars
 import inspect
+import itertools
 import logging
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -263,6 +265,26 @@ def test_a_signal_handler_can_enqueue_while_the_sender_starts():
         assert len(arrived) == len(accepted) > 20_000
     """
     assert run_program(program).stderr == ""
+
+
+def test_a_flush_in_a_signal_handler_ends_wherever_it_interrupts_an_enqueue(make, sink):
+    def flush_at_a_call(frame, event, argument):
+        """A signal can strike at any call. This strikes at each in turn."""
+        if event == "call" and next(calls) == turn:
+            with suppress(WouldDeadlock):
+                flushes.append(sender.flush(5))
+
+    sender, flushes = make(sink), []
+    for turn in itertools.count():
+        sender.send("so that the loop is asleep", "events")
+        calls = itertools.count()
+        sys.setprofile(flush_at_a_call)
+        sender.enqueue(turn, "events")
+        sys.setprofile(None)
+        assert all(flushes)
+        if next(calls) <= turn:
+            break
+    assert 0 < len(flushes) < turn
 
 
 def test_a_log_handler_can_be_the_first_to_use_it(make, sink, caplog):

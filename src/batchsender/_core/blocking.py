@@ -166,6 +166,8 @@ class BlockingSender:
             self._sender._state.guard.run(lambda: None)
         except Unavailable:
             raise WouldDeadlock(f"{call} interrupted the sender, so cannot wait for it") from None
+        if run is not None:  # a signal handler may have interrupted the waking of the loop
+            run._pump._step_is_requested = False
 
     # Counts.
 
