@@ -34,9 +34,9 @@ def backend_options(name):
     }[name]
 
 
-def make_sender(handler, *, on_failure=None, ordered=False, **settings):
+def make_sender(handler, *, on_failure=None, ordered=False, spool=None, **settings):
     """A sender for every channel. A bare function becomes a CustomMessageHandler."""
-    sender = QueueMessageSender(SenderSettings(**settings), on_failure=on_failure)
+    sender = QueueMessageSender(SenderSettings(**settings), on_failure=on_failure, spool=spool)
     if not hasattr(handler, "send_batch"):
         handler = CustomMessageHandler(handler)
     sender.add_message_handler(handler, ordered=ordered)

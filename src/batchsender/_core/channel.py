@@ -44,6 +44,7 @@ class Channel:
 
     def clear(self) -> None:
         self.buffer = (OrderedBuffer if self.route.ordered else Buffer)(self.route)
+        self.entrance = self.buffer  # where new messages go; a spool puts its backlog in between
         self.retries = Retries(self.route.ordered)
         self.gates = Gates(self.route)
         self.backoff = Backoff()

@@ -3,6 +3,7 @@
 import gzip
 from collections.abc import Callable, Mapping
 from functools import partial
+from io import BytesIO
 from typing import Any, Protocol
 
 import msgspec
@@ -20,6 +21,8 @@ class Format(msgspec.Struct, frozen=True, gc=False):
 BINARY = Format("application/octet-stream")
 TEXT = Format("text/plain; charset=utf-8")
 JSON = Format("application/json")
+
+MAX_UNPACKED_BYTES = 64 * 1024 * 1024
 
 
 class Codec(Protocol):
@@ -53,6 +56,7 @@ def _to_json_data(value: Any) -> Any:
 
 
 _encode_json = msgspec.json.Encoder(enc_hook=_to_json_data).encode
+_decode_json = msgspec.json.Decoder().decode
 DEFAULT_CODEC = JsonCodec()
 
 
@@ -86,6 +90,30 @@ class ZstdCodec(_Compressing):
         _check_level(level, highest=22)
         # A compressor for each call: a shared one is not safe from threads.
         super().__init__(codec, "zstd", partial(zstandard.compress, level=level))
+
+
+def decode(body: bytes, body_format: Format, max_bytes: int = MAX_UNPACKED_BYTES) -> Any:
+    """Undo the built-in codecs. A content type that is neither JSON nor text stays bytes."""
+    if body_format.content_encoding:
+        body = unpack(body, body_format.content_encoding, max_bytes)
+    if body_format.content_type == JSON.content_type:
+        return _decode_json(body)
+    return body.decode() if body_format.content_type == TEXT.content_type else body
+
+
+def unpack(body: bytes, content_encoding: str, max_bytes: int) -> bytes:
+    for name in reversed(content_encoding.split(", ")):
+        if name == "gzip":
+            body = gzip.GzipFile(fileobj=BytesIO(body)).read(max_bytes + 1)
+        elif name == "zstd":
+            with needs_extra("zstd"):
+                import zstandard
+            body = zstandard.ZstdDecompressor().stream_reader(body).read(max_bytes + 1)
+        else:
+            raise ValueError("its content encoding is neither gzip nor zstd")
+        if len(body) > max_bytes:
+            raise ValueError(f"it unpacks to more than {max_bytes:,} bytes")
+    return body
 
 
 def _check_level(level: int, highest: int) -> None:

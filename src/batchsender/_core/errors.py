@@ -34,6 +34,14 @@ class BufferFull(BatchSenderError):
     """The message was not accepted because there is no room for it now."""
 
 
+class SpoolError(BatchSenderError):
+    """The spool's file cannot be used now. It was left whole, and the message was not accepted."""
+
+
+class DiskFull(SpoolError, BufferFull):
+    """The disk that holds the spool has no room."""
+
+
 class NoHandler(BatchSenderError):
     """The message was not accepted because nothing would send it."""
 

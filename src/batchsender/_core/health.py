@@ -20,28 +20,38 @@ class ChannelHealth(msgspec.Struct, frozen=True):
 class Health(msgspec.Struct, frozen=True):
     is_running: bool  # started, and not closing
     channels: Mapping[str, ChannelHealth]
+    spool_error: str | None  # why the spool takes no messages
 
     @property
     def is_flowing(self) -> bool:
-        return self.is_running and all(each.state == "flowing" for each in self.channels.values())
+        flowing = all(each.state == "flowing" for each in self.channels.values())
+        return flowing and self.is_running and self.spool_error is None
 
 
 class Condition:
     """What the ends of a channel's calls have shown."""
 
-    __slots__ = ("answered_at", "changed_at", "is_failing", "last_error", "patience")
+    __slots__ = (
+        "answered_at",
+        "changed_at",
+        "is_failing",
+        "last_error",
+        "patience",
+        "usual_seconds",
+    )
 
     def __init__(self, handler_timeout: float) -> None:
         self.patience = handler_timeout / 3  # a longer silence counts as blocked
         self.is_failing = False
         self.answered_at = self.changed_at = 0.0
+        self.usual_seconds = 0.0  # what its last good call took
         self.last_error: str | None = None
 
     def call_ended(self, outcome: Outcome, started_at: float, now: float) -> None:
         if outcome.sent:
             if self.is_failing or now - max(started_at, self.answered_at) > self.patience:
                 self.is_failing, self.changed_at = False, now
-            self.answered_at = now
+            self.answered_at, self.usual_seconds = now, now - started_at
         elif outcome.failed and not self.is_failing:
             self.is_failing, self.changed_at = True, max(started_at, self.answered_at)
 

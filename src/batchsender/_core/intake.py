@@ -7,7 +7,7 @@ from .directory import Directory
 from .errors import BatchSenderError, BufferFull, NoHandler, SenderClosed
 from .lease import Lease
 from .ledger import Ledger
-from .message import Message, explain_giving_up, total_size
+from .message import Message, accepted_at, explain_giving_up, total_size
 from .route import Route
 from .settings import SenderSettings
 
@@ -100,6 +100,9 @@ class Intake:
     def why_sender_is_full(self, size: int) -> str | None:
         if self._bytes + size > self._settings.max_total_bytes:
             return f"the sender would pass max_total_bytes={self._settings.max_total_bytes}"
+        return self._why_swamped()
+
+    def _why_swamped(self) -> str | None:
         if self._ledger.is_swamped:
             return "on_failure has fallen behind the messages that are given up"
         return None
@@ -160,14 +163,19 @@ class Intake:
         self._stamp([message], now)
         self._occupy(channel, [message], message._size, accepted=False)
 
+    def give_up_a_place(self, channel: Channel, message: Message) -> None:
+        channel.entrance.withdraw(message)
+        self.release(channel, [message])
+        self._ledger.finish([message])
+
     def _occupy(self, channel: Channel, messages: list[Message], size: int, accepted: bool) -> None:
         count = len(messages)
         self._directory.note_change(channel, expecting=count)
         # No call or loop from here on: those are where a KeyboardInterrupt can strike.
-        channel.buffer.messages += messages
+        channel.entrance.messages += messages
         channel.pending += count
         channel.pending_bytes += size
-        channel.buffer.bytes += size
+        channel.entrance.bytes += size
         self._bytes += size
         self._ledger.unfinished += count
         if accepted:
@@ -184,23 +192,26 @@ class Intake:
             self.freed[channel] = None
         self._directory.note_change(channel)
 
+    def abandon(self, channel: Channel, in_flight: list[Message], waiting: list[Message]) -> None:
+        """Empty the channel, at the end of a close."""
+        explain_giving_up(in_flight, "in flight when the sender closed: outcome unknown")
+        explain_giving_up(waiting, "the sender closed before it was sent")
+        left = sorted(in_flight + waiting, key=accepted_at)
+        self._ledger.give_up(channel, left, left_over=True)
+        channel.clear()
+        self.release(channel, left)
+
     # Leases.
 
     def grant_lease(self, channel: Channel, sample: Message, now: float) -> None:
         """A lease ends one short of any limit, so that the message which reaches it is noticed."""
-        if not channel.used_its_lease and len(channel.buffer.messages) < 2:
+        waiting = max(len(channel.buffer.messages), len(channel.entrance.messages))
+        if not channel.used_its_lease and waiting < 2:
             return  # a trickle would only pay for leases that it does not use
-        settings = self._settings
         # A larger message ends the lease, so slots grow at once and shrink slowly.
         slot_size = max(sample._size * 9 // 8 + 8, channel.slot_size * 15 // 16)
         slot_size = channel.slot_size = min(slot_size, channel.route.max_size)
-        unused = settings.max_total_bytes - self._bytes
-        free_bytes = min(
-            settings.max_pending_bytes - channel.pending_bytes,
-            unused // len(self._directory.busy),
-            unused - self._leased_bytes,
-        )
-        room = min(settings.max_pending - channel.pending, free_bytes // slot_size)
+        room = self._room_to_lease(channel, slot_size)
         # A full batch is news only to a channel that waits for one.
         if channel.is_gathering and (room_in_batch := channel.room_in_batch(slot_size)) > 0:
             room = min(room, room_in_batch)
@@ -209,6 +220,16 @@ class Intake:
             lease = Lease(channel.route, slots, slot_size, self._stamp([], now), sample)
             self._leased_bytes += slots * slot_size
             self.leases[channel.name] = lease
+
+    def _room_to_lease(self, channel: Channel, slot_size: int) -> int:
+        settings = self._settings
+        unused = settings.max_total_bytes - self._bytes
+        free_bytes = min(
+            settings.max_pending_bytes - channel.pending_bytes,
+            unused // len(self._directory.busy),
+            unused - self._leased_bytes,
+        )
+        return min(settings.max_pending - channel.pending, free_bytes // slot_size)
 
     def seal(self, channel: Channel, now: float) -> None:
         """Move what the channel's lease holds to its buffer, and refund the rest of the room."""

@@ -29,6 +29,8 @@ class Receipt:
 
 
 class Ledger:
+    without_on_failure = trouble.LOST
+
     def __init__(self, reports: Reports | None, wake_later: Callable[[Wake], None]) -> None:
         self.reports = reports
         self._wake_later = wake_later
@@ -61,7 +63,7 @@ class Ledger:
             self.reports.add(channel, messages)
             self.log.note(trouble.GIVEN_UP, channel, messages)
             return
-        self.log.note(trouble.LOST, channel, messages)
+        self.log.note(trouble.LOST if left_over else self.without_on_failure, channel, messages)
         if left_over:
             self.leftovers += messages
         self.finish(messages)

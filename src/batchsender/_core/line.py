@@ -1,7 +1,7 @@
 """The callers of `put` who wait for room, first come first served."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from heapq import heapify, heappop, heappush
 from itertools import count
@@ -10,9 +10,11 @@ from .channel import Channel
 from .directory import Directory
 from .errors import BufferFull, WouldDeadlock
 from .intake import Intake, sender_closed
-from .ledger import Ledger, Wake
+from .ledger import Wake
 from .message import Message
 from .route import Route
+
+COMMIT_SECONDS = 60.0  # after this, a spool's disk is taken to have hung
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +26,13 @@ class Ticket:
     pause: bool  # after filling a batch, wait one turn so that the loop can send it
     number: int = 0
     channel: Channel = field(init=False)
+    awaits_commit: bool = False  # it has a place, and its spool is writing it
+
+    def waits(self, timeout: float | None) -> Iterator[float | None]:
+        """How long to wait for `wake`, each time. The caller's timeout is only for room."""
+        yield timeout
+        if self.awaits_commit:
+            yield COMMIT_SECONDS
 
 
 class WaitingLine:
@@ -36,12 +45,10 @@ class WaitingLine:
         self,
         directory: Directory,
         intake: Intake,
-        ledger: Ledger,
         wake_later: Callable[[Wake], None],
     ) -> None:
         self._directory = directory
         self._intake = intake
-        self._ledger = ledger
         self._wake_later = wake_later
         self._waiting: dict[Channel, OrderedDict[Ticket, None]] = {}
         self._granted: dict[Ticket, None] = {}
@@ -53,7 +60,7 @@ class WaitingLine:
         channel = self._intake.prepare(ticket.route, message.channel, 1, message._size, now)
         ticket.channel, ticket.number = channel, next(self._numbers)
         if self._intake.why_full(channel, 1, message._size) is None:
-            if not (ticket.pause and channel.room_in_batch() <= 0):
+            if not self._must_pause(ticket):
                 self._intake.offer(ticket.route, [message], now)
                 return False
             self._grant(ticket, now)
@@ -65,6 +72,9 @@ class WaitingLine:
             channel.waiting_puts += 1
             self._line_moved(channel, now)
         return True
+
+    def _must_pause(self, ticket: Ticket) -> bool:
+        return ticket.pause and ticket.channel.room_in_batch() <= 0
 
     def serve(self, now: float) -> None:
         intake = self._intake
@@ -92,7 +102,7 @@ class WaitingLine:
     def claim(self, ticket: Ticket, now: float) -> None:
         channel, name = ticket.channel, ticket.channel.name
         if ticket in self._granted:
-            del self._granted[ticket], channel.buffer.unclaimed[ticket.message]
+            del self._granted[ticket], channel.entrance.unclaimed[ticket.message]
             channel.tally.enqueued += 1
             channel.series.tally.enqueued += 1
             self._directory.note_change(channel)
@@ -112,9 +122,7 @@ class WaitingLine:
         if ticket in self._granted:
             self._intake.seal(channel, now)
             del self._granted[ticket]
-            channel.buffer.withdraw(message)
-            self._intake.release(channel, [message])
-            self._ledger.finish([message])
+            self._intake.give_up_a_place(channel, message)
         elif ticket in self._waiting.get(channel, ()):
             self._leave_line(ticket)
         self._line_moved(channel, now)
@@ -132,7 +140,10 @@ class WaitingLine:
 
     def _grant(self, ticket: Ticket, now: float) -> None:
         self._intake.hold_a_place(ticket.channel, ticket.message, now)
-        self._granted[ticket] = ticket.channel.buffer.unclaimed[ticket.message] = None
+        self._granted[ticket] = ticket.channel.entrance.unclaimed[ticket.message] = None
+        self._announce(ticket)
+
+    def _announce(self, ticket: Ticket) -> None:
         self._wake_later(ticket.wake)
 
     def _leave_line(self, ticket: Ticket) -> None:

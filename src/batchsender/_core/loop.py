@@ -201,6 +201,7 @@ class Waiter:
         with suppress(anyio.RunFinishedError):
             self._token.try_run_sync_soon(self._event.set)
 
-    async def wait(self, timeout: float | None = None) -> None:
+    async def wait(self, timeout: float | None = None) -> bool:
         with anyio.move_on_after(timeout):
             await self._event.wait()
+        return self._event.is_set()

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, Literal, Self
 
@@ -94,6 +94,15 @@ def has_callers_headers(message: Message) -> bool:
     return message.headers is not None and not ADDED_HEADERS.issuperset(message.headers)
 
 
+def is_unicode(text: str) -> bool:
+    """False for text with a lone surrogate, which UTF-8 cannot hold."""
+    return text.isascii() or printable(text) == text
+
+
+def printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
 def history_of(message: Message) -> History:
     global _newest_history
     if message._history is None:
@@ -158,7 +167,7 @@ def total_size(messages: Iterable[Message]) -> int:
     return sum([message._size for message in messages])
 
 
-def count_within(messages: list[Message], max_bytes: int) -> int:
+def count_within(messages: Sequence[Message], max_bytes: int) -> int:
     """How many of the first messages fit in `max_bytes`; one always does."""
     if total_size(messages) <= max_bytes:
         return len(messages)

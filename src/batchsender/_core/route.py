@@ -1,7 +1,7 @@
 """A handler as one sender uses it: its limits, and the making of messages that respect them."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 from .errors import (
     BatchSenderError,
@@ -12,6 +12,7 @@ from .errors import (
 )
 from .handler import NO_LIMIT, MessageHandler
 from .message import FlatMessage, History, Message
+from .settings import SenderSettings
 
 _LIMITS = ("max_batch_messages", "max_batch_bytes", "max_message_bytes")
 _MEMBERS = (*_LIMITS, "codec", "ordering", "check", "open", "aclose", "send_batch")
@@ -19,6 +20,8 @@ SIZED = (bytes, str, bytearray, memoryview)
 
 
 class Route:
+    is_spooled = False
+
     def __init__(
         self,
         handler: MessageHandler,
@@ -40,7 +43,16 @@ class Route:
         has_check = getattr(handler.check, "__func__", None) is not MessageHandler.check
         self._check = handler.check if has_check else None
         self.why_blocked: Callable[[], str | None] = getattr(handler, "why_blocked", lambda: None)
-        self.is_plain = self._encode is None and self._check is None
+        self.is_plain = self._encode is None and self._check is None and not self.is_spooled
+
+    @classmethod
+    def within(cls, settings: SenderSettings, handler: MessageHandler, ordered: bool) -> Self:
+        batch_size, largest = settings.requests_per_worker, cls.largest_in(settings)
+        return cls(handler, ordered=ordered, batch_size=batch_size, buffer_bytes=largest)
+
+    @staticmethod
+    def largest_in(settings: SenderSettings) -> int:
+        return min(settings.max_pending_bytes, settings.max_total_bytes)
 
     def wrap(
         self, payload: Any, channel: str, key: str | None, headers: Mapping[str, Any] | None
@@ -59,14 +71,8 @@ class Route:
         else:
             try:
                 payload, body_format = self._encode(payload, headers)
-            except BatchSenderError:
-                raise
             except Exception as error:
-                # Only the types: an encoder's own words may quote the payload.
-                raise EncodeError(
-                    f"the codec of channel {channel!r} raised {type(error).__name__} for this "
-                    f"{type(payload).__name__}; convert it first, or use another codec"
-                ) from error
+                raise encoding_failed(error, payload, channel)  # noqa: B904
             size = len(payload)
 
         if size > self.max_size:
@@ -95,10 +101,23 @@ class Route:
         limit, remedy = f"the handler of channel {channel!r} takes", "compress it"
         if self._size_limit_is_ours:
             limit, remedy = "the buffer holds", "raise max_pending_bytes and max_total_bytes"
+            remedy += ", and max_spool_bytes" * self.is_spooled
         return MessageTooLarge(
             f"the message has {size:,} bytes and {limit} at most {self.max_size:,}; "
             f"split it, or {remedy}"
         )
+
+
+def encoding_failed(error: Exception, payload: Any, channel: str) -> BatchSenderError:
+    if isinstance(error, BatchSenderError):
+        return error
+    # Only the types: an encoder's own words may quote the payload.
+    failure = EncodeError(
+        f"the codec of channel {channel!r} raised {type(error).__name__} for this "
+        f"{type(payload).__name__}; convert it first, or use another codec"
+    )
+    failure.__cause__ = error
+    return failure
 
 
 def _copy_headers(headers: Mapping[str, Any]) -> dict[str, Any] | None:

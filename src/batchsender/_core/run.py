@@ -1,6 +1,7 @@
 """One run of a sender, from `start` to the end of its close."""
 
 import logging
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from math import inf
@@ -98,7 +99,7 @@ class Run:
 
         def abandon_all() -> None:
             if not self.is_finished:
-                self._state.scheduler.abandon_all(self._state.clock())
+                self._state.abandon_all()
 
         self._begin_close(0)
         self._state.guard.run_when_safe(abandon_all)
@@ -110,7 +111,9 @@ class Run:
         if not self.is_finished:
             # The limit matters only if the sender's own loop has stopped running.
             remaining = max(0.0, self._close_by - self._state.clock())
-            await waiter.wait(remaining + self._timeout + 3 * GRACE_SECONDS)
+            await waiter.wait(
+                remaining + self._timeout + self._state.most_seconds_to_save + 3 * GRACE_SECONDS
+            )
             self._finish()
 
     def notice_latecomers(self) -> None:
@@ -147,11 +150,13 @@ class Run:
             self._begin_close(state.settings.shutdown_timeout)
         self._drain_scope = anyio.CancelScope(deadline=self._on_the_loops_clock(self._close_by))
         with self._drain_scope:
-            await self._until_idle()
+            await self._until_idle(state.drain)
         spare_time = self._close_by - state.clock()
 
         self._abandon()
         pump.cancel_calls()
+        await state.save()
+        self.request_step()
         self._hand_over_by = min(self._hand_over_by, state.clock() + self._timeout)
         with anyio.CancelScope(deadline=self._on_the_loops_clock(self._hand_over_by)):
             await self._until_idle()  # only on_failure has work now
@@ -161,12 +166,12 @@ class Run:
         await pump.tasks.wait(GRACE_SECONDS)
         await pump.destinations.close_all(max(GRACE_SECONDS, min(spare_time, self._timeout)))
 
-    async def _until_idle(self) -> None:
+    async def _until_idle(self, wait: Callable[[Waiter], Awaitable[object]] = Waiter.wait) -> None:
         waiter = Waiter()
         watch = Watch(waiter.wake)
         self._state.guard.run(self._state.ledger.watch, watch)
         if not watch.is_met:
-            await waiter.wait()
+            await wait(waiter)
 
     def _finish(self) -> None:
         """The last act of a run, however it ends. It never waits, so nothing can cancel it."""
@@ -186,7 +191,7 @@ class Run:
     def _close_the_books(self) -> None:
         state, now = self._state, self._state.clock()
         state.stop_intake(now)
-        state.scheduler.abandon_all(now)
+        state.abandon_all()
         state.ledger.abandon_reports()
         self._leftovers = list(state.ledger.leftovers)
         lines = state.ledger.log.take_lines(now, everything=True)

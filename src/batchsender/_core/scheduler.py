@@ -16,7 +16,7 @@ from .handler import Outcome
 from .intake import Intake
 from .ledger import Ledger
 from .line import WaitingLine
-from .message import accepted_at, explain_giving_up
+from .message import explain_giving_up
 from .settings import SenderSettings
 
 LONGEST_DELAY_WHILE_CLOSING = 0.4
@@ -156,16 +156,11 @@ class Scheduler:
             self._directory.note_change(channel)
 
     def abandon_all(self, now: float) -> None:
-        """Give up whatever is pending. The intake is closed, so no lease or put is open."""
+        """Let go of whatever is pending. The intake is closed, so no lease or put is open."""
         for channel in list(self._directory.busy):
             for started_at in list(channel.share.running_since):
                 self._fairness.call_ended(channel.share, started_at, now)
             # Dicts, since a move that a KeyboardInterrupt cut short leaves a message in two places.
             in_flight = {message: None for call in channel.calls for message in call.messages}
             waiting = {m: None for q in channel.waiting_queues() for m in q if m not in in_flight}
-            explain_giving_up(in_flight, "in flight when the sender closed: outcome unknown")
-            explain_giving_up(waiting, "the sender closed before it was sent")
-            left = sorted([*in_flight, *waiting], key=accepted_at)
-            self._ledger.give_up(channel, left, left_over=True)
-            channel.clear()
-            self._intake.release(channel, left)
+            self._intake.abandon(channel, list(in_flight), list(waiting))

@@ -2,13 +2,13 @@
 
 import logging
 import math
+import os
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from types import TracebackType
-from typing import Any, Self, TypeVar, TypeVarTuple
+from typing import Any
 
 import anyio
 import anyio.lowlevel
@@ -18,32 +18,29 @@ from .errors import (
     ConfigurationError,
     DeliveryFailed,
     InvalidMessage,
-    UndeliveredError,
     WouldDeadlock,
 )
-from .forks import keep_inherited, renew_after_fork
 from .guard import PATIENCE_SECONDS, Unavailable
 from .handler import MessageHandler
 from .health import Health
-from .ledger import Receipt, Watch
+from .ledger import Receipt, Wake, Watch
+from .lifecycle import Lifecycle
 from .line import Ticket
 from .loop import Waiter
 from .message import FlatMessage, Message
 from .route import Route
-from .run import Run
 from .settings import SenderSettings
 from .state import State
 from .stats import Stats, Tally
 
-Args = TypeVarTuple("Args")
-T = TypeVar("T")
 Headers = Mapping[str, Any] | None
 
 
-class QueueMessageSender:
+class QueueMessageSender(Lifecycle):
     """Buffers messages by channel and hands them to handlers in batches. Making one does no I/O.
 
     `on_failure`, a function of a list of messages or any handler, gets every message given up.
+    `spool` names a file that keeps messages until they are confirmed, across crashes.
     """
 
     def __init__(
@@ -53,26 +50,25 @@ class QueueMessageSender:
         name: str = "default",
         on_failure: MessageHandler | Callable[[list[Message]], object] | None = None,
         logger: logging.Logger | None = None,
+        spool: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(settings, SenderSettings | None):
             raise ConfigurationError("settings must be a SenderSettings; see its from_mapping()")
         self.name = name
         failure_route = None if on_failure is None else Route(as_failure_handler(on_failure))
         self._logger = logger or logging.getLogger("batchsender").getChild(name)
-        self._use(State(settings or SenderSettings(), failure_route))
-        renew_after_fork(self)
+        settings = settings or SenderSettings()
+        if spool is None:
+            self._use(State(settings, failure_route))
+        else:
+            from .spool.state import SpoolState
+
+            self._use(SpoolState(settings, failure_route, self._logger, spool))
 
     def _use(self, state: State) -> None:
-        self._state = state
+        super()._use(state)
         self._leases = state.intake.leases
         self._route_for = state.directory.route_for
-        self._run: Run | None = None
-
-    def _after_fork(self) -> None:
-        keep_inherited((self._state, self._run))
-        if self._run is not None:
-            self._run.disown()
-        self._use(self._state.for_a_child(was_running=self._run is not None))
 
     @property
     def settings(self) -> SenderSettings:
@@ -84,14 +80,8 @@ class QueueMessageSender:
         """Send `channel` to `handler`; with no channel, every one that has none of its own."""
         if channel is not None:
             _check_channel(channel)
-        settings = self.settings
-        route = Route(
-            handler,
-            ordered=ordered,
-            batch_size=settings.requests_per_worker,
-            buffer_bytes=min(settings.max_pending_bytes, settings.max_total_bytes),
-        )
-        self._state.guard.run(self._state.directory.add_route, channel, route)
+        route = self._state.make_route(handler, ordered)
+        self._state.guard.run(self._state.add_route, channel, route)
         if self._run is not None:
             self._run.open_handler(handler)
 
@@ -174,10 +164,10 @@ class QueueMessageSender:
         if self._take_leased_room(route, message):
             return
         room: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe to wake from a signal
-        seconds = None if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+        timeout = None if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
         try:
-            with self._in_line(route, message, partial(room.put, None), pause=False) as must_wait:
-                if must_wait:
+            with self._in_line(route, message, partial(room.put, None), timeout, False) as waits:
+                for seconds in waits:
                     with suppress(Empty):
                         room.get(timeout=seconds)
         except Unavailable:
@@ -236,26 +226,26 @@ class QueueMessageSender:
         state.guard.postpone(accept)
 
     def _take_leased_room(self, route: Route, message: Message) -> bool:
-        lease = self._leases.get(message.channel)
+        lease = None if route.is_spooled else self._leases.get(message.channel)
         return lease is not None and lease.route is route and lease.take(message)
 
     async def _put(self, route: Route, message: Message, timeout: float | None) -> None:
         await anyio.lowlevel.checkpoint_if_cancelled()
         if not self._take_leased_room(route, message):
             room = Waiter()
-            with self._in_line(route, message, room.wake, pause=True) as must_wait:
-                if must_wait:
-                    await room.wait(timeout)
+            with self._in_line(route, message, room.wake, timeout, True) as waits:
+                for seconds in waits:
+                    await room.wait(seconds)
 
     @contextmanager
     def _in_line(
-        self, route: Route, message: Message, wake: Callable[[], None], *, pause: bool
-    ) -> Iterator[bool]:
+        self, route: Route, message: Message, wake: Wake, timeout: float | None, pause: bool
+    ) -> Iterator[Iterable[float | None]]:
         line, deadlock = self._state.line, self._why_waiting_cannot_end("waiting for room")
         ticket = Ticket(route, message, wake, deadlock, pause)
         try:
             must_wait = self._change(line.join, ticket)
-            yield must_wait
+            yield ticket.waits(timeout) if must_wait else ()
             if must_wait:
                 self._change(line.claim, ticket)
         except BaseException:
@@ -288,26 +278,7 @@ class QueueMessageSender:
                 await waiter.wait(timeout)
         finally:
             self._state.guard.run_when_safe(lambda: watches.pop(watch, None))
-        return watch.is_met
-
-    def _why_waiting_cannot_end(self, call: str) -> WouldDeadlock | None:
-        if self._run is None:
-            return WouldDeadlock(f"{call} needs a running sender; await start() first")
-        if self._run.is_current_handler():
-            return WouldDeadlock(f"{call} in the sender's own handler would wait for that handler")
-        return None
-
-    def _change(self, change: Callable[[*Args, float], T], *args: *Args, patience: float = -1) -> T:
-        try:
-            return self._state.guard.run(change, *args, self._state.clock(), patience=patience)
-        finally:
-            if self._run is not None:
-                self._run.request_step()
-
-    def _change_when_safe(self, change: Callable[[*Args, float], object], *args: *Args) -> None:
-        self._state.guard.run_when_safe(lambda: change(*args, self._state.clock()))
-        if self._run is not None:
-            self._run.request_step()
+        return watch.is_met and not self._state.has_left_messages_behind
 
     # Counts.
 
@@ -343,58 +314,6 @@ class QueueMessageSender:
 
     def _total(self) -> Tally:
         return self._state.read(self._state.directory.total)
-
-    # Starting and closing.
-
-    async def start(self) -> None:
-        """Begin sending. This never waits for a destination, and does nothing if running."""
-        if self._run is not None:
-            self._run.request_step()  # which finishes a run whose loop has gone
-        while self._run is not None and not self._run.is_finished:
-            if not self._state.intake.is_closed:
-                return
-            if deadlock := self._why_waiting_cannot_end("start()"):
-                raise deadlock
-            await self._run.wait_until_finished()
-        self._run = Run(self._state, self._logger)
-        self._run.start()
-
-    async def aclose(self, timeout: float | None = None) -> None:
-        """Refuse new messages, and send the rest for up to `timeout` (`shutdown_timeout`).
-
-        What is left goes to `on_failure`. Without one, or if it fails, raises UndeliveredError.
-        """
-        if leftovers := await self._close(timeout):
-            raise UndeliveredError(leftovers)
-
-    async def _close(self, timeout: float | None) -> list[Message]:
-        if self._run is None:
-            await self.start()  # what was buffered before start deserves its chance
-        if deadlock := self._why_waiting_cannot_end("aclose()"):
-            raise deadlock
-        assert self._run is not None
-        return await self._run.close(self.settings.shutdown_timeout if timeout is None else timeout)
-
-    async def __aenter__(self) -> Self:
-        await self.start()
-        return self
-
-    async def __aexit__(
-        self,
-        error_type: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if error is None:
-            await self.aclose()
-        else:
-            await self._close(None)  # the body's error comes first; see `undelivered`
-
-    @asynccontextmanager
-    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
-        """For `FastAPI(lifespan=sender.lifespan)`."""
-        async with self:
-            yield
 
     def __repr__(self) -> str:
         return f"<QueueMessageSender {self.name!r}>"

@@ -47,6 +47,7 @@ class SenderSettings:
     max_pending: Count = 100_000
     max_pending_bytes: Count = 64 * MIB
     max_total_bytes: Count = 256 * MIB
+    max_spool_bytes: Annotated[int, msgspec.Meta(ge=MIB)] = 1024 * MIB
     max_channels: Count = 10_000
     when_full: Literal["raise", "drop_newest", "drop_oldest"] = "raise"
     retry: RetryPolicy = field(default_factory=RetryPolicy)

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from types import MappingProxyType
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from .adapters import FailureFunction
 from .channel import Channel
 from .directory import Directory
+from .errors import SpoolError
 from .guard import Guard, Unavailable
+from .handler import MessageHandler
 from .health import ChannelHealth, Health
 from .intake import Intake
 from .ledger import Ledger, Watch
 from .line import WaitingLine
-from .loop import Clock
+from .loop import Clock, Waiter
 from .reports import Reports
 from .route import Route
 from .scheduler import Scheduler
@@ -22,6 +24,8 @@ T = TypeVar("T")
 
 
 class State:
+    most_seconds_to_save = 0.0
+
     def __init__(self, settings: SenderSettings, on_failure: Route | None) -> None:
         self.settings = settings
         self.clock = Clock()
@@ -32,10 +36,19 @@ class State:
         reports = None
         if on_failure is not None:
             reports = Reports(on_failure, settings, isinstance(on_failure.handler, FailureFunction))
-        self.ledger = Ledger(reports, self.guard.wake_later)
-        self.intake = Intake(settings, self.directory, self.ledger)
-        self.line = WaitingLine(self.directory, self.intake, self.ledger, self.guard.wake_later)
+        self._build(reports)
         self.scheduler = Scheduler(settings, self.directory, self.intake, self.line, self.ledger)
+
+    def _build(self, reports: Reports | None) -> None:
+        self.ledger = Ledger(reports, self.guard.wake_later)
+        self.intake = Intake(self.settings, self.directory, self.ledger)
+        self.line = WaitingLine(self.directory, self.intake, self.guard.wake_later)
+
+    def _blank(self) -> "State":
+        return State(self.settings, self.on_failure)
+
+    def make_route(self, handler: MessageHandler, ordered: bool) -> Route:
+        return Route.within(self.settings, handler, ordered)
 
     def read(self, reader: Callable[[], T]) -> T:
         """Read with the leased messages counted, which is safe unless we interrupt a change."""
@@ -60,11 +73,12 @@ class State:
             return channel.condition.read(oldest_call_at, why_blocked, self.clock(), self.born_at)
 
         readings = self.read(lambda: {channel.name: read(channel) for channel in channels})
-        return Health(is_started and not self.intake.is_closed, MappingProxyType(readings))
+        is_running, trouble = is_started and not self.intake.is_closed, self.spool_error
+        return Health(is_running, MappingProxyType(readings), str(trouble) if trouble else None)
 
-    def for_a_child(self, was_running: bool) -> Self:
+    def for_a_child(self, was_running: bool) -> "State":
         """The same handlers and weights, and nothing else."""
-        state = type(self)(self.settings, self.on_failure)
+        state = self._blank()
         state.directory.weights.update(self.directory.weights)
         for name, route in self.directory.routes.items():
             state.directory.add_route(name, route)
@@ -72,7 +86,32 @@ class State:
         state.intake.is_closed = was_running or self.intake.is_closed
         return state
 
+    # Where a spool has more to do.
+
+    @property
+    def spool_error(self) -> SpoolError | None:
+        return None
+
+    @property
+    def has_left_messages_behind(self) -> bool:
+        return False
+
+    async def open(self, request_step: Callable[[], object], *, for_a_close: bool) -> None:
+        """Before a run."""
+
+    async def drain(self, idle: Waiter) -> None:
+        await idle.wait()
+
+    async def save(self) -> None:
+        """After `abandon_all`."""
+
     # The methods below run under the guard.
+
+    def add_route(self, name: str | None, route: Route) -> None:
+        self.directory.add_route(name, route)
+
+    def abandon_all(self) -> None:
+        self.scheduler.abandon_all(self.clock())
 
     def watch_for_flush(self, watch: Watch, now: float) -> None:
         self.intake.seal_all(now)

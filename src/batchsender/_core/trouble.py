@@ -20,6 +20,9 @@ FAILING = Topic(logging.WARNING, "channel %r: %d failed attempt(s) to send a mes
 GIVEN_UP = Topic(logging.WARNING, "channel %r: gave %d message(s) up to on_failure: %s")
 LOST = Topic(logging.ERROR, "channel %r: gave up %d message(s), and there is no on_failure: %s")
 NOT_TAKEN = Topic(logging.ERROR, "channel %r: on_failure did not take %d message(s): %s")
+KEPT = Topic(logging.ERROR, "channel %r: gave up %d message(s), which the spool keeps: %s")
+LEFT_BEHIND = Topic(logging.WARNING, "channel %r: %d message(s) wait in the spool for a start: %s")
+MISSING = Topic(logging.ERROR, "channel %r: %d message(s) are missing from the spool: %s")
 RECOVERED = Topic(logging.WARNING, "channel %r: sending again, with nothing left to retry")
 
 
@@ -53,10 +56,19 @@ class TroubleLog:
         messages: list[Message],
         error: BaseException | None = None,
     ) -> None:
+        self.count(topic, channel, len(messages), messages[0].last_error, error)
+
+    def count(
+        self,
+        topic: Topic,
+        channel: Channel,
+        count: int,
+        reason: str | None,
+        error: BaseException | None = None,
+    ) -> None:
         key = (topic, channel.series.label)
         earlier = self._unlogged[key].count if key in self._unlogged else 0
-        count, reason = earlier + len(messages), messages[0].last_error
-        self._unlogged[key] = _Unlogged(channel.name, count, reason, error)
+        self._unlogged[key] = _Unlogged(channel.name, earlier + count, reason, error)
 
     def recovered(self, channel: Channel) -> None:
         label = channel.series.label

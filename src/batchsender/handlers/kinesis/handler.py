@@ -10,7 +10,7 @@ from ..._core.codec import DEFAULT_CODEC, Codec
 from ..._core.errors import ConfigurationError, EncodeError, InvalidMessage, MessageTooLarge
 from ..._core.forks import keep_inherited, renew_after_fork
 from ..._core.handler import MessageHandler
-from ..._core.message import Message, has_callers_headers
+from ..._core.message import Message, has_callers_headers, is_unicode
 from ..._core.settings import MIB
 from .client import Client
 from .limits import MAX_KEY_BYTES, MAX_KEY_LENGTH, MAX_RECORDS, MAX_REQUEST_BYTES
@@ -76,7 +76,7 @@ class KinesisHandler(MessageHandler):
                 "or give the handler a codec that carries them"
             )
         key = message.key
-        if key is not None and not (0 < len(key) <= MAX_KEY_LENGTH and _is_unicode(key)):
+        if key is not None and not (0 < len(key) <= MAX_KEY_LENGTH and is_unicode(key)):
             raise InvalidMessage(
                 f"a partition key has 1 to {MAX_KEY_LENGTH} Unicode characters and no lone "
                 f"surrogate, and this one has {len(key)}; hash it, or pass key=None"
@@ -113,7 +113,3 @@ class KinesisHandler(MessageHandler):
 @lru_cache(maxsize=1024)
 def _is_stream(name: str) -> bool:
     return _STREAM.fullmatch(name) is not None
-
-
-def _is_unicode(text: str) -> bool:
-    return text.isascii() or text.encode(errors="ignore").decode() == text

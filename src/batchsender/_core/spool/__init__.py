@@ -1,0 +1,1 @@
+"""The disk spool. Only a sender that is given one imports this."""

@@ -1,0 +1,240 @@
+"""The SQLite file behind a spool or a queue: its format, its one connection, and its errors."""
+
+import errno
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain
+from typing import Any
+from weakref import WeakSet
+
+from ..errors import DiskFull, SpoolError
+
+APPLICATION_ID = int.from_bytes(b"bsnd")
+VERSION = 1
+BUSY_SECONDS = 10.0
+
+# A message's holder is one of these, or the id of a row in `holders`.
+READY, FAILED, DELAYED = 0, -1, -2
+
+_SCHEMA = (
+    """CREATE TABLE messages (
+        seq INTEGER PRIMARY KEY AUTOINCREMENT,
+        channel TEXT NOT NULL,
+        holder INTEGER NOT NULL, -- 0: ready, -1: failed, -2: delayed, or a holders.id
+        priority INTEGER NOT NULL DEFAULT 0,
+        id TEXT NOT NULL,
+        key TEXT,
+        headers BLOB, -- MessagePack
+        content_type TEXT NOT NULL,
+        content_encoding TEXT,
+        accepted_at REAL NOT NULL, -- Unix time, like the next two
+        due_at REAL,
+        expires_at REAL,
+        attempts INTEGER NOT NULL DEFAULT 0,
+        last_error TEXT,
+        body BLOB NOT NULL
+    )""",
+    "CREATE INDEX messages_by_holder ON messages (channel, holder, priority DESC)",
+    "CREATE INDEX delayed_messages ON messages (channel, due_at) WHERE holder = -2",
+    """CREATE TABLE holders ( -- a sender's messages of one channel, or a worker's lease
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        channel TEXT NOT NULL,
+        owner INTEGER, -- the sender, while it lives
+        expires_at REAL -- only for a lease
+    )""",
+    "CREATE TABLE owners (id INTEGER PRIMARY KEY AUTOINCREMENT) -- each locks FILE-owner<id>",
+    "CREATE TABLE marks (name TEXT PRIMARY KEY, value TEXT NOT NULL) -- such as the last restart",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {VERSION}",
+)
+_SMALLEST_DATABASE = 512  # SQLite takes a file of one byte for an empty one, and overwrites it
+
+
+class Database:
+    """Opens when first used. Any thread may use it, one at a time."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._connection: sqlite3.Connection | None = None
+        self._lock = threading.RLock()
+        with _fork_lock:
+            _databases.add(self)
+
+    @contextmanager
+    def connected(self) -> Iterator[sqlite3.Connection]:
+        with self._lock:
+            try:
+                self._connection = self._connection or self._connect()
+                yield self._connection
+            except (sqlite3.Error, OSError) as error:
+                raise self._explain(error) from error
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        with self.connected() as connection, _writing(connection):
+            yield connection
+
+    def size(self) -> int:
+        with self.connected() as connection:
+            query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+            return int(connection.execute(query).fetchone()[0])
+
+    def shrink(self) -> None:
+        """Empty the write-ahead log, which also cuts the file to size, unless others use it now."""
+        with self.connected() as connection:
+            connection.execute("PRAGMA busy_timeout = 0")
+            try:
+                connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            finally:
+                connection.execute(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000:.0f}")
+
+    def close(self) -> None:
+        with self._lock:
+            connection, self._connection = self._connection, None
+            if connection is not None:
+                connection.close()
+
+    def _connect(self) -> sqlite3.Connection:
+        self.path = os.path.realpath(self.path)
+        with _creating, suppress(FileExistsError):  # to close any descriptor drops our locks
+            os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
+        if not os.path.isfile(self.path) or 0 < os.path.getsize(self.path) < _SMALLEST_DATABASE:
+            raise self._not_ours()
+        connection = sqlite3.connect(
+            self.path,
+            timeout=BUSY_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=48,  # some are large
+        )
+        try:
+            if self._is_blank(connection):
+                self._create(connection)
+            # A commit survives its process. Only the machine's own crash can undo the last ones.
+            connection.execute("PRAGMA synchronous = NORMAL")
+            connection.execute("PRAGMA journal_size_limit = 16777216")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _is_blank(self, connection: sqlite3.Connection) -> bool:
+        """Raises for a file that is neither blank nor in our format. It only reads."""
+        application, version, tables = connection.execute(
+            "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
+            "FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if not (application or version or tables):
+            return True
+        if application != APPLICATION_ID:
+            raise self._not_ours()
+        if version != VERSION:
+            raise SpoolError(
+                f"{self.path!r} has format version {version}, and this batchsender reads "
+                f"{VERSION}; upgrade batchsender, or name another file"
+            )
+        return False
+
+    def _create(self, connection: sqlite3.Connection) -> None:
+        os.chmod(self.path, 0o600)  # SQLite gives its own side files the same mode
+        deadline = time.monotonic() + BUSY_SECONDS
+        while True:
+            try:
+                connection.execute("PRAGMA auto_vacuum = FULL")
+                connection.execute("PRAGMA journal_mode = WAL")
+                break
+            except sqlite3.OperationalError as error:  # these two do not wait for other processes
+                if _code_of(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+        with _writing(connection):
+            for statement in _SCHEMA if self._is_blank(connection) else ():
+                connection.execute(statement)
+
+    def _not_ours(self) -> SpoolError:
+        return SpoolError(
+            f"{self.path!r} is not a batchsender spool or queue, and was left as it is; "
+            "name another file"
+        )
+
+    def _explain(self, error: sqlite3.Error | OSError) -> SpoolError:
+        code, number = _code_of(error), getattr(error, "errno", None)
+        if code == sqlite3.SQLITE_NOTADB:
+            return self._not_ours()
+        if code == sqlite3.SQLITE_FULL or number in (errno.ENOSPC, errno.EDQUOT):
+            return DiskFull(f"the disk that holds {self.path!r} is full; free some space on it")
+        remedy = {
+            sqlite3.SQLITE_BUSY: "another program keeps it locked, so end that one's transaction",
+            sqlite3.SQLITE_CORRUPT: "move it aside, and salvage it with sqlite3's .recover",
+            sqlite3.SQLITE_IOERR: "check that its disk works and is not full, nor its quota",
+        }.get(code, "check that its folder exists, and that this user may write there")
+        return SpoolError(f"cannot use {self.path!r}: {error}; {remedy}")
+
+
+def _code_of(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+@contextmanager
+def _writing(connection: sqlite3.Connection) -> Iterator[None]:
+    connection.execute("BEGIN IMMEDIATE")
+    with connection:  # commits, or rolls back
+        yield
+
+
+def insert_messages(connection: sqlite3.Connection, columns: Mapping[str, Sequence[Any]]) -> range:
+    """Insert one row for each place in the columns, and return their `seq` numbers.
+
+    Not `executemany`, which gives up the GIL at each row and so crawls beside a busy thread.
+    """
+    count = len(columns["id"])
+    varying = {n: c for n, c in columns.items() if n == "id" or c.count(c[0]) < count}
+    same = {name: column[0] for name, column in columns.items() if name not in varying}
+    insert = f"INSERT INTO messages ({', '.join([*same, *varying])}) SELECT {'?, ' * len(same)}*"
+    row, width = f"({', '.join('?' * len(varying))})", len(varying)
+    values = list(chain.from_iterable(zip(*varying.values(), strict=True)))
+    start = last_seq = 0
+    while start < count:
+        # Few sizes, so that the large statements are compiled once.
+        size = next((size for size in (2000, 500, 100) if size <= count - start), count - start)
+        last_seq = (
+            connection.execute(
+                f"{insert} FROM (VALUES {', '.join([row] * size)})",
+                [*same.values(), *values[start * width : (start + size) * width]],
+            ).lastrowid
+            or 0
+        )
+        start += size
+    return range(last_seq - count + 1, last_seq + 1)
+
+
+# SQLite's locks do not pass to a forked child, but its memory of them does, and a child that
+# trusts that memory corrupts the file. So no connection is open at the moment of a fork.
+_databases: WeakSet[Database] = WeakSet()
+_held_for_fork: list[Database] = []
+_fork_lock = threading.RLock()
+_creating = threading.Lock()
+
+
+def _before_fork() -> None:
+    _fork_lock.acquire()
+    for database in list(_databases):
+        database._lock.acquire()
+        _held_for_fork.append(database)
+        database.close()
+
+
+def _after_fork() -> None:
+    while _held_for_fork:
+        _held_for_fork.pop()._lock.release()
+    _fork_lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )

@@ -1,0 +1,134 @@
+"""A sender's state, with the spool's parts in place of those that keep everything in memory."""
+
+import logging
+import os
+from collections.abc import Callable
+from copy import copy
+
+from ..channel import Channel
+from ..errors import ConfigurationError, SpoolError
+from ..handler import MessageHandler
+from ..line import COMMIT_SECONDS
+from ..loop import Waiter
+from ..reports import Reports
+from ..route import Route
+from ..settings import SenderSettings
+from ..state import State
+from .database import BUSY_SECONDS
+from .intake import SpoolIntake
+from .journal import Journal, SpoolLedger
+from .line import SpoolLine
+from .route import SpoolRoute
+from .writer import Writer
+
+# How long a close waits for a channel that sends nothing: when it fails, and when it is silent.
+FAILING_SECONDS, SILENT_SECONDS = 0.5, 3.0
+
+
+class SpoolState(State):
+    intake: SpoolIntake
+    most_seconds_to_save = 2 * BUSY_SECONDS
+    _is_running = False
+
+    def __init__(
+        self,
+        settings: SenderSettings,
+        on_failure: Route | None,
+        logger: logging.Logger,
+        path: str | os.PathLike[str],
+    ) -> None:
+        if settings.when_full != "raise":
+            raise ConfigurationError(
+                f"when_full={settings.when_full!r} would free no room, since a spool keeps what is "
+                "given up; leave it at 'raise'"
+            )
+        if not isinstance(path, str | os.PathLike) or os.fspath(path) in ("", ":memory:"):
+            raise ConfigurationError(f"spool={path!r} is not valid; name a file, as in 'events.db'")
+        self._journal = Journal()
+        super().__init__(settings, on_failure)
+        self._logger, self._path = logger, os.path.abspath(path)
+        self._writer = Writer(self._path, self, self.intake, logger)
+        self._journal.ring = self._writer.ring
+
+    def _build(self, reports: Reports | None) -> None:
+        wake_later = self.guard.wake_later
+        self.ledger = ledger = SpoolLedger(reports, wake_later, self._journal)
+        self.intake = SpoolIntake(self.settings, self.directory, ledger, self._journal)
+        self.line = SpoolLine(self.directory, self.intake, wake_later)
+
+    def _blank(self) -> "SpoolState":
+        return SpoolState(self.settings, self.on_failure, self._logger, self._path)
+
+    def make_route(self, handler: MessageHandler, ordered: bool) -> Route:
+        return SpoolRoute.within(self.settings, handler, ordered)
+
+    def add_route(self, name: str | None, route: Route) -> None:
+        super().add_route(name, route)
+        if self._writer.is_sending:
+            self._writer.take_over()
+
+    @property
+    def spool_error(self) -> SpoolError | None:
+        return copy(self._journal.trouble)
+
+    @property
+    def has_left_messages_behind(self) -> bool:
+        return any(list(self.intake.left_behind.values()))
+
+    async def open(self, request_step: Callable[[], object], *, for_a_close: bool) -> None:
+        self._writer.request_step = request_step
+        try:
+            is_done = await self._let_the_writer_finish(COMMIT_SECONDS, self._writer.take_over)
+            if not (for_a_close or (is_done and not self.spool_error)):
+                raise self.spool_error or SpoolError(
+                    f"{self._path!r} did not open in {COMMIT_SECONDS:g} s; check its disk"
+                )
+        except BaseException:
+            self.guard.run_when_safe(self._stop_opening)
+            raise
+
+    def _stop_opening(self) -> None:
+        self._writer.is_sending &= self._is_running  # another start() may have got further
+
+    def open_intake(self) -> None:
+        super().open_intake()
+        self._is_running = True
+        if not self._writer.is_sending:
+            self._writer.take_over()
+
+    async def drain(self, idle: Waiter) -> None:
+        """Stop early in an outage, when the file is the better place for the messages."""
+        began_at = self.clock()
+
+        def may_get_through(channel: Channel) -> bool:
+            condition, now = channel.condition, self.clock()
+            if condition.is_failing:
+                return now - max(began_at, condition.answered_at) < FAILING_SECONDS
+            asked_at = channel.calls[0].started_at if channel.calls else now
+            silence = now - max(asked_at, condition.answered_at)
+            return silence < SILENT_SECONDS + 2 * condition.usual_seconds
+
+        while not await idle.wait(0.05):
+            if not self.guard.run(lambda: any(map(may_get_through, self.directory.busy))):
+                return
+
+    def abandon_all(self) -> None:
+        super().abandon_all()
+        self._is_running = False
+        self._writer.close()
+
+    async def save(self) -> None:
+        if not await self._let_the_writer_finish(self.most_seconds_to_save):
+            self.guard.run(self.intake.hand_back_the_unwritten, "its disk did not answer")
+
+    async def _let_the_writer_finish(
+        self, timeout: float, ask: Callable[[], None] = lambda: None
+    ) -> bool:
+        waiter = Waiter()
+
+        def ask_and_listen() -> None:
+            ask()
+            self._writer.call_when_done(waiter.wake)
+
+        self.guard.run(ask_and_listen)
+        return await waiter.wait(timeout)

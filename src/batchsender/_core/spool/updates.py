@@ -1,0 +1,87 @@
+"""The changes that the writer has taken from the journal. Those that fail stay, to be retried."""
+
+from typing import cast
+
+from ..ledger import Wake
+from ..message import count_within, total_size
+from ..settings import MIB
+from .intake import ROW_BYTES
+from .journal import Changes, Note
+from .route import NEEDLESS, UNWRITTEN, SpooledMessage
+from .store import Store
+
+# For one commit, so that other processes get their turn and the log stays small.
+MOST_ROWS, MOST_BYTES = 10_000, 8 * MIB
+
+
+class Updates(Changes):
+    def __init__(self, store: Store) -> None:
+        super().__init__()
+        self._store = store
+        self.undeleted: set[int] = set()
+        self._written_bytes = 0
+
+    def __bool__(self) -> bool:
+        return super().__bool__() or bool(self.undeleted)
+
+    def write(self, *, everything: bool) -> None:
+        self._sort_out_the_gone()
+        try:
+            self._delete()  # first, since it makes room
+        finally:
+            self._insert()
+        while everything and self.accepted:
+            self._insert()
+        self._record(self.given_up, given_up=True)
+        self._record(self.left_behind, given_up=False)
+
+    def _sort_out_the_gone(self) -> None:
+        rows = [message._row for message in self.gone]
+        if UNWRITTEN in rows:
+            needless = [message for message in self.gone if message._row == UNWRITTEN]
+            for message in needless:
+                message._row = NEEDLESS
+            self.accepted = [each for each in self.accepted if each._row == UNWRITTEN]
+            self._count_as_written(needless)
+        self.undeleted.update(rows)
+        self.undeleted.discard(UNWRITTEN)
+        self.gone.clear()
+
+    def _delete(self) -> None:
+        if self.undeleted:
+            self._store.delete(sorted(self.undeleted))
+            self.undeleted.clear()
+
+    def _insert(self) -> None:
+        if batch := self.accepted[:MOST_ROWS]:
+            del batch[count_within(batch, MOST_BYTES) :]
+            self._store.insert(batch)
+            del self.accepted[: len(batch)]
+            self._count_as_written(batch)
+
+    def _record(self, notes: list[Note], *, given_up: bool) -> None:
+        if written := [note for note in notes if note[0]._row > 0]:
+            self._store.record(written, given_up=given_up)
+        notes[:] = [note for note in notes if note[0]._row == UNWRITTEN]
+
+    def _count_as_written(self, messages: list[SpooledMessage]) -> None:
+        self._written_bytes += total_size(messages) + ROW_BYTES * len(messages)
+
+    def forget(self) -> None:
+        """At a close, which hands back what could not be written."""
+        self._count_as_written(self.accepted)
+        self.accepted, self.given_up, self.left_behind, self.undeleted = [], [], [], set()
+
+    def take_written_bytes(self) -> int:
+        written, self._written_bytes = self._written_bytes, 0
+        return written
+
+    def take_answered_puts(self, *, failed: bool) -> list[Wake]:
+        tickets, self.tickets, answered = self.tickets, [], []
+        for ticket in tickets:
+            if failed or cast(SpooledMessage, ticket.message)._row != UNWRITTEN:
+                ticket.awaits_commit = False
+                answered.append(ticket.wake)
+            else:
+                self.tickets.append(ticket)
+        return answered

@@ -1,0 +1,240 @@
+"""The thread that keeps the file up to date, whatever the event loop is busy with."""
+
+import atexit
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import cast
+
+from ..channel import Channel
+from ..errors import SpoolError
+from ..forks import renew_after_fork
+from ..handler import describe
+from ..ledger import Wake
+from ..state import State
+from ..trouble import INTERVAL
+from .backlog import Backlog, Segment
+from .database import BUSY_SECONDS, READY
+from .intake import MOST_ROWS_A_PAGE, SpoolIntake
+from .route import SpooledMessage, SpoolRoute
+from .store import Store
+from .updates import Updates
+
+GATHER_SECONDS = 0.005  # for a fuller commit, when nobody waits for it
+CHORE_SECONDS = 1.0  # between looks for a dead sender's messages
+RETRY_SECONDS = 0.25
+
+
+class Round:
+    """What one pass of the writer is asked to do, and what came of it."""
+
+    def __init__(self, takes_over: bool, closes: bool, waiters: list[Wake]) -> None:
+        self.takes_over, self.closes, self.waiters = takes_over, closes, waiters
+        self.wanted: list[tuple[Channel, Segment, int, int]] = []
+        self.pages: list[tuple[Channel, Segment, list[SpooledMessage]]] = []
+        self.adopted: list[Segment] = []
+        self.trouble: SpoolError | None = None
+
+
+class Writer:
+    """It meets the rest of the sender under the guard, before and after each round of work."""
+
+    def __init__(
+        self, path: str, state: State, intake: SpoolIntake, logger: logging.Logger
+    ) -> None:
+        self._state, self._intake, self._journal = state, intake, intake.journal
+        self._logger = logger
+        self._store = Store(path)
+        self._updates = Updates(self._store)
+        self._bell: SimpleQueue[bool] = SimpleQueue()  # unlike an Event, safe in a signal handler
+        self._urgency: bool | None = None  # of the last ring since the round began
+        self._waiters: list[Wake] = []
+        self._is_alive = self._must_take_over = self._must_close = False
+        self._chores_at = self._quiet_until = 0.0
+        self._has_complained = False
+        self._has_written = False  # since the last chores
+        self._unsendable: set[str] = set()
+        self.is_sending = False
+        self.request_step: Callable[[], object] = lambda: None
+        renew_after_fork(self)
+
+    # Under the guard.
+
+    def ring(self, is_urgent: bool) -> None:
+        if self._urgency is None or is_urgent > self._urgency:
+            self._state.guard.wake_later(lambda: self._bell.put(is_urgent))
+            self._urgency = is_urgent
+        if not self._is_alive:
+            self._state.guard.wake_later(self._start)
+            self._is_alive = True
+
+    def take_over(self) -> None:
+        self._must_take_over = self.is_sending = True
+        self._intake.is_flowing = False
+        self.ring(True)
+
+    def close(self) -> None:
+        self._must_take_over = self.is_sending = self._intake.is_flowing = False
+        if self._is_alive:
+            self._must_close = True
+            self.ring(True)
+
+    def call_when_done(self, wake: Wake) -> None:
+        """Once all that was asked before is done, or has failed."""
+        if self._is_alive:
+            self._waiters.append(wake)
+            self.ring(True)
+        else:
+            self._state.guard.wake_later(wake)
+
+    def _begin(self) -> Round:
+        intake = self._intake
+        intake.seal_all(self._state.clock())
+        self._updates.take_from(self._journal)
+        this = Round(self._must_take_over, self._must_close, self._waiters)
+        self._must_take_over = self._must_close = False
+        self._waiters, self._urgency = [], None
+        while intake.hungry:
+            channel, _ = intake.hungry.popitem()
+            room, room_bytes = intake.room_in_memory(channel)
+            if (segments := Backlog.of(channel).segments) and room > 0 and room_bytes > 0:
+                this.wanted.append((channel, segments[0], min(room, MOST_ROWS_A_PAGE), room_bytes))
+        return this
+
+    def _end(self, this: Round, file_bytes: int) -> bool:
+        """Return whether the thread goes on."""
+        state, intake, journal = self._state, self._intake, self._journal
+        now = state.clock()
+        journal.trouble, journal.file_bytes = this.trouble, file_bytes
+        if this.trouble:
+            intake.seal_all(now)
+        journal.unwritten_bytes -= self._updates.take_written_bytes()
+        for wake in [*self._updates.take_answered_puts(failed=bool(this.trouble)), *this.waiters]:
+            state.guard.wake_later(wake)
+        if this.closes:
+            intake.hand_back_the_unwritten(str(this.trouble))
+        if not self._must_close:
+            self._feed(this, now)
+        for channel in list(intake.crowded):
+            intake.evict(channel, self._store.holders.get(channel.name, READY))
+        state.line.serve(now)
+        if self._updates.accepted and not this.trouble:
+            self.ring(True)
+        if self._urgency is None and not (self.is_sending or self._store.is_owner or self._updates):
+            self._is_alive = False
+        return self._is_alive
+
+    def _feed(self, this: Round, now: float) -> None:
+        intake = self._intake
+        if this.adopted or (this.takes_over and not this.trouble):
+            intake.adopt(this.adopted, now)
+        for channel, segment, page in this.pages:
+            intake.load(channel, segment, page)
+        for channel, *_ in this.wanted[len(this.pages) :]:
+            intake.hungry[channel] = None
+        if self.is_sending and not (intake.is_flowing or self._must_take_over):
+            intake.is_flowing = True
+            for channel in list(self._state.directory.busy):
+                intake.advance(channel)
+
+    # On the thread.
+
+    def _start(self) -> None:
+        try:
+            threading.Thread(target=self._run, name="batchsender spool", daemon=True).start()
+        except RuntimeError as error:  # the interpreter is exiting, or out of threads
+            self._is_alive = False
+            self._journal.trouble = SpoolError(f"the spool's thread did not start: {error}")
+            raise self._journal.trouble from None
+
+    def _run(self) -> None:
+        guard, file_bytes = self._state.guard, 0
+
+        def at_exit() -> None:
+            done: SimpleQueue[None] = SimpleQueue()
+            guard.run(self.call_when_done, lambda: done.put(None))
+            with suppress(Empty):
+                done.get(timeout=2 * BUSY_SECONDS)
+
+        self._at_exit = atexit.register(at_exit)
+        goes_on = True
+        while goes_on:
+            self._wait_for_work()
+            this = guard.run(self._begin)
+            self._attempt(this, self._write)
+            self._attempt(this, self._read)
+            self._attempt(this, self._do_chores)
+            with suppress(SpoolError):
+                if self._store.is_owner:
+                    file_bytes = self._store.database.size()
+                else:
+                    self._store.database.close()
+            self._log_any_change(this.trouble)
+            goes_on = guard.run(self._end, this, file_bytes)
+            self.request_step()
+        atexit.unregister(at_exit)
+
+    def _after_fork(self) -> None:
+        if at_exit := getattr(self, "_at_exit", None):
+            atexit.unregister(at_exit)
+
+    def _wait_for_work(self) -> None:
+        with suppress(Empty):
+            if self._journal.trouble and not (self._waiters or self._intake.hungry):
+                time.sleep(RETRY_SECONDS)
+            elif not self._bell.get(timeout=CHORE_SECONDS):
+                self._bell.get(timeout=GATHER_SECONDS)
+            while True:
+                self._bell.get_nowait()
+
+    def _attempt(self, this: Round, work: Callable[[Round], None]) -> None:
+        try:
+            work(this)
+        except Exception as error:  # whatever it is, callers must hear of it, and not wait
+            known = error if isinstance(error, SpoolError) else SpoolError(describe(error))
+            this.trouble = this.trouble or known
+
+    def _write(self, this: Round) -> None:
+        self._has_written |= bool(self._updates)
+        try:
+            self._updates.write(everything=bool(this.closes or this.waiters))
+        finally:
+            if this.closes:
+                self._updates.forget()
+                self._store.resign()
+
+    def _read(self, this: Round) -> None:
+        for channel, segment, room, room_bytes in this.wanted:
+            rows = self._store.read(segment, room, room_bytes, self._updates.undeleted)
+            page = cast(SpoolRoute, channel.route).restore(rows, channel.name, segment.adopted_at)
+            this.pages.append((channel, segment, page))
+
+    def _do_chores(self, this: Round) -> None:
+        are_due = time.monotonic() >= self._chores_at
+        if this.takes_over or (are_due and self.is_sending and not self._intake.is_closed):
+            routes = self._state.directory.routes
+            this.adopted, others = self._store.take_over(lambda n: n in routes or None in routes)
+            for name in sorted(others - self._unsendable)[:10]:
+                self._log(logging.WARNING, f"channel {name!r}: its spooled messages need a handler")
+            self._unsendable = others
+        if are_due and self._store.is_owner:
+            self._chores_at = time.monotonic() + CHORE_SECONDS
+            if not self._has_written:
+                with suppress(SpoolError):  # it needs room on the disk, and nothing needs it
+                    self._store.database.shrink()
+            self._has_written = False
+
+    def _log_any_change(self, trouble: SpoolError | None) -> None:
+        if trouble and time.monotonic() >= self._quiet_until:
+            self._quiet_until, self._has_complained = time.monotonic() + INTERVAL, True
+            self._log(logging.ERROR, f"the spool takes no messages: {trouble}")
+        elif self._has_complained and not trouble and self._store.is_owner:
+            self._has_complained = False
+            self._log(logging.WARNING, "the spool takes messages again")
+
+    def _log(self, level: int, text: str) -> None:
+        with suppress(Exception):  # a broken log handler must not stop the sender
+            self._logger.log(level, "%s", text)
