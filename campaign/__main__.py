@@ -1,0 +1,107 @@
+"""Send numbered messages through faults, then audit them. docs/guarantees.md has the method."""
+
+import argparse
+import asyncio
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.support.kinesis import Kinesalite, client_options
+from tests.support.proxy import Proxy
+from tests.support.rabbitmq import RabbitMQ
+
+from .audit import Audit, audit, read_back
+from .channels import CHANNELS
+from .conductor import Conductor, Stopped
+from .plan import plan
+from .supervisor import Supervisor
+
+SECONDS_PER_FAULT = 5  # roughly; it sets the rate that spreads the messages over the faults
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="scripts/campaign.py", description=__doc__)
+    parser.add_argument("--seed", type=int, default=1, help="chooses the faults (default: 1)")
+    parser.add_argument(
+        "--messages", type=int, default=1_000_000, help="at least (default: 1000000)"
+    )
+    parser.add_argument("--faults", type=int, default=100, help="(default: 100)")
+    parser.add_argument(
+        "--patience", type=int, default=60, help="seconds that make a hang (default: 60)"
+    )
+    parser.add_argument("--no-spool", action="store_true", help="to see the audit find losses")
+    arguments = parser.parse_args()
+    for name in ("messages", "faults", "patience"):
+        if getattr(arguments, name) < 1:
+            parser.error(f"--{name} must be 1 or more")
+    return arguments
+
+
+def make_destinations(broker, kinesalite):
+    for channel in CHANNELS:
+        if channel.queue_type:
+            broker.declare(channel.name, x_queue_type=channel.queue_type)
+        else:
+            kinesalite.create_stream(channel.name, shards=2)
+    broker.declare()  # 3.10 can lose its newest declaration when killed
+
+
+async def send_through_faults(arguments, folder, broker, kinesalite):
+    """Return the producer's records, and what stopped it early, if anything did."""
+    async with (
+        Proxy(broker.port) as amqp_proxy,
+        Proxy(kinesalite.port) as kinesis_proxy,
+        Supervisor(
+            folder / "producer.log",
+            amqp_url=f"amqp://127.0.0.1:{amqp_proxy.port}/",
+            kinesis_options=client_options(kinesis_proxy.port),
+            spool=None if arguments.no_spool else str(folder / "spool.db"),
+            rate=max(500, arguments.messages / (arguments.faults * SECONDS_PER_FAULT)),
+        ) as producer,
+    ):
+        conductor = Conductor(producer, broker, amqp_proxy, kinesis_proxy, arguments.patience)
+        try:
+            await conductor.run(plan(arguments.seed, arguments.faults), arguments.messages)
+        except Stopped as reason:
+            return producer.records, [str(reason)]
+    return producer.records, []
+
+
+def print_table(audits):
+    print(
+        f"\n{'':18}",
+        *(f"{field.replace('_', ' '):>{max(len(field), 9)}}" for field in Audit._fields),
+    )
+    for name, row in audits.items():
+        print(f"{name:18}", *(f"{n:{max(len(field), 9)},}" for field, n in row._asdict().items()))
+
+
+def main():
+    arguments, began = parse_arguments(), time.monotonic()
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
+    folder = Path(tempfile.mkdtemp(prefix="batchsender-campaign-"))
+    print(f"Seed {arguments.seed}. Logs are in {folder}, which is kept on failure.", flush=True)
+    with RabbitMQ(folder) as broker, Kinesalite(folder) as kinesalite:
+        make_destinations(broker, kinesalite)
+        records, failures = asyncio.run(send_through_faults(arguments, folder, broker, kinesalite))
+        audits = {
+            channel.name: audit(
+                channel, records[channel.name], read_back(channel, broker, kinesalite)
+            )
+            for channel in CHANNELS
+        }
+    total = Audit(*map(sum, zip(*audits.values(), strict=True)))
+    print_table({**audits, "total": total})
+    failures += [f"{count:,} {name.replace('_', ' ')}" for name, count in total.failures.items()]
+    if failures:
+        sys.exit(f"\nFailed: {'; '.join(failures)}")
+    shutil.rmtree(folder)
+    print(f"\nPassed in {time.monotonic() - began:.0f} s: none lost and no hang.")
+
+
+main()
