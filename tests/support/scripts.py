@@ -16,8 +16,9 @@ def write(messages):
 def hang(messages):
     time.sleep(600)
 
-def make(handler=write, *, on_failure=None, linger=600, **settings):
-    sender = BlockingSender(SenderSettings(linger=linger, **settings), on_failure=on_failure)
+def make(handler=write, *, on_failure=None, spool=None, linger=600, **settings):
+    settings = SenderSettings(linger=linger, **settings)
+    sender = BlockingSender(settings, on_failure=on_failure, spool=spool)
     sender.add_message_handler(GlobalMessageHandler(handler) if callable(handler) else handler)
     return sender
 

@@ -1,6 +1,7 @@
 """The sender for programs with no event loop: a `QueueMessageSender` on a thread of its own."""
 
 import logging
+import os
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from contextvars import copy_context
@@ -26,6 +27,7 @@ from .stats import Stats
 T = TypeVar("T")
 
 START_PATIENCE_SECONDS = 5.0
+SPOOLED_FLUSH_SECONDS = 0.5  # at exit, when an outage is no reason to wait
 
 
 class BlockingSender:
@@ -41,8 +43,12 @@ class BlockingSender:
         name: str = "default",
         on_failure: MessageHandler | Callable[[list[Message]], object] | None = None,
         logger: logging.Logger | None = None,
+        spool: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._sender = QueueMessageSender(settings, name=name, on_failure=on_failure, logger=logger)
+        self._sender = QueueMessageSender(
+            settings, name=name, on_failure=on_failure, logger=logger, spool=spool
+        )
+        self._has_a_spool = spool is not None
         self._made_at = monotonic()
         self._is_unused = True
         self._thread = self._new_thread()
@@ -246,9 +252,10 @@ class BlockingSender:
         if not (self._is_unused or _is_running(self._sender)):
             return []
         seconds = self.settings.shutdown_timeout if timeout is None else max(timeout, 0)
+        afterward = self._sender._state.most_seconds_to_save + self.settings.handler_timeout
         try:
             job = self._thread.submit(partial(close, seconds))
-            return job.result(seconds + self.settings.handler_timeout + 4 * GRACE_SECONDS)
+            return job.result(seconds + afterward + 4 * GRACE_SECONDS)
         except Empty:
             return self._give_up_on_the_loop()
         except (KeyboardInterrupt, SystemExit):
@@ -263,7 +270,8 @@ class BlockingSender:
 
     def _flush_for_exit(self) -> None:
         if _is_running(self._sender):
-            self.flush(self.settings.shutdown_timeout / 2)
+            seconds = self.settings.shutdown_timeout / 2
+            self.flush(min(seconds, SPOOLED_FLUSH_SECONDS) if self._has_a_spool else seconds)
 
     def _close_for_exit(self, spent: float) -> None:
         """Leftovers are not raised, since nobody could catch them; the sender has logged them."""
