@@ -4,7 +4,7 @@ import argparse
 import os
 import platform
 
-from . import chart, endurance, growth, in_memory, kinesis, rabbitmq
+from . import chart, endurance, growth, in_memory, kinesis, rabbitmq, spool
 
 SUITES = {
     suite.__name__: suite
@@ -15,6 +15,7 @@ SUITES = {
         rabbitmq.rabbitmq,
         kinesis.kinesis,
         kinesis.throttling,
+        spool.spool,
         growth.growth,
         growth.memory,
         growth.stall,

@@ -13,6 +13,8 @@ from .test_docs import ROOT, examples
 EXTRAS = {
     "kinesis": "import batchsender.handlers.kinesis",
     "rabbitmq": "import batchsender.handlers.rabbitmq",
+    "http": "import batchsender.handlers.http",
+    "opentelemetry": "import batchsender.opentelemetry",
     "zstd": "import batchsender; batchsender.ZstdCodec()",
 }
 

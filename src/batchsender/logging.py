@@ -23,6 +23,7 @@ from ._core.codec import DEFAULT_CODEC
 from ._core.errors import BatchSenderError, ConfigurationError
 from ._core.forks import renew_after_fork
 from ._core.loop import Loop
+from ._core.message import printable
 from ._core.sender import QueueMessageSender
 from ._core.tasks import current_task, has_a_signal_handler
 
@@ -102,7 +103,7 @@ class LogHandler(logging.Handler):
             if (was_emitting or _is_from_shipping(record)) and not _is_from_a_signal(record):
                 self._withhold(record)
             else:
-                payload = _encodable(self.format(record)) if self.formatter else _as_dict(record)
+                payload = printable(self.format(record)) if self.formatter else _as_dict(record)
                 self.sender.enqueue(payload, self.channel)
                 self._has_unflushed = True
         except Exception as error:
@@ -247,16 +248,16 @@ def _as_dict(record: logging.LogRecord) -> dict[str, Any]:
         "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="microseconds"),
         "level": record.levelname,
         "logger": record.name,
-        "message": _encodable(message),
+        "message": printable(message),
     }
     if record.exc_info and record.exc_info[0]:
-        data["exception"] = _encodable(_PLAIN_FORMATTER.formatException(record.exc_info))
+        data["exception"] = printable(_PLAIN_FORMATTER.formatException(record.exc_info))
     elif record.exc_text:  # of a record from another process
-        data["exception"] = _encodable(record.exc_text)
+        data["exception"] = printable(record.exc_text)
     if record.stack_info:
-        data["stack"] = _encodable(record.stack_info)
+        data["stack"] = printable(record.stack_info)
     if extra := {
-        _encodable(str(name)): _as_json_data(value)
+        printable(str(name)): _as_json_data(value)
         for name, value in vars(record).items()
         if name not in _NOT_EXTRAS
     }:
@@ -269,7 +270,7 @@ def _as_json_data(value: object) -> Any:
         # In a list, or text and bytes would pass through the codec as they are.
         return msgspec.json.decode(DEFAULT_CODEC.encode([value], None)[0])[0]
     except Exception:
-        return _encodable(value if isinstance(value, str) else _shown(value))
+        return printable(value if isinstance(value, str) else _shown(value))
 
 
 def _shown(value: object) -> str:
@@ -277,8 +278,3 @@ def _shown(value: object) -> str:
         return repr(value)
     except Exception:
         return f"<{type(value).__name__}>"
-
-
-def _encodable(text: str) -> str:
-    """A file name, say, may hold lone surrogates, which UTF-8 cannot."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -6,8 +6,6 @@ from typing import Literal
 
 import msgspec
 
-from .handler import Outcome
-
 
 class ChannelHealth(msgspec.Struct, frozen=True):
     """A channel is `backing_off` while its calls fail, and `blocked` while they get no answer."""
@@ -47,12 +45,12 @@ class Condition:
         self.usual_seconds = 0.0  # what its last good call took
         self.last_error: str | None = None
 
-    def call_ended(self, outcome: Outcome, started_at: float, now: float) -> None:
-        if outcome.sent:
+    def call_ended(self, sent: bool, failed: bool, started_at: float, now: float) -> None:
+        if sent:
             if self.is_failing or now - max(started_at, self.answered_at) > self.patience:
                 self.is_failing, self.changed_at = False, now
             self.answered_at, self.usual_seconds = now, now - started_at
-        elif outcome.failed and not self.is_failing:
+        elif failed and not self.is_failing:
             self.is_failing, self.changed_at = True, max(started_at, self.answered_at)
 
     def ran_empty(self, now: float) -> None:

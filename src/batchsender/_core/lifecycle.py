@@ -1,10 +1,12 @@
 """The half of the sender that starts, closes and renews it."""
 
+import atexit
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from types import TracebackType
 from typing import Self, TypeVar, TypeVarTuple
+from weakref import WeakSet
 
 from .errors import UndeliveredError, WouldDeadlock
 from .forks import keep_inherited, renew_after_fork
@@ -23,6 +25,7 @@ class Lifecycle:
         self._state = state
         self._run: Run | None = None
         renew_after_fork(self)
+        _senders.add(self)
 
     def _after_fork(self) -> None:
         keep_inherited((self._state, self._run))
@@ -113,3 +116,15 @@ class Lifecycle:
     def _request_step(self) -> None:
         if self._run is not None:
             self._run.request_step()
+
+
+_senders: WeakSet[Lifecycle] = WeakSet()
+
+
+@atexit.register
+def _say_what_was_never_started() -> None:
+    """As in a server's parent process, whose children start without its messages."""
+    for sender in list(_senders):
+        state = sender._state
+        if sender._run is None and (count := state.count_only_in_memory()):
+            sender._logger.error("%d message(s) are lost: the sender was never started", count)

@@ -12,8 +12,8 @@ from .codec import Format
 from .pace import AT_ONCE, Pace
 
 MAX_ERROR_LENGTH = 500
-# Headers that the library may add. A destination that has no headers leaves them out.
-ADDED_HEADERS = {"traceparent", "tracestate", "baggage"}
+# Headers that the library adds, once tracing is on. Destinations with no headers leave them out.
+ADDED_HEADERS: set[str] = set()
 
 Verdict = Literal["failed", "deferred", "rejected", "postponed", "throttled"]
 
@@ -79,7 +79,7 @@ class Message(msgspec.Struct, eq=False):
     def _mark(self, verdict: Verdict | None, reason: str) -> Self:
         history = history_of(self)
         history.verdict = verdict
-        history.last_error = str(reason)[:MAX_ERROR_LENGTH]
+        history.last_error = printable(str(reason))[:MAX_ERROR_LENGTH]
         return self
 
     def __repr__(self) -> str:
@@ -100,7 +100,7 @@ def is_unicode(text: str) -> bool:
 
 
 def printable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def history_of(message: Message) -> History:

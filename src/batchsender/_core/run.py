@@ -18,6 +18,9 @@ from .tasks import current_task
 
 GRACE_SECONDS = 1.0  # for cancelled calls to unwind, and at the least for handlers to close
 
+#: Called when any sender has closed, before its `aclose` returns.
+after_each_close: list[Callable[[], None]] = []
+
 
 class Run:
     """Made and started on the loop. Its other public methods are safe from any thread."""
@@ -183,6 +186,8 @@ class Run:
                 self.is_finished = self._pump.is_stopped = True
                 wake_later = self._state.guard.wake_later
                 wake_later(partial(self.loop.call_soon, self._pump.stop_for_good))
+                for hook in after_each_close:
+                    wake_later(hook)
                 for waiter in self._close_waiters:
                     wake_later(waiter.wake)
 

@@ -111,7 +111,7 @@ class Scheduler:
             self._ledger.log.note(trouble.FAILING, channel, failed, outcome.error)
         if troubled := failed or outcome.rejected:
             channel.condition.last_error = troubled[0].last_error
-        channel.condition.call_ended(outcome, call.started_at, now)
+        channel.condition.call_ended(bool(outcome.sent), bool(failed), call.started_at, now)
         self._observe(call, outcome, now)
         sent, given_up = channel.end_call(call, outcome, policy, now, self._jitter())
         if failed and policy.max_age is not None:

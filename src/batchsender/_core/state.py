@@ -96,6 +96,9 @@ class State:
     def has_left_messages_behind(self) -> bool:
         return False
 
+    def count_only_in_memory(self) -> int:
+        return self.read(self.directory.total).pending
+
     async def open(self, request_step: Callable[[], object], *, for_a_close: bool) -> None:
         """Before a run."""
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from .._core.errors import ConfigurationError
+from .._core.run import after_each_close
 from .._core.stats import SeriesStats
-from .closing import call_after_each_close
 from .metrics import Source, labels_of
 from .slot import Slot
 
@@ -29,6 +29,8 @@ class Publisher:
         self._begin()
         os.register_at_fork(after_in_child=self._begin_in_child)
         atexit.register(self._leave)
+        # Uvicorn ends a worker by a signal once it has drained, and Celery by `os._exit()`.
+        after_each_close.append(self.publish)
 
     def _begin(self) -> None:
         self._lock = threading.Lock()
@@ -46,7 +48,6 @@ class Publisher:
     def add(self, source: Source) -> None:
         with self._lock:
             self._sources[source] += 1
-        call_after_each_close(source, self.publish)
 
     def remove(self, source: Source) -> None:
         self.publish()  # its last counts

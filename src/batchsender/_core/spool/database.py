@@ -16,6 +16,7 @@ from ..errors import DiskFull, SpoolError
 APPLICATION_ID = int.from_bytes(b"bsnd")
 VERSION = 1
 BUSY_SECONDS = 10.0
+MOST_ROWS = 2048  # in one insert, which may have 32,766 values
 
 # A message's holder is one of these, or the id of a row in `holders`.
 READY, FAILED, DELAYED = 0, -1, -2
@@ -187,29 +188,28 @@ def _writing(connection: sqlite3.Connection) -> Iterator[None]:
 
 
 def insert_messages(connection: sqlite3.Connection, columns: Mapping[str, Sequence[Any]]) -> range:
-    """Insert one row for each place in the columns, and return their `seq` numbers.
+    """Insert a row for each place in the columns, up to MOST_ROWS, and return their `seq` numbers.
 
-    Not `executemany`, which gives up the GIL at each row and so crawls beside a busy thread.
+    It is one statement, since each step gives up the GIL, for 5 ms if another thread is busy.
     """
     count = len(columns["id"])
     varying = {n: c for n, c in columns.items() if n == "id" or c.count(c[0]) < count}
     same = {name: column[0] for name, column in columns.items() if name not in varying}
-    insert = f"INSERT INTO messages ({', '.join([*same, *varying])}) SELECT {'?, ' * len(same)}*"
-    row, width = f"({', '.join('?' * len(varying))})", len(varying)
-    values = list(chain.from_iterable(zip(*varying.values(), strict=True)))
-    start = last_seq = 0
-    while start < count:
-        # Few sizes, so that the large statements are compiled once.
-        size = next((size for size in (2000, 500, 100) if size <= count - start), count - start)
-        last_seq = (
-            connection.execute(
-                f"{insert} FROM (VALUES {', '.join([row] * size)})",
-                [*same.values(), *values[start * width : (start + size) * width]],
-            ).lastrowid
-            or 0
-        )
-        start += size
-    return range(last_seq - count + 1, last_seq + 1)
+    # Padded to one of a few sizes, so that each statement is compiled once.
+    padding = -count % (1 << max(0, count.bit_length() - 3))
+    row = f"({', '.join('?' * len(varying))})"
+    cursor = connection.execute(
+        f"INSERT INTO messages ({', '.join([*same, *varying])}) SELECT {'?, ' * len(same)}* "
+        f"FROM (VALUES {', '.join([row] * (count + padding))}) LIMIT ?",
+        [
+            *same.values(),
+            *chain.from_iterable(zip(*varying.values(), strict=True)),
+            *[0] * (padding * len(varying)),
+            count,
+        ],
+    )
+    end = (cursor.lastrowid or 0) + 1
+    return range(end - count, end)
 
 
 # SQLite's locks do not pass to a forked child, but its memory of them does, and a child that

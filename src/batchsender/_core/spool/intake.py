@@ -53,6 +53,11 @@ class SpoolIntake(Intake):
             return "messages come faster than the spool's disk takes them"
         return self._why_swamped()
 
+    @property
+    def is_short_of_room(self) -> bool:
+        used = self.journal.file_bytes + self.journal.unwritten_bytes
+        return used > self._settings.max_spool_bytes // 4
+
     def _free_bytes(self) -> int:
         most = min(self._settings.max_spool_bytes - self.journal.file_bytes, self._most_unwritten)
         return most - self.journal.unwritten_bytes - self._leased_bytes

@@ -75,6 +75,9 @@ class SpoolState(State):
     def has_left_messages_behind(self) -> bool:
         return any(list(self.intake.left_behind.values()))
 
+    def count_only_in_memory(self) -> int:
+        return self._writer.unwritten_count
+
     async def open(self, request_step: Callable[[], object], *, for_a_close: bool) -> None:
         self._writer.request_step = request_step
         try:

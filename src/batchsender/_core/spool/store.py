@@ -6,7 +6,6 @@ from collections.abc import Callable, Container, Iterable
 
 import msgspec
 
-from ..message import printable
 from .backlog import Segment
 from .database import FAILED, READY, Database, insert_messages
 from .journal import Note
@@ -38,17 +37,19 @@ class Store:
         return self._owner.id
 
     def insert(self, messages: list[SpooledMessage]) -> None:
-        owner, holders = self._owner_id(), self.holders
         channels = [message.channel for message in messages]
         formats = [message._body_format for message in messages]
-        with self.database.transaction() as connection:
-            if names := set(channels).difference(holders):
-                holders = holders | {name: _new_holder(connection, name, owner) for name in names}
+        if names := set(channels).difference(self.holders):
+            owner = self._owner_id()
+            with self.database.transaction() as connection:
+                holders = {name: _new_holder(connection, name, owner) for name in names}
+            self.holders |= holders
+        with self.database.connected() as connection:
             rows = insert_messages(
                 connection,
                 {
                     "channel": channels,
-                    "holder": list(map(holders.__getitem__, channels)),
+                    "holder": list(map(self.holders.__getitem__, channels)),
                     "id": [message._id for message in messages],
                     "key": [message.key for message in messages],
                     "headers": [message._packed_headers for message in messages],
@@ -58,7 +59,6 @@ class Store:
                     "body": [message._body for message in messages],
                 },
             )
-        self.holders = holders
         for message, row in zip(messages, rows, strict=True):
             message._row = row
 
@@ -69,7 +69,7 @@ class Store:
     def record(self, notes: Iterable[Note], *, given_up: bool) -> None:
         groups: defaultdict[tuple[int, str | None], list[int]] = defaultdict(list)
         for message, attempts, error in notes:
-            groups[attempts, error and printable(error)].append(message._row)
+            groups[attempts, error].append(message._row)
         change = f"holder = {FAILED}, " * given_up + "attempts = attempts + ?, last_error = ?"
         with self.database.transaction() as connection:
             connection.executemany(

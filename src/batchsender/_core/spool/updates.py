@@ -5,13 +5,13 @@ from typing import cast
 from ..ledger import Wake
 from ..message import count_within, total_size
 from ..settings import MIB
+from .database import MOST_ROWS
 from .intake import ROW_BYTES
 from .journal import Changes, Note
 from .route import NEEDLESS, UNWRITTEN, SpooledMessage
 from .store import Store
 
-# For one commit, so that other processes get their turn and the log stays small.
-MOST_ROWS, MOST_BYTES = 10_000, 8 * MIB
+MOST_BYTES = 8 * MIB  # in one commit, so that other processes get their turn
 
 
 class Updates(Changes):

@@ -23,7 +23,7 @@ from .route import SpooledMessage, SpoolRoute
 from .store import Store
 from .updates import Updates
 
-GATHER_SECONDS = 0.005  # for a fuller commit, when nobody waits for it
+GATHER_SECONDS = 0.005  # between commits that nobody waits for
 CHORE_SECONDS = 1.0  # between looks for a dead sender's messages
 RETRY_SECONDS = 0.25
 
@@ -36,6 +36,7 @@ class Round:
         self.wanted: list[tuple[Channel, Segment, int, int]] = []
         self.pages: list[tuple[Channel, Segment, list[SpooledMessage]]] = []
         self.adopted: list[Segment] = []
+        self.file_bytes: int | None = None
         self.trouble: SpoolError | None = None
 
 
@@ -53,13 +54,17 @@ class Writer:
         self._urgency: bool | None = None  # of the last ring since the round began
         self._waiters: list[Wake] = []
         self._is_alive = self._must_take_over = self._must_close = False
-        self._chores_at = self._quiet_until = 0.0
+        self._began_at = self._chores_at = self._quiet_until = 0.0
         self._has_complained = False
         self._has_written = False  # since the last chores
         self._unsendable: set[str] = set()
         self.is_sending = False
         self.request_step: Callable[[], object] = lambda: None
         renew_after_fork(self)
+
+    @property
+    def unwritten_count(self) -> int:
+        return len(self._journal.accepted) + len(self._updates.accepted)
 
     # Under the guard.
 
@@ -104,14 +109,15 @@ class Writer:
                 this.wanted.append((channel, segments[0], min(room, MOST_ROWS_A_PAGE), room_bytes))
         return this
 
-    def _end(self, this: Round, file_bytes: int) -> bool:
+    def _end(self, this: Round) -> bool:
         """Return whether the thread goes on."""
         state, intake, journal = self._state, self._intake, self._journal
         now = state.clock()
-        journal.trouble, journal.file_bytes = this.trouble, file_bytes
+        journal.trouble, written_bytes = this.trouble, self._updates.take_written_bytes()
+        journal.unwritten_bytes -= written_bytes
+        journal.file_bytes = this.file_bytes or journal.file_bytes + written_bytes
         if this.trouble:
             intake.seal_all(now)
-        journal.unwritten_bytes -= self._updates.take_written_bytes()
         for wake in [*self._updates.take_answered_puts(failed=bool(this.trouble)), *this.waiters]:
             state.guard.wake_later(wake)
         if this.closes:
@@ -151,7 +157,7 @@ class Writer:
             raise self._journal.trouble from None
 
     def _run(self) -> None:
-        guard, file_bytes = self._state.guard, 0
+        guard = self._state.guard
 
         def at_exit() -> None:
             done: SimpleQueue[None] = SimpleQueue()
@@ -167,13 +173,10 @@ class Writer:
             self._attempt(this, self._write)
             self._attempt(this, self._read)
             self._attempt(this, self._do_chores)
-            with suppress(SpoolError):
-                if self._store.is_owner:
-                    file_bytes = self._store.database.size()
-                else:
-                    self._store.database.close()
+            if not self._store.is_owner:
+                self._store.database.close()
             self._log_any_change(this.trouble)
-            goes_on = guard.run(self._end, this, file_bytes)
+            goes_on = guard.run(self._end, this)
             self.request_step()
         atexit.unregister(at_exit)
 
@@ -186,9 +189,10 @@ class Writer:
             if self._journal.trouble and not (self._waiters or self._intake.hungry):
                 time.sleep(RETRY_SECONDS)
             elif not self._bell.get(timeout=CHORE_SECONDS):
-                self._bell.get(timeout=GATHER_SECONDS)
+                self._bell.get(timeout=max(0.0, self._began_at + GATHER_SECONDS - time.monotonic()))
             while True:
                 self._bell.get_nowait()
+        self._began_at = time.monotonic()
 
     def _attempt(self, this: Round, work: Callable[[Round], None]) -> None:
         try:
@@ -220,7 +224,12 @@ class Writer:
             for name in sorted(others - self._unsendable)[:10]:
                 self._log(logging.WARNING, f"channel {name!r}: its spooled messages need a handler")
             self._unsendable = others
-        if are_due and self._store.is_owner:
+        if not self._store.is_owner:
+            return
+        # While the file is small, an estimate of its size will do, and keeps the round short.
+        if are_due or this.takes_over or self._intake.is_short_of_room:
+            this.file_bytes = self._store.database.size()
+        if are_due:
             self._chores_at = time.monotonic() + CHORE_SECONDS
             if not self._has_written:
                 with suppress(SpoolError):  # it needs room on the disk, and nothing needs it

@@ -1,0 +1,77 @@
+from datetime import UTC, datetime, timedelta
+
+import anyio
+import pytest
+
+from batchsender import RetryPolicy
+from batchsender.testing import FakeHandler
+
+from ..support.helpers import let_it_run, make_sender
+
+pytestmark = pytest.mark.anyio
+
+
+def of(sender, channel="events"):
+    return sender.health().channels[channel]
+
+
+async def test_only_a_running_sender_is_flowing(sink):
+    sender = make_sender(sink)
+    readings = [sender.health().is_flowing]
+    async with sender:
+        await sender.send("a", "events")
+        readings.append(sender.health().is_flowing)
+        assert abs(of(sender).since - datetime.now(UTC)) < timedelta(minutes=1)
+    assert [*readings, sender.health().is_flowing] == [False, True, False]
+
+
+async def test_an_outage_shows_with_its_beginning_and_its_error_and_then_its_end(sink):
+    async with make_sender(sink) as sender:
+        await sender.send("a", "events")
+        born = of(sender).since
+        await anyio.sleep(100)
+        sink.raise_error(ConnectionError("no route"), times=None)
+        sender.enqueue("b", "events")
+        await anyio.sleep(50)
+        during = of(sender)
+        assert (during.state, during.last_error) == ("backing_off", "ConnectionError: no route")
+        assert (during.since - born).total_seconds() == pytest.approx(100, abs=1)
+        assert not sender.health().is_flowing
+
+        sink.recover()
+        await sender.wait_for_idle()
+        after = of(sender)
+        assert (after.state, after.last_error) == ("flowing", during.last_error)
+        assert 50 <= (after.since - during.since).total_seconds() <= 56
+
+
+async def test_a_channel_whose_call_hangs_is_blocked_and_its_neighbour_is_not(sink):
+    async with make_sender(sink, handler_timeout=30) as sender:
+        sink.hang()
+        sender.enqueue("a", "events")
+        await anyio.sleep(9)
+        assert of(sender).state == "flowing"
+        await sender.send("b", "other")
+        await anyio.sleep(2)
+        assert (of(sender).state, of(sender, "other").state) == ("blocked", "flowing")
+        assert "has not answered for 11 s" in of(sender).last_error
+
+
+async def test_a_handler_can_say_why_it_is_blocked():
+    class Blocked(FakeHandler):
+        def why_blocked(self):
+            return "low on memory"
+
+    async with make_sender(Blocked(delay=1)) as sender:
+        sender.enqueue("a", "events")
+        await let_it_run()
+        assert (of(sender).state, of(sender).last_error) == ("blocked", "low on memory")
+
+
+async def test_a_channel_with_nothing_left_to_retry_does_not_keep_traffic_away(sink):
+
+    sink.raise_error(times=None)
+    async with make_sender(sink, retry=RetryPolicy(max_attempts=2)) as sender:
+        sender.enqueue("a", "events")
+        await sender.wait_for_idle()
+        assert sender.health().is_flowing
