@@ -369,7 +369,7 @@ def test_records_that_an_async_sender_holds_at_exit_are_said():
         logging.warning("never started")
     """
     [line] = run_program(program).stderr.splitlines()
-    assert "1 log record(s) for 'logs' are unsent at exit" in line
+    assert "1 message(s) are lost: the sender was never started" in line
 
 
 @pytest.mark.parametrize(

@@ -174,13 +174,6 @@ def _say(text: str) -> None:
 def _say_what_the_exit_loses() -> None:
     for handler in list(_handlers):
         handler._notices.say_what_is_due(handler.channel, everything=True)
-        if isinstance(handler.sender, QueueMessageSender):  # which nothing drains at exit
-            stats = handler.sender.stats().channels.get(handler.channel)
-            if stats and stats.pending:
-                _say(
-                    f"{stats.pending} log record(s) for {handler.channel!r} are unsent at exit; "
-                    "start the sender, and close it before the program ends"
-                )
 
 
 # What must not be shipped.

@@ -55,6 +55,7 @@ async def test_a_channel_whose_call_hangs_is_blocked_and_its_neighbour_is_not(si
         await anyio.sleep(2)
         assert (of(sender).state, of(sender, "other").state) == ("blocked", "flowing")
         assert "has not answered for 11 s" in of(sender).last_error
+        sink.recover()
 
 
 async def test_a_handler_can_say_why_it_is_blocked():

@@ -255,8 +255,8 @@ class Intake:
 
 
 def buffer_full(why: str) -> BufferFull:
-    return BufferFull(f"{why}; await put() to wait for room, or raise the limit")
+    return BufferFull(f"{why}; use put() to wait for room, or raise the limit")
 
 
 def sender_closed() -> SenderClosed:
-    return SenderClosed("the sender is closed, or was started before a fork; await start() first")
+    return SenderClosed("the sender is closed, or was started before a fork; start() it first")
