@@ -11,6 +11,8 @@ from environment import ROOT, run
 PROGRAMS = {
     "/usr/lib/rabbitmq/bin/rabbitmq-server": "rabbitmq-server",
     "promtool": "prometheus",
+    "redis-server": "redis-server",
+    "beanstalkd": "beanstalkd",
     "node": "nodejs",
     "npm": "npm",
     "git": "git",

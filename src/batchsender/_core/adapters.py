@@ -105,7 +105,8 @@ def as_failure_handler(
     on_failure: MessageHandler | Callable[[list[Message]], object],
 ) -> MessageHandler:
     if hasattr(on_failure, "send_batch"):
-        return cast(MessageHandler, on_failure)
+        # A queue has a second face, which stores what it is sent as failed.
+        return cast(MessageHandler, getattr(on_failure, "as_on_failure", on_failure))
     return FailureFunction(on_failure)
 
 

@@ -2,13 +2,13 @@
 
 import gzip
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from io import BytesIO
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import msgspec
 
-from .errors import ConfigurationError, EncodeError, needs_extra
+from .errors import ConfigurationError, EncodeError, MessageTooLarge, needs_extra
 
 
 class Format(msgspec.Struct, frozen=True, gc=False):
@@ -92,28 +92,56 @@ class ZstdCodec(_Compressing):
         super().__init__(codec, "zstd", partial(zstandard.compress, level=level))
 
 
+format_of = lru_cache(maxsize=64)(Format)
+
+
 def decode(body: bytes, body_format: Format, max_bytes: int = MAX_UNPACKED_BYTES) -> Any:
     """Undo the built-in codecs. A content type that is neither JSON nor text stays bytes."""
     if body_format.content_encoding:
-        body = unpack(body, body_format.content_encoding, max_bytes)
-    if body_format.content_type == JSON.content_type:
-        return _decode_json(body)
-    return body.decode() if body_format.content_type == TEXT.content_type else body
+        body = decompress(body, body_format.content_encoding, max_bytes)
+    kind = kind_of(body_format.content_type)
+    return _decode_json(body) if kind == "json" else body.decode() if kind == "text" else body
 
 
-def unpack(body: bytes, content_encoding: str, max_bytes: int) -> bytes:
-    for name in reversed(content_encoding.split(", ")):
+@lru_cache(maxsize=64)
+def kind_of(content_type: str) -> Literal["json", "text", None]:
+    media_type, _, parameters = content_type.lower().replace(" ", "").partition(";")
+    if media_type == JSON.content_type or media_type.endswith("+json"):
+        return "json"
+    is_utf8 = "charset=" not in parameters or "utf-8" in parameters
+    return "text" if media_type.startswith("text/") and is_utf8 else None
+
+
+def decompress(body: bytes, content_encoding: str, max_bytes: int) -> bytes:
+    for name in reversed(content_encoding.lower().replace(" ", "").split(",")):
         if name == "gzip":
             body = gzip.GzipFile(fileobj=BytesIO(body)).read(max_bytes + 1)
         elif name == "zstd":
-            with needs_extra("zstd"):
-                import zstandard
-            body = zstandard.ZstdDecompressor().stream_reader(body).read(max_bytes + 1)
-        else:
+            body = _read_zstd(body, max_bytes + 1)
+        elif name not in ("identity", "binary", "utf-8", "utf8"):  # as some AMQP clients say
             raise ValueError("its content encoding is neither gzip nor zstd")
         if len(body) > max_bytes:
-            raise ValueError(f"it unpacks to more than {max_bytes:,} bytes")
+            raise MessageTooLarge(f"it unpacks to more than {max_bytes:,} bytes")
     return body
+
+
+def _read_zstd(body: bytes, most: int) -> bytes:
+    with needs_extra("zstd"):
+        import zstandard
+    plain = zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True).read(most)
+    if len(plain) < min(most, zstandard.frame_content_size(body)):
+        raise EOFError("the compressed data ends early")  # which the reader passes over
+    return plain
+
+
+def pack_headers(headers: Mapping[str, Any]) -> bytes:
+    try:
+        return msgspec.msgpack.encode(headers)
+    except Exception:  # the encoder's own words may quote the value
+        raise EncodeError(
+            "a header cannot be stored; use values that are text, bytes, 64-bit numbers, booleans, "
+            "None, datetimes, or lists or dicts of those"
+        ) from None
 
 
 def _check_level(level: int, highest: int) -> None:

@@ -7,10 +7,7 @@ from .channel import Channel
 from .errors import ConfigurationError, InvalidMessage, NoHandler
 from .route import Route
 from .settings import SenderSettings
-from .stats import ChannelStats, Load, Series, Stats, Tally
-
-MAX_LABELS = 100
-OTHER_LABEL = "_other"
+from .stats import ChannelStats, Labels, Load, Stats, Tally
 
 
 class Directory:
@@ -22,7 +19,7 @@ class Directory:
         self.busy: dict[Channel, None] = {}
         self._idle: OrderedDict[Channel, None] = OrderedDict()  # longest idle first
         self.changed: dict[Channel, None] = {}  # since the scheduler last looked
-        self._series: dict[str, Series] = {}
+        self.labels = Labels()
 
     def route_for(self, name: str) -> Route:
         """Needs no lock."""
@@ -60,17 +57,11 @@ class Directory:
     def open(self, name: str) -> Channel:
         if len(self.channels) >= self._settings.max_channels and self._idle:
             del self.channels[self._idle.popitem(last=False)[0].name]
-        if len(self._series) < MAX_LABELS and name not in self._series:
-            self._series[name] = Series(name)
-        channel = Channel(name, self.route_for(name), self.series_of(name), self._settings)
+        channel = Channel(name, self.route_for(name), self.labels.claim(name), self._settings)
         channel.share.weight = self.weights.get(name, 1)
         self.channels[name] = channel
         self._idle[channel] = None
         return channel
-
-    def series_of(self, name: str) -> Series:
-        series = self._series.get(name) or self._series.get(OTHER_LABEL)
-        return series or self._series.setdefault(OTHER_LABEL, Series(OTHER_LABEL))
 
     def note_change(self, channel: Channel, expecting: int = 0) -> None:
         self.changed[channel] = None
@@ -86,12 +77,12 @@ class Directory:
 
     def total(self) -> Tally:
         total = Tally()
-        for series in self._series.values():
+        for series in self.labels.series.values():
             total.add(series.tally)
         return total
 
     def snapshot(self, now: float) -> Stats:
-        loads = {label: Load() for label in self._series}
+        loads = {label: Load() for label in self.labels.series}
         total = Load()
         channels = {}
         for name, channel in self.channels.items():
@@ -100,7 +91,7 @@ class Directory:
             if channel.pending:
                 loads[channel.series.label].add(load)
                 total.add(load)
-        series = {label: self._series[label].freeze(load) for label, load in loads.items()}
+        series = {label: self.labels.series[label].freeze(load) for label, load in loads.items()}
         return Stats(
             *self.total().figures(total), MappingProxyType(channels), MappingProxyType(series)
         )

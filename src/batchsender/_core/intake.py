@@ -52,7 +52,7 @@ class Intake:
 
     def refuse(self, name: str, count: int, error: BatchSenderError) -> BatchSenderError:
         channel = self._directory.channels.get(name)
-        for tally in channel.tallies if channel else [self._directory.series_of(name).tally]:
+        for tally in channel.tallies if channel else [self._directory.labels.find(name).tally]:
             tally.refused += count
         return error
 

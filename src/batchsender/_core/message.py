@@ -79,7 +79,7 @@ class Message(msgspec.Struct, eq=False):
     def _mark(self, verdict: Verdict | None, reason: str) -> Self:
         history = history_of(self)
         history.verdict = verdict
-        history.last_error = printable(str(reason))[:MAX_ERROR_LENGTH]
+        history.last_error = as_last_error(reason)
         return self
 
     def __repr__(self) -> str:
@@ -92,6 +92,10 @@ class FlatMessage(Message, gc=False):
 
 def has_callers_headers(message: Message) -> bool:
     return message.headers is not None and not ADDED_HEADERS.issuperset(message.headers)
+
+
+def as_last_error(reason: object) -> str:
+    return printable(str(reason))[:MAX_ERROR_LENGTH]
 
 
 def is_unicode(text: str) -> bool:

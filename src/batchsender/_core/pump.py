@@ -3,7 +3,6 @@
 import logging
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 from .call import Call
@@ -13,7 +12,7 @@ from .loop import Alarm, Loop
 from .reports import Report
 from .state import State
 from .tasks import Task, Tasks, current_task
-from .trouble import Line
+from .trouble import Line, write
 
 
 class Pump:
@@ -126,6 +125,4 @@ class Pump:
         self._alarm.stop()
 
     def log(self, lines: list[Line]) -> None:
-        for (level, text), args, error in lines:
-            with suppress(Exception):  # a broken log handler must not stop the sender
-                self._logger.log(level, text, *args, exc_info=error)
+        write(self._logger, lines)

@@ -79,7 +79,7 @@ class QueueMessageSender(Lifecycle):
     ) -> None:
         """Send `channel` to `handler`; with no channel, every one that has none of its own."""
         if channel is not None:
-            _check_channel(channel)
+            check_channel(channel)
         route = self._state.make_route(handler, ordered)
         self._state.guard.run(self._state.add_route, channel, route)
         if self._run is not None:
@@ -87,9 +87,7 @@ class QueueMessageSender(Lifecycle):
 
     def set_channel_weight(self, channel: str, weight: float) -> None:
         """Set the channel's share of worker time among those with a backlog (default 1)."""
-        _check_channel(channel)
-        if not isinstance(weight, int | float) or not 0 < weight < math.inf:
-            raise ConfigurationError(f"weight={weight!r} is not valid; use a number above 0")
+        check_weight(channel, weight)
         self._change_when_safe(self._state.scheduler.set_weight, channel, weight)
 
     # Sending.
@@ -319,6 +317,12 @@ class QueueMessageSender(Lifecycle):
         return f"<QueueMessageSender {self.name!r}>"
 
 
-def _check_channel(channel: str) -> None:
+def check_channel(channel: str) -> None:
     if not isinstance(channel, str) or not channel:
         raise ConfigurationError(f"channel={channel!r} is not valid; use a name such as 'events'")
+
+
+def check_weight(channel: str, weight: float) -> None:
+    check_channel(channel)
+    if not isinstance(weight, int | float) or not 0 < weight < math.inf:
+        raise ConfigurationError(f"weight={weight!r} is not valid; use a number above 0")

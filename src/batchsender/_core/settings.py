@@ -29,7 +29,7 @@ class RetryPolicy:
     max_delay: Seconds = 5
 
     def __post_init__(self) -> None:
-        _validate(self)
+        validate(self)
 
     def delay(self, failures: int, jitter: float) -> float:
         """The wait after that many failures in a row; `jitter` is from 0 to 1."""
@@ -60,7 +60,7 @@ class SenderSettings:
             raise ConfigurationError(
                 "retry must be a RetryPolicy; for a mapping, use SenderSettings.from_mapping()"
             )
-        _validate(self)
+        validate(self)
 
     @classmethod
     def from_mapping(cls, section: Mapping[str, Any]) -> Self:
@@ -97,7 +97,7 @@ class SenderSettings:
         return cls(retry=RetryPolicy(**values["retry"]), **values[""])
 
 
-def _validate(settings: RetryPolicy | SenderSettings) -> None:
+def validate(settings: Any) -> None:
     for setting in fields(settings):
         _convert(setting.name, getattr(settings, setting.name), setting.type, strict=True)
 

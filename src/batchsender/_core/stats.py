@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 import msgspec
 
+MAX_LABELS = 100
+OTHER_LABEL = "_other"
+
 SIZE_BOUNDS = (1, 2, 5, 10, 25, 50, 100, 250, 500, 1000)
 SECONDS_BOUNDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -66,10 +69,11 @@ class Tally:
     failed: int = 0
     retried: int = 0
     refused: int = 0
+    released: int = 0  # by a worker, to its queue
 
     @property
     def pending(self) -> int:
-        return self.enqueued - self.sent - self.failed
+        return self.enqueued - self.sent - self.failed - self.released
 
     def add(self, other: "Tally") -> None:
         self.enqueued += other.enqueued
@@ -77,6 +81,7 @@ class Tally:
         self.failed += other.failed
         self.retried += other.retried
         self.refused += other.refused
+        self.released += other.released
 
     def figures(self, load: Load) -> tuple[int, int, int, int, int, int, int, float, int]:
         """The fields of ChannelStats."""
@@ -115,3 +120,19 @@ class Series:
             self.handler_seconds.freeze(),
             self.delivery_seconds.freeze(),
         )
+
+
+class Labels:
+    """The first channels each get a series for good, and the rest share one."""
+
+    def __init__(self) -> None:
+        self.series: dict[str, Series] = {}
+
+    def claim(self, name: str) -> Series:
+        if len(self.series) < MAX_LABELS and name not in self.series:
+            self.series[name] = Series(name)
+        return self.find(name)
+
+    def find(self, name: str) -> Series:
+        series = self.series.get(name) or self.series.get(OTHER_LABEL)
+        return series or self.series.setdefault(OTHER_LABEL, Series(OTHER_LABEL))

@@ -1,12 +1,13 @@
 """Decides what to log: trouble when it starts, at intervals while it lasts, and when it ends."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from .channel import Channel
 from .message import Message
+from .stats import Series
 
 INTERVAL = 30.0
 
@@ -24,6 +25,11 @@ KEPT = Topic(logging.ERROR, "channel %r: gave up %d message(s), which the spool 
 LEFT_BEHIND = Topic(logging.WARNING, "channel %r: %d message(s) wait in the spool for a start: %s")
 MISSING = Topic(logging.ERROR, "channel %r: %d message(s) are missing from the spool: %s")
 RECOVERED = Topic(logging.WARNING, "channel %r: sending again, with nothing left to retry")
+
+
+class Subject(Protocol):
+    name: str
+    series: Series
 
 
 class Line(NamedTuple):
@@ -52,7 +58,7 @@ class TroubleLog:
     def note(
         self,
         topic: Topic,
-        channel: Channel,
+        channel: Subject,
         messages: list[Message],
         error: BaseException | None = None,
     ) -> None:
@@ -61,7 +67,7 @@ class TroubleLog:
     def count(
         self,
         topic: Topic,
-        channel: Channel,
+        channel: Subject,
         count: int,
         reason: str | None,
         error: BaseException | None = None,
@@ -70,7 +76,7 @@ class TroubleLog:
         earlier = self._unlogged[key].count if key in self._unlogged else 0
         self._unlogged[key] = _Unlogged(channel.name, earlier + count, reason, error)
 
-    def recovered(self, channel: Channel) -> None:
+    def recovered(self, channel: Subject) -> None:
         label = channel.series.label
         unlogged = self._unlogged.get((FAILING, label))
         if unlogged and unlogged.name == channel.name:
@@ -102,3 +108,9 @@ class TroubleLog:
                 args = (note.name, note.count, note.reason)
                 lines.append(Line(topic, args, None if is_repeat else note.error))
         return lines
+
+
+def write(logger: logging.Logger, lines: list[Line]) -> None:
+    for (level, text), args, error in lines:
+        with suppress(Exception):  # a broken log handler must not stop the work
+            logger.log(level, text, *args, exc_info=error)

@@ -11,7 +11,9 @@ from itertools import chain
 from typing import Any
 from weakref import WeakSet
 
-from ..errors import DiskFull, SpoolError
+import msgspec
+
+from ..errors import ConfigurationError, DiskFull, SpoolError
 
 APPLICATION_ID = int.from_bytes(b"bsnd")
 VERSION = 1
@@ -20,8 +22,9 @@ MOST_ROWS = 2048  # in one insert, which may have 32,766 values
 
 # A message's holder is one of these, or the id of a row in `holders`.
 READY, FAILED, DELAYED = 0, -1, -2
+THESE = "(SELECT value FROM json_each(?))"  # takes as_json(values), of any length
 
-_SCHEMA = (
+SCHEMA = (
     """CREATE TABLE messages (
         seq INTEGER PRIMARY KEY AUTOINCREMENT,
         channel TEXT NOT NULL,
@@ -55,6 +58,10 @@ _SCHEMA = (
 _SMALLEST_DATABASE = 512  # SQLite takes a file of one byte for an empty one, and overwrites it
 
 
+class WrongFile(SpoolError, ConfigurationError):
+    """No waiting will help."""
+
+
 class Database:
     """Opens when first used. Any thread may use it, one at a time."""
 
@@ -76,7 +83,7 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
-        with self.connected() as connection, _writing(connection):
+        with self.connected() as connection, writing(connection):
             yield connection
 
     def size(self) -> int:
@@ -134,7 +141,7 @@ class Database:
         if application != APPLICATION_ID:
             raise self._not_ours()
         if version != VERSION:
-            raise SpoolError(
+            raise WrongFile(
                 f"{self.path!r} has format version {version}, and this batchsender reads "
                 f"{VERSION}; upgrade batchsender, or name another file"
             )
@@ -152,12 +159,12 @@ class Database:
                 if _code_of(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise
                 time.sleep(0.01)
-        with _writing(connection):
-            for statement in _SCHEMA if self._is_blank(connection) else ():
+        with writing(connection):
+            for statement in SCHEMA if self._is_blank(connection) else ():
                 connection.execute(statement)
 
     def _not_ours(self) -> SpoolError:
-        return SpoolError(
+        return WrongFile(
             f"{self.path!r} is not a batchsender spool or queue, and was left as it is; "
             "name another file"
         )
@@ -181,10 +188,24 @@ def _code_of(error: Exception) -> int:
 
 
 @contextmanager
-def _writing(connection: sqlite3.Connection) -> Iterator[None]:
+def writing(connection: sqlite3.Connection) -> Iterator[None]:
     connection.execute("BEGIN IMMEDIATE")
     with connection:  # commits, or rolls back
         yield
+
+
+def as_json(values: Sequence[int | str]) -> str:
+    return msgspec.json.encode(values).decode()
+
+
+def channels_of(connection: sqlite3.Connection) -> list[str]:
+    """Hops along the index, so the number of messages does not matter."""
+    found = connection.execute(
+        "WITH RECURSIVE hop(name) AS (SELECT min(channel) FROM messages UNION ALL "
+        "SELECT (SELECT min(channel) FROM messages WHERE channel > name) FROM hop "
+        "WHERE name IS NOT NULL) SELECT name FROM hop WHERE name IS NOT NULL"
+    )
+    return [name for [name] in found]
 
 
 def insert_messages(connection: sqlite3.Connection, columns: Mapping[str, Sequence[Any]]) -> range:

@@ -1,13 +1,12 @@
 """Messages as a spool needs them: encoded at `enqueue`, and made again from their rows."""
 
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
 import msgspec
 
-from ..codec import BINARY, DEFAULT_CODEC, Format, decode
-from ..errors import EncodeError, InvalidMessage
+from ..codec import BINARY, DEFAULT_CODEC, Format, decode, format_of, pack_headers
+from ..errors import InvalidMessage
 from ..handler import describe
 from ..message import Message, is_unicode
 from ..route import Route, encoding_failed
@@ -17,8 +16,6 @@ UNWRITTEN, NEEDLESS = 0, -1  # in place of a row's number; the second was sent b
 
 # seq, id, key, headers, content_type, content_encoding, accepted_at, body
 Row = tuple[int, str, str | None, bytes | None, str, str | None, float, bytes]
-
-_format_of = lru_cache(maxsize=64)(Format)
 
 
 class SpooledMessage(Message):
@@ -76,7 +73,7 @@ class SpoolRoute(Route):
         messages = []
         is_encoded = self.handler.codec is not None
         for seq, id_, key, headers, content_type, encoding, accepted_at, body in rows:
-            body_format, size = _format_of(content_type, encoding), len(body)
+            body_format, size = format_of(content_type, encoding), len(body)
             moment = accepted_at if accepted_at < latest else latest
             message = SpooledMessage(
                 body, channel, key, None, body_format, size, moment, id_, None, seq
@@ -92,13 +89,3 @@ class SpoolRoute(Route):
                 message.reject(f"it could not be taken from the spool: {describe(error)}")
             messages.append(message)
         return messages
-
-
-def pack_headers(headers: Mapping[str, Any]) -> bytes:
-    try:
-        return msgspec.msgpack.encode(headers)
-    except Exception:  # the encoder's own words may quote the value
-        raise EncodeError(
-            "a header cannot be stored; use values that are text, bytes, 64-bit numbers, booleans, "
-            "None, datetimes, or lists or dicts of those"
-        ) from None

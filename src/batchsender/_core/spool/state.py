@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from copy import copy
+from os.path import realpath
 
 from ..channel import Channel
 from ..errors import ConfigurationError, SpoolError
@@ -60,6 +61,12 @@ class SpoolState(State):
         return SpoolState(self.settings, self.on_failure, self._logger, self._path)
 
     def make_route(self, handler: MessageHandler, ordered: bool) -> Route:
+        if (file := getattr(handler, "sqlite_file", None)) and realpath(file) == realpath(
+            self._path
+        ):
+            raise ConfigurationError(
+                "a sender would empty a queue that is its spool; use two files"
+            )
         return SpoolRoute.within(self.settings, handler, ordered)
 
     def add_route(self, name: str | None, route: Route) -> None:

@@ -4,16 +4,13 @@ import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 
-import msgspec
-
 from .backlog import Segment
-from .database import FAILED, READY, Database, insert_messages
+from .database import FAILED, READY, THESE, Database, as_json, channels_of, insert_messages
 from .journal import Note
 from .owners import Owner, bury_the_dead
 from .route import Row, SpooledMessage
 
 MOST_READY_ROWS = 50_000  # to take in one transaction, which keeps other processes waiting
-THESE = "(SELECT value FROM json_each(?))"  # takes as_json(numbers), of any length
 
 
 class Store:
@@ -139,20 +136,6 @@ class Store:
         if self._owner is not None:
             self._owner.resign()
         self._owner, self.holders, self._taken = None, {}, []
-
-
-def as_json(numbers: list[int]) -> str:
-    return msgspec.json.encode(numbers).decode()
-
-
-def channels_of(connection: sqlite3.Connection) -> list[str]:
-    """Hops along the index, so the number of messages does not matter."""
-    found = connection.execute(
-        "WITH RECURSIVE hop(name) AS (SELECT min(channel) FROM messages UNION ALL "
-        "SELECT (SELECT min(channel) FROM messages WHERE channel > name) FROM hop "
-        "WHERE name IS NOT NULL) SELECT name FROM hop WHERE name IS NOT NULL"
-    )
-    return [name for [name] in found]
 
 
 def _channels_with_ready_rows(connection: sqlite3.Connection) -> list[str]:

@@ -7,11 +7,9 @@ from typing import Any
 
 import anyio
 
-from ._core.codec import Codec
-from ._core.handler import MessageHandler
-from ._core.message import Message
-
-__all__ = ["FakeHandler"]
+from .._core.codec import Codec
+from .._core.handler import MessageHandler
+from .._core.message import Message
 
 
 class FakeHandler(MessageHandler):

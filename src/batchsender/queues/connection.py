@@ -1,0 +1,77 @@
+"""A queue's drivers, one for each event loop, and the bounds on every call of them."""
+
+import re
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
+from urllib.parse import unquote
+
+import anyio
+import anyio.lowlevel
+
+from .._core.errors import BatchSenderError, ConfigurationError, DestinationError, SpoolError
+from .._core.forks import keep_inherited, renew_after_fork
+from .._core.handler import describe
+from .driver import Driver
+from .errors import QueueError
+
+T = TypeVar("T")
+
+CALL_SECONDS = 30.0
+GOODBYE_SECONDS = 5.0
+
+_SECRET = re.compile(r"://[^:/]*:(.+)@|[?&](?:password|sig|token)=([^&]+)", re.IGNORECASE)
+
+
+class Connection:
+    """Senders, workers and `async with` may share one; the last to leave a loop closes it there."""
+
+    def __init__(self, driver: Driver, url: str) -> None:
+        self.model = driver
+        self.scheme = url.partition("://")[0].lower()
+        found = [text for match in _SECRET.findall(url) for text in match if text]
+        self._secrets = sorted({*found, *map(unquote, found), *driver.secrets} - {""}, key=len)
+        self._drivers: dict[object, Driver] = {}
+        self._users: Counter[object] = Counter()
+        renew_after_fork(self)
+
+    def _after_fork(self) -> None:
+        keep_inherited(self._drivers)
+        self._drivers, self._users = {}, Counter()
+
+    def enter(self) -> None:
+        self._users[_this_loop()] += 1
+
+    async def leave(self) -> None:
+        loop = _this_loop()
+        self._users[loop] -= 1
+        if self._users[loop] <= 0:
+            del self._users[loop]
+            if driver := self._drivers.pop(loop, None):
+                with anyio.move_on_after(GOODBYE_SECONDS, shield=True), suppress(Exception):
+                    await driver.aclose()
+
+    async def call(self, request: Callable[[Driver], Awaitable[T]]) -> T:
+        loop = _this_loop()
+        if loop not in self._drivers:
+            self._drivers[loop] = self.model.for_a_loop()
+        try:
+            with anyio.move_on_after(CALL_SECONDS):
+                return await request(self._drivers[loop])
+            reason = f"no answer within {CALL_SECONDS:g} s"
+        except ConfigurationError:
+            raise
+        except (DestinationError, SpoolError) as error:
+            reason = str(error)
+        except BatchSenderError:
+            raise
+        except Exception as error:
+            reason = describe(error).partition("\n")[0]  # a database quotes its values below
+        for secret in reversed(self._secrets):
+            reason = reason.replace(secret, "***")
+        raise QueueError(f"the {self.scheme} queue: {reason}")
+
+
+def _this_loop() -> object:
+    return anyio.lowlevel.current_token().native_token

@@ -1,0 +1,135 @@
+"""What a service must do to be a queue. `Queue` checks arguments, bounds time and words errors."""
+
+from abc import ABC, abstractmethod
+from copy import copy
+from typing import Literal, NamedTuple, Self
+
+import msgspec
+
+from .._core.handler import NO_LIMIT
+from .._core.settings import MIB
+from .envelope import Envelope
+
+State = Literal["pending", "in_progress", "failed"]
+
+
+class Length(msgspec.Struct, frozen=True):
+    """`pending` includes messages that are delayed. A count that the service hides is None."""
+
+    pending: int
+    in_progress: int | None
+    failed: int
+
+
+class Refusal(NamedTuple):
+    envelope: Envelope
+    reason: str
+    is_final: bool = False  # the message is at fault, and no retry can help
+
+
+class Driver(ABC):
+    """Made as `cls(url, **options)`, which checks them and does no I/O.
+
+    It connects when first used and again after any failure, makes a channel that is missing, and
+    never retries. One event loop uses it, from many tasks. Any call may be cancelled. It raises
+    Unsupported for what its service cannot do safely, and lets other errors pass.
+    """
+
+    max_batch_messages = 1000  # in any one call
+    max_batch_bytes = 16 * MIB
+    #: Of `pack(envelope)` with its longest `last_error`.
+    max_envelope_bytes = NO_LIMIT
+    has_priority = True
+    #: The longest pause between two looks at a channel that is empty.
+    poll_seconds = 0.1
+    #: Text that no error may show. The URL's password is known without this.
+    secrets: tuple[str, ...] = ()
+
+    def for_a_loop(self) -> Self:
+        """A driver of the same queue for one event loop. This one is never used itself."""
+        return copy(self)
+
+    def check_channel(self, channel: str) -> None:
+        """Raise InvalidMessage, with the rule, for a name that the service does not allow."""
+        return
+
+    def check(self, envelope: Envelope) -> None:
+        """Raise InvalidMessage for one that the service could never take. Runs in `enqueue`."""
+        return
+
+    @abstractmethod
+    async def put(self, channel: str, envelopes: list[Envelope], *, failed: bool) -> list[Refusal]:
+        """Store them durably, as pending or as failed. Return those that are not stored."""
+
+    # Consuming.
+
+    @abstractmethod
+    async def lease(self, channel: str, count: int, seconds: float) -> list[Envelope]:
+        """Take up to `count` that are due: by priority, then oldest first. Do not wait for any.
+
+        Each has a `receipt`, and one more in `attempts`, which must survive this process's death.
+        One whose last lease was never settled has ABANDONED as its `last_error`. If the service
+        cannot hold a message back until its `due_at`, return it: `Queue` releases it again.
+        """
+
+    # The next four take envelopes that `lease` returned. Where a lease has since passed to someone
+    # else, they change nothing. Called again after an error, they lose nothing.
+
+    @abstractmethod
+    async def extend(self, channel: str, envelopes: list[Envelope], seconds: float) -> None:
+        """Make their leases end no sooner than `seconds` from now."""
+
+    @abstractmethod
+    async def acknowledge(self, channel: str, envelopes: list[Envelope]) -> None:
+        """Remove them for good."""
+
+    @abstractmethod
+    async def release(self, channel: str, envelopes: list[Envelope], delay: float) -> None:
+        """Make them pending after `delay`, with the `attempts` and `last_error` they now have."""
+
+    @abstractmethod
+    async def set_aside(self, channel: str, envelopes: list[Envelope]) -> None:
+        """Make them failed, with the `attempts` and `last_error` that they now have."""
+
+    # Looking after it.
+
+    @abstractmethod
+    async def channels(self) -> list[str]:
+        """All that hold messages, and perhaps some that do not. Never another program's."""
+
+    @abstractmethod
+    async def length(self, channel: str) -> Length: ...
+
+    @abstractmethod
+    async def peek(self, channel: str, state: State, start: int, stop: int) -> list[Envelope]:
+        """That slice of the messages in that state, in order. It changes nothing."""
+
+    @abstractmethod
+    async def retry(self, channel: str, ids: list[str] | None, limit: int) -> list[str]:
+        """Make up to `limit` failed messages pending, oldest first, and return their ids.
+
+        They get 0 attempts and no `due_at` or `expires_at`, and keep their `last_error`.
+        """
+
+    @abstractmethod
+    async def purge_failed(self, channel: str, limit: int) -> int:
+        """Delete up to `limit` failed messages, or all if that is quick. Return the number."""
+
+    @abstractmethod
+    async def set_mark(self, name: str, value: str) -> None:
+        """Leave a few letters and digits for every worker. `name` is valid as a channel's."""
+
+    @abstractmethod
+    async def get_mark(self, name: str) -> str | None:
+        """At the least, what was set since this driver first asked."""
+
+    async def migrate(self) -> None:
+        """Create what the service needs, unless it is there."""
+        return
+
+    def ddl(self) -> str | None:
+        """The SQL that `migrate` runs, for a service that has tables."""
+        return None
+
+    async def aclose(self) -> None:
+        return

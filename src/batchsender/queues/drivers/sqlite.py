@@ -1,0 +1,344 @@
+"""`sqlite:///file`: the spool's own store, so a spool can be read as a queue.
+
+A lease is a row in `holders`. To renew it changes that one row, however many messages it has.
+"""
+
+import os
+import sqlite3
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+import anyio
+import anyio.to_thread
+import msgspec
+
+from ..._core.codec import format_of, pack_headers
+from ..._core.errors import ConfigurationError
+from ..._core.spool.database import (
+    DELAYED,
+    FAILED,
+    MOST_ROWS,
+    READY,
+    SCHEMA,
+    THESE,
+    Database,
+    as_json,
+    channels_of,
+    insert_messages,
+    writing,
+)
+from ..._core.spool.owners import bury_the_dead
+from ..driver import Driver, Length, Refusal, State
+from ..envelope import ABANDONED, Envelope
+
+T = TypeVar("T")
+
+CHORE_SECONDS = 1.0
+MOST_MOVED = 10_000  # to ready in one transaction, which keeps other processes waiting
+
+_COLUMNS = (
+    "seq, id, body, content_type, content_encoding, key, headers, "
+    "attempts, last_error, priority, due_at, expires_at"
+)
+_HOLDERS = "SELECT id FROM holders WHERE channel = :channel AND"
+# Pending are also a sender's spooled messages, and those whose lease has ended.
+_HOLDERS_OF: dict[State, str] = {
+    "pending": f"{_HOLDERS} ifnull(expires_at, 0) <= :now UNION VALUES ({READY}), ({DELAYED})",
+    "in_progress": f"{_HOLDERS} expires_at > :now",
+    "failed": f"VALUES ({FAILED})",
+}
+
+
+class SQLiteDriver(Driver):
+    max_batch_messages = MOST_ROWS
+    poll_seconds = 0.05
+
+    def __init__(self, url: str) -> None:
+        host, _, path = url.partition("://")[2].partition("/")
+        if host or path in ("", ":memory:"):
+            raise ConfigurationError(
+                "the URL names no file; write sqlite:///relative.db or sqlite:////absolute.db, "
+                "or use memory://"
+            )
+        self.sqlite_file = os.path.abspath(os.path.expanduser(path))
+
+    def for_a_loop(self) -> Self:
+        driver = super().for_a_loop()
+        driver._database, driver._turn = Database(self.sqlite_file), anyio.CapacityLimiter(1)
+        driver._chores_at = 0.0
+        return driver
+
+    _database: Database
+    _turn: anyio.CapacityLimiter
+    _chores_at: float
+
+    async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        def connect_and_work() -> T:
+            with self._database.connected() as connection:
+                return work(connection)
+
+        return await anyio.to_thread.run_sync(connect_and_work, limiter=self._turn)
+
+    async def _write(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        def in_a_transaction(connection: sqlite3.Connection) -> T:
+            with writing(connection):
+                return work(connection)
+
+        return await self._run(in_a_transaction)
+
+    async def _read(self, query: str, **values: object) -> list[Any]:
+        """A mistyped name should not leave a file behind."""
+        if not os.path.lexists(self.sqlite_file):
+            return []
+        return await self._run(lambda connection: connection.execute(query, values).fetchall())
+
+    async def put(self, channel: str, envelopes: list[Envelope], *, failed: bool) -> list[Refusal]:
+        count = len(envelopes)
+        columns: dict[str, list[Any]] = {
+            "channel": [channel] * count,
+            "holder": [FAILED if failed else DELAYED if e.due_at else READY for e in envelopes],
+            "accepted_at": [time.time()] * count,
+            "content_type": [each.format.content_type for each in envelopes],
+            "content_encoding": [each.format.content_encoding for each in envelopes],
+            "headers": [each.headers and pack_headers(each.headers) for each in envelopes],
+        }
+        for name in "id body key attempts last_error priority due_at expires_at".split():  # noqa: SIM905
+            columns[name] = [getattr(each, name) for each in envelopes]
+        await self._run(lambda connection: insert_messages(connection, columns))
+        return []
+
+    async def lease(self, channel: str, count: int, seconds: float) -> list[Envelope]:
+        def lease(connection: sqlite3.Connection) -> list[Envelope]:
+            has_work = _has_anything_due(connection, channel)  # which takes no lock to find out
+            self._do_chores(is_idle=not has_work)
+            if not has_work:
+                return []
+            with writing(connection):
+                _make_ready(connection, channel)
+                envelopes = _first_ready(connection, channel, count, self.max_batch_bytes)
+                if envelopes:
+                    _hold(connection, channel, envelopes, seconds)
+            return envelopes
+
+        return await self._run(lease)
+
+    def _do_chores(self, *, is_idle: bool) -> None:
+        if time.monotonic() >= self._chores_at:
+            self._chores_at = time.monotonic() + CHORE_SECONDS
+            bury_the_dead(self._database)
+            if is_idle:
+                self._database.shrink()
+
+    async def extend(self, channel: str, envelopes: list[Envelope], seconds: float) -> None:
+        holders = as_json(list({each.receipt[0] for each in envelopes}))
+        extend = f"UPDATE holders SET expires_at = max(expires_at, ?) WHERE id IN {THESE}"
+        await self._run(lambda c: c.execute(extend, [time.time() + seconds, holders]).close())
+
+    async def acknowledge(self, channel: str, envelopes: list[Envelope]) -> None:
+        await self._settle(channel, envelopes, "DELETE FROM messages", lambda each: ())
+
+    async def release(self, channel: str, envelopes: list[Envelope], delay: float) -> None:
+        place = (DELAYED, time.time() + delay) if delay else (READY, None)
+        await self._move(channel, envelopes, *place)
+
+    async def set_aside(self, channel: str, envelopes: list[Envelope]) -> None:
+        await self._move(channel, envelopes, FAILED, None)
+
+    async def _move(
+        self, channel: str, envelopes: list[Envelope], holder: int, due_at: float | None
+    ) -> None:
+        move = "UPDATE messages SET holder = ?, due_at = ?, attempts = ?, last_error = ?"
+        await self._settle(
+            channel, envelopes, move, lambda each: (holder, due_at, each.attempts, each.last_error)
+        )
+
+    async def _settle(
+        self,
+        channel: str,
+        envelopes: list[Envelope],
+        change: str,
+        values_of: Callable[[Envelope], tuple[object, ...]],
+    ) -> None:
+        groups: defaultdict[tuple[object, ...], list[int]] = defaultdict(list)
+        for each in envelopes:
+            holder, seq = each.receipt
+            groups[*values_of(each), holder].append(seq)
+
+        def settle(connection: sqlite3.Connection) -> None:
+            for values, rows in groups.items():
+                statement = f"{change} WHERE +holder = ? AND seq IN {THESE}"
+                connection.execute(statement, [*values, as_json(rows)])
+            for holder in {values[-1] for values in groups}:
+                _drop_if_empty(connection, channel, holder)
+
+        await self._write(settle)
+
+    async def channels(self) -> list[str]:
+        return await self._run(channels_of) if os.path.lexists(self.sqlite_file) else []
+
+    async def length(self, channel: str) -> Length:
+        counts = ", ".join(
+            f"(SELECT count(*) FROM messages WHERE channel = :channel AND holder IN ({holders}))"
+            for holders in _HOLDERS_OF.values()
+        )
+        rows = await self._read(f"SELECT {counts}", channel=channel, now=time.time())
+        return Length(*rows[0]) if rows else Length(0, 0, 0)
+
+    async def peek(self, channel: str, state: State, start: int, stop: int) -> list[Envelope]:
+        order = f"holder = {DELAYED}, priority DESC, seq" if state == "pending" else "seq"
+        rows = await self._read(
+            f"SELECT {_COLUMNS} FROM messages WHERE seq IN (SELECT seq FROM messages "
+            f"WHERE channel = :channel AND holder IN ({_HOLDERS_OF[state]}) "
+            f"ORDER BY {order} LIMIT :count OFFSET :start) ORDER BY {order}",
+            channel=channel,
+            now=time.time(),
+            count=stop - start,
+            start=start,
+        )
+        return list(map(_envelope_of, rows))
+
+    async def retry(self, channel: str, ids: list[str] | None, limit: int) -> list[str]:
+        def retry(connection: sqlite3.Connection) -> list[str]:
+            rows = connection.execute(
+                f"SELECT seq, id FROM messages WHERE channel = ? AND holder = {FAILED} "
+                f"AND (? OR id IN {THESE}) ORDER BY priority DESC, seq LIMIT ?",
+                [channel, ids is None, as_json(ids or []), limit],
+            ).fetchall()
+            connection.execute(
+                f"UPDATE messages SET holder = {READY}, attempts = 0, due_at = NULL, "
+                f"expires_at = NULL WHERE seq IN {THESE}",
+                [as_json([seq for seq, _ in rows])],
+            )
+            return [message_id for _, message_id in rows]
+
+        return await self._write(retry) if os.path.lexists(self.sqlite_file) else []
+
+    async def purge_failed(self, channel: str, limit: int) -> int:
+        purge = (
+            "DELETE FROM messages WHERE seq IN "
+            f"(SELECT seq FROM messages WHERE channel = ? AND holder = {FAILED} LIMIT ?)"
+        )
+        return await self._run(lambda c: c.execute(purge, [channel, limit]).rowcount)
+
+    async def set_mark(self, name: str, value: str) -> None:
+        await self._run(
+            lambda c: c.execute("REPLACE INTO marks VALUES (?, ?)", [name, value]).close()
+        )
+
+    async def get_mark(self, name: str) -> str | None:
+        rows = await self._read("SELECT value FROM marks WHERE name = :name", name=name)
+        return rows[0][0] if rows else None
+
+    async def migrate(self) -> None:
+        await self._run(lambda connection: None)
+
+    def ddl(self) -> str:
+        settings = ("PRAGMA auto_vacuum = FULL", "PRAGMA journal_mode = WAL")
+        return "".join(f"{statement}\n;\n" for statement in (*settings, *SCHEMA))
+
+    async def aclose(self) -> None:
+        await anyio.to_thread.run_sync(self._database.close, limiter=self._turn)
+
+
+# Holders that nobody answers for: a lease that has ended, or a spool's whose sender is gone.
+_FORSAKEN = (
+    "FROM holders WHERE channel = :channel AND owner IS NULL AND ifnull(expires_at, 0) <= :now"
+)
+_NOW_DUE = (
+    "FROM messages INDEXED BY delayed_messages "
+    f"WHERE channel = :channel AND holder = {DELAYED} AND due_at <= :now"
+)
+
+
+def _has_anything_due(connection: sqlite3.Connection, channel: str) -> bool:
+    query = (
+        f"SELECT EXISTS (SELECT 1 FROM messages WHERE channel = :channel AND holder = {READY}) "
+        f"OR EXISTS (SELECT 1 {_NOW_DUE}) OR EXISTS (SELECT 1 {_FORSAKEN})"
+    )
+    return bool(connection.execute(query, {"channel": channel, "now": time.time()}).fetchone()[0])
+
+
+def _make_ready(connection: sqlite3.Connection, channel: str) -> None:
+    values = {"channel": channel, "now": time.time(), "most": MOST_MOVED}
+    connection.execute(
+        f"UPDATE messages SET holder = {READY}, due_at = NULL "
+        f"WHERE seq IN (SELECT seq {_NOW_DUE} LIMIT :most)",
+        values,
+    )
+    forsaken = connection.execute(f"SELECT id, expires_at {_FORSAKEN}", values).fetchall()
+    for holder, lease_ended_at in forsaken:
+        # A sender's attempts were at its own destination, and are not a worker's to count.
+        change = "last_error = :error" if lease_ended_at else "attempts = 0"
+        connection.execute(
+            f"UPDATE messages SET holder = {READY}, {change} WHERE seq IN "
+            "(SELECT seq FROM messages WHERE channel = :channel AND holder = :holder "
+            "ORDER BY priority DESC, seq LIMIT :most)",
+            {**values, "holder": holder, "error": ABANDONED},
+        )
+        _drop_if_empty(connection, channel, holder)
+
+
+def _first_ready(
+    connection: sqlite3.Connection, channel: str, count: int, most_bytes: int
+) -> list[Envelope]:
+    cursor = connection.execute(
+        f"SELECT {_COLUMNS} FROM messages WHERE channel = ? AND holder = {READY} "
+        "ORDER BY priority DESC, seq LIMIT ?",
+        [channel, count],
+    )
+    envelopes = []
+    for row in cursor:
+        envelopes.append(_envelope_of(row))
+        most_bytes -= len(row[2])
+        if most_bytes <= 0:
+            break
+    cursor.close()
+    return envelopes
+
+
+def _hold(
+    connection: sqlite3.Connection, channel: str, envelopes: list[Envelope], seconds: float
+) -> None:
+    holder = connection.execute(
+        "INSERT INTO holders (channel, expires_at) VALUES (?, ?)", [channel, time.time() + seconds]
+    ).lastrowid
+    connection.execute(
+        f"UPDATE messages SET holder = ?, attempts = attempts + 1 WHERE seq IN {THESE}",
+        [holder, as_json([each.receipt for each in envelopes])],
+    )
+    for each in envelopes:
+        each.attempts, each.receipt = each.attempts + 1, (holder, each.receipt)
+
+
+def _drop_if_empty(connection: sqlite3.Connection, channel: str, holder: object) -> None:
+    connection.execute(
+        "DELETE FROM holders WHERE id = :holder AND NOT EXISTS "
+        "(SELECT 1 FROM messages WHERE channel = :channel AND holder = :holder)",
+        {"channel": channel, "holder": holder},
+    )
+
+
+def _envelope_of(row: Any) -> Envelope:
+    seq, id_, body, kind, encoding, key, headers, attempts, error, priority, due_at, expires_at = (
+        row
+    )
+    envelope = Envelope(
+        id=id_,
+        body=body if type(body) is bytes else str(body).encode(),  # text, from another program
+        format=format_of(kind, encoding),
+        key=key,
+        attempts=attempts,
+        last_error=error,
+        priority=priority,
+        due_at=due_at,
+        expires_at=expires_at,
+        receipt=seq,
+    )
+    if headers is not None:
+        try:
+            envelope.headers = msgspec.msgpack.decode(headers, type=dict[str, Any])
+        except (ValueError, TypeError, RecursionError):
+            envelope.damage = "its headers are damaged"
+    return envelope

@@ -1,0 +1,139 @@
+"""A message as a queue keeps it, and its one-piece form for services that store only a body."""
+
+from typing import Any
+
+import msgspec
+
+from .._core.codec import BINARY, TEXT, Format, decode, format_of
+from .._core.message import printable
+
+VERSION = 1
+
+#: The `last_error` of a message whose last lease ended with no word from its worker.
+ABANDONED = "its worker died, or let the lease run out"
+
+
+class Envelope(msgspec.Struct, eq=False, kw_only=True):
+    """Times are Unix times. Envelopes compare by identity."""
+
+    id: str
+    body: bytes
+    format: Format = BINARY
+    key: str | None = None
+    headers: dict[str, Any] | None = None
+    attempts: int = 0  # its leases so far, the present one included
+    last_error: str | None = None
+    priority: int = 0
+    due_at: float | None = None
+    expires_at: float | None = None
+    #: Why what is stored could not be read. The body is then all of it, and must be kept as it is.
+    damage: str | None = None
+    #: The driver's own note of the lease. It is never stored.
+    receipt: Any = None
+
+    @property
+    def payload(self) -> Any:
+        """The body, unpacked and decoded. Raises if it cannot be."""
+        return decode(self.body, self.format)
+
+    def __repr__(self) -> str:
+        return f"<Envelope {self.id}, attempts={self.attempts}>"
+
+
+class _Packed(msgspec.Struct, omit_defaults=True, gc=False):
+    batchsender: int  # the version
+    id: str
+    content_type: str
+    content_encoding: str | None = None
+    key: str | None = None
+    headers: dict[str, Any] | None = None
+    headers_msgpack: bytes | None = None  # in base64, for those that JSON would change
+    attempts: int = 0
+    last_error: str | None = None
+    priority: int = 0
+    due_at: float | None = None
+    expires_at: float | None = None
+    text: str | None = None
+    base64: bytes | None = None
+
+
+class _Marker(msgspec.Struct):
+    batchsender: int
+
+
+_BEGINNING = b'{"batchsender":'
+_encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(_Packed).decode
+
+
+def pack(envelope: Envelope) -> bytes:
+    """One line of JSON, which XML can carry too."""
+    body_format, headers = envelope.format, envelope.headers
+    packed = _Packed(
+        VERSION,
+        envelope.id,
+        body_format.content_type,
+        body_format.content_encoding,
+        envelope.key,
+        headers,
+        None,
+        envelope.attempts,
+        envelope.last_error,
+        envelope.priority,
+        envelope.due_at,
+        envelope.expires_at,
+    )
+    if headers and msgspec.json.decode(_encode(headers)) != headers:
+        packed.headers, packed.headers_msgpack = None, msgspec.msgpack.encode(headers)
+    try:
+        packed.text = envelope.body.decode()
+    except UnicodeDecodeError:
+        packed.base64 = envelope.body
+    data = _encode(packed)
+    if len(data) > 2 * len(envelope.body) + 500 and packed.text is not None:  # full of escapes
+        packed.text, packed.base64 = None, envelope.body
+        data = min(data, _encode(packed), key=len)
+    if data.isascii():
+        return data
+    return data.replace("\ufffe".encode(), rb"\ufffe").replace("\uffff".encode(), rb"\uffff")
+
+
+def unpack(data: bytes | str, bare_id: str) -> Envelope:
+    """Never raises. Anything that `pack` did not make is a bare message, named `bare_id`."""
+    body = printable(data).encode() if isinstance(data, str) else data
+    if not body.startswith(_BEGINNING):
+        return Envelope(id=bare_id, body=body, format=TEXT if isinstance(data, str) else BINARY)
+    try:
+        packed = _decode(body)
+        if packed.batchsender != VERSION:
+            raise ValueError
+        headers = packed.headers
+        if packed.headers_msgpack is not None:
+            headers = msgspec.msgpack.decode(packed.headers_msgpack, type=dict[str, Any])
+    except (ValueError, RecursionError):
+        return Envelope(id=bare_id, body=body, damage=_why_unreadable(body))
+    return Envelope(
+        id=packed.id,
+        body=packed.base64 or b"" if packed.text is None else packed.text.encode(),
+        format=format_of(packed.content_type, packed.content_encoding),
+        key=packed.key,
+        headers=headers,
+        attempts=packed.attempts,
+        last_error=packed.last_error,
+        priority=packed.priority,
+        due_at=packed.due_at,
+        expires_at=packed.expires_at,
+    )
+
+
+def repack(envelope: Envelope) -> bytes:
+    """As `pack`, for one that was leased. One that could not be read goes back untouched."""
+    return pack(envelope) if envelope.damage is None else envelope.body
+
+
+def _why_unreadable(body: bytes) -> str:
+    try:
+        if (version := msgspec.json.decode(body, type=_Marker).batchsender) > VERSION:
+            return f"its envelope has format version {version}; upgrade batchsender, and retry it"
+    except (ValueError, RecursionError):
+        pass
+    return "its envelope is damaged"

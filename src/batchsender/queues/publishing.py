@@ -1,0 +1,126 @@
+"""The half of a queue that is a handler."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from .._core.codec import Codec, pack_headers
+from .._core.errors import ConfigurationError, InvalidMessage, MessageTooLarge
+from .._core.handler import NO_LIMIT, MessageHandler
+from .._core.message import MAX_ERROR_LENGTH, Message, count_within, ids_of, is_unicode
+from .._core.route import Route
+from .connection import Connection
+from .delivery import Seconds, delivery, envelope_of, fix_the_times
+from .envelope import pack
+from .errors import QueueError
+
+T = TypeVar("T")
+
+ROOM_FOR_AN_ERROR = 6 * MAX_ERROR_LENGTH + 100  # in JSON, with the attempts and a time
+LONGEST_CHANNEL = 200
+
+
+class Publisher(MessageHandler):
+    codec: Codec
+    _stores_as_failed = False
+
+    def __init__(self, connection: Connection, prefix: str, codec: Codec) -> None:
+        if not isinstance(prefix, str):
+            raise ConfigurationError(f"prefix={prefix!r} is not valid; use text, as in 'staging-'")
+        self._connection = connection
+        self._driver = connection.model
+        self.prefix = prefix
+        self.codec = codec
+        self.max_batch_messages = self._driver.max_batch_messages
+        self.max_batch_bytes = self._driver.max_batch_bytes
+        self._valid_channel: object = object()
+
+    def _name_of(self, channel: str) -> str:
+        """The channel's name in the service."""
+        if channel != self._valid_channel:
+            if not (isinstance(channel, str) and 0 < len(channel) <= LONGEST_CHANNEL):
+                raise InvalidMessage(f"a queue's channel has 1 to {LONGEST_CHANNEL} characters")
+            if not (self.prefix + channel).isprintable():
+                raise InvalidMessage(f"channel {channel!r} is not valid; use printable characters")
+            self._driver.check_channel(self.prefix + channel)
+            self._valid_channel = channel
+        return self.prefix + channel
+
+    def check(self, message: Message) -> None:
+        self._name_of(message.channel)
+        if message.key is not None and not is_unicode(message.key):
+            raise InvalidMessage("the key has a lone surrogate; use valid Unicode")
+        driver = self._driver
+        if message.headers:
+            pack_headers(message.headers)
+            fix_the_times(message)
+        elif driver.max_envelope_bytes == NO_LIMIT:
+            return
+        envelope = envelope_of(message)
+        if envelope.priority and not driver.has_priority:
+            raise InvalidMessage(
+                f"a {self._connection.scheme} queue has no priorities; "
+                "use a channel for each, with weights"
+            )
+        if driver.max_envelope_bytes != NO_LIMIT:
+            size, most = len(pack(envelope)), driver.max_envelope_bytes - ROOM_FOR_AN_ERROR
+            if size > most:
+                raise MessageTooLarge(
+                    f"the message has {size:,} bytes in its envelope, and a "
+                    f"{self._connection.scheme} queue takes {most:,}; split it, or compress it"
+                )
+        driver.check(envelope)
+
+    async def open(self) -> None:
+        self._connection.enter()
+
+    async def aclose(self) -> None:
+        await self._connection.leave()
+
+    async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
+        ids_of(messages)
+        name, failed = self._name_of(channel), self._stores_as_failed
+        envelopes = list(map(envelope_of, messages))
+        for envelope, message in zip(envelopes, messages, strict=True) if failed else ():
+            envelope.attempts, envelope.last_error = message.retry_count + 1, message.last_error
+        refusals = await self._connection.call(lambda d: d.put(name, envelopes, failed=failed))
+        by_envelope = dict(zip(envelopes, messages, strict=True)) if refusals else {}
+        return [
+            (Message.reject if is_final else Message.defer)(by_envelope[envelope], reason)
+            for envelope, reason, is_final in refusals
+        ]
+
+    async def publish(
+        self,
+        payloads: Iterable[Any],
+        channel: str,
+        *,
+        key: str | None = None,
+        headers: Mapping[str, Any] | None = None,
+        delay: Seconds | None = None,
+        priority: int | None = None,
+        ttl: Seconds | None = None,
+    ) -> list[str]:
+        """Store them now, with no sender and so no retry, and return their ids."""
+        if isinstance(payloads, str | bytes | bytearray | Mapping):
+            raise InvalidMessage(f"a {type(payloads).__name__} is one payload; put it in a list")
+        route = Route(self)
+        headers = delivery(delay=delay, priority=priority, ttl=ttl, headers=headers)
+        messages = [route.wrap(payload, channel, key, headers) for payload in payloads]
+        start = 0
+        while batch := messages[start : start + self.max_batch_messages]:
+            del batch[count_within(batch, self.max_batch_bytes) :]
+            if refused := await self.send_batch(batch, channel):
+                stored = start + len(batch) - len(refused)
+                raise QueueError(f"only {stored} were stored: {refused[0].last_error}")
+            start += len(batch)
+        return [message.id for message in messages]
+
+    def _in_batches(self, items: list[T]) -> list[list[T]]:
+        size = self.max_batch_messages
+        return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+class DeadLetters(Publisher):
+    """What a queue becomes as `on_failure`."""
+
+    _stores_as_failed = True

@@ -1,0 +1,203 @@
+"""A queue: a handler that can also give its messages out, and be looked after."""
+
+import os
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from math import inf
+from typing import Self, get_args
+
+from .._core.codec import Codec
+from .._core.errors import ConfigurationError
+from .._core.handler import NO_LIMIT
+from .._core.message import as_last_error
+from .connection import Connection
+from .driver import Driver, Length, State
+from .envelope import Envelope
+from .publishing import DeadLetters, Publisher
+
+EXPIRED = "its time to live ran out"
+CLOCK_SLACK = 0.002  # between a driver's reading of a time and ours
+
+_RESTART = "restart"
+
+
+class Queue(Publisher):
+    """From `open_queue`. It connects when first used; `async with` closes it afterward.
+
+    Each call raises QueueError if the service fails it, and Unsupported if it cannot do it.
+    """
+
+    def __init__(
+        self, driver: Driver, url: str, prefix: str, codec: Codec, max_unpacked_bytes: int
+    ) -> None:
+        if type(max_unpacked_bytes) is not int or max_unpacked_bytes < 1:
+            raise ConfigurationError(f"{max_unpacked_bytes=} is not valid; use 1 or more")
+        super().__init__(Connection(driver, url), prefix, codec)
+        self._call = self._connection.call
+        self.max_unpacked_bytes = max_unpacked_bytes
+        self.poll_seconds = driver.poll_seconds
+        self.as_on_failure = DeadLetters(self._connection, prefix, codec)
+        self.sqlite_file: str | None = getattr(driver, "sqlite_file", None)
+
+    async def __aenter__(self) -> Self:
+        await self.open()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        return f"<Queue {self._connection.scheme}>"
+
+    # Consuming.
+
+    async def lease(self, channel: str, count: int = 1, seconds: float = 30) -> list[Envelope]:
+        """Take up to `count` messages that are due, and hide them from others for `seconds`.
+
+        It does not wait. Those that have expired or cannot be read are set aside on the way.
+        """
+        name, count = self._name_of(channel), min(count, self.max_batch_messages)
+        _check_seconds("seconds", seconds, least=0.001)
+        while count > 0 and (leased := await self._call(lambda d: d.lease(name, count, seconds))):
+            odd = [each for each in leased if each.damage or each.due_at or each.expires_at]
+            if odd and (unfit := await self._put_away_the_unfit(channel, odd)):
+                leased = [each for each in leased if each not in unfit]
+            if leased:
+                return leased
+        return []
+
+    async def _put_away_the_unfit(self, channel: str, envelopes: list[Envelope]) -> set[Envelope]:
+        now, failed, early = time.time(), [], []
+        for each in envelopes:
+            if each.damage or (each.expires_at or inf) <= now:
+                each.last_error = each.damage or EXPIRED
+                failed.append(each)
+            elif each.due_at is not None and each.due_at > now + CLOCK_SLACK:
+                early.append((each, each.due_at - now))
+        for each in [*failed, *(each for each, _ in early)]:
+            each.attempts -= 1
+        await self.set_aside(channel, failed)
+        for each, delay in early:
+            await self.release(channel, [each], delay=delay)
+        return {*failed, *(each for each, _ in early)}
+
+    # The next four take what `lease` returned. They change nothing that has passed to another.
+
+    async def extend(self, channel: str, envelopes: list[Envelope], seconds: float = 30) -> None:
+        """Keep them for `seconds` from now."""
+        _check_seconds("seconds", seconds, least=0.001)
+        await self._settle(channel, envelopes, lambda d: partial(d.extend, seconds=seconds))
+
+    async def acknowledge(self, channel: str, envelopes: list[Envelope]) -> None:
+        """Remove them for good."""
+        await self._settle(channel, envelopes, lambda d: d.acknowledge)
+
+    async def release(
+        self, channel: str, envelopes: list[Envelope], *, delay: float = 0, error: str | None = None
+    ) -> None:
+        """Make them pending again after `delay`. `error` becomes their `last_error`."""
+        _check_seconds("delay", delay, least=0)
+        _note(envelopes, error)
+        await self._settle(channel, envelopes, lambda d: partial(d.release, delay=delay))
+
+    async def set_aside(
+        self, channel: str, envelopes: list[Envelope], *, error: str | None = None
+    ) -> None:
+        """Make them failed, until someone retries or purges them."""
+        _note(envelopes, error)
+        await self._settle(channel, envelopes, lambda d: d.set_aside)
+
+    async def _settle(
+        self,
+        channel: str,
+        envelopes: list[Envelope],
+        method: Callable[[Driver], Callable[[str, list[Envelope]], Awaitable[None]]],
+    ) -> None:
+        name = self._name_of(channel)
+        for batch in self._in_batches(envelopes):
+            await self._call(lambda d: method(d)(name, batch))  # noqa: B023
+
+    # Looking after it.
+
+    async def channels(self) -> list[str]:
+        """Those that hold messages, and on some services those that once did."""
+        names = await self._call(lambda d: d.channels())
+        ours = {name.removeprefix(self.prefix) for name in names if name.startswith(self.prefix)}
+        return sorted(ours - {""})
+
+    async def length(self, channel: str) -> Length:
+        name = self._name_of(channel)
+        return await self._call(lambda d: d.length(name))
+
+    async def peek(
+        self, channel: str, state: State = "pending", start: int = 0, stop: int = 10
+    ) -> list[Envelope]:
+        """That slice of the channel's messages in that state. It changes nothing."""
+        name = self._name_of(channel)
+        if state not in get_args(State):
+            raise ConfigurationError(f"{state=} is not valid; use one of {get_args(State)}")
+        if not 0 <= start <= stop < 2**31:
+            raise ConfigurationError(f"{start} to {stop} is no range; use 0 <= start <= stop")
+        found = await self._call(lambda d: d.peek(name, state, start, stop)) if start < stop else []
+        for each in found:
+            each.last_error = each.damage or each.last_error
+        return found
+
+    async def retry(
+        self, channel: str, ids: Iterable[str] | None = None, *, limit: int | None = None
+    ) -> list[str]:
+        """Make failed messages pending, with no attempts used. Return the ids of those found."""
+        name = self._name_of(channel)
+        retried: list[str] = []
+        if ids is not None:
+            for batch in self._in_batches([ids] if isinstance(ids, str) else list(ids)):
+                most = (NO_LIMIT >> 32 if limit is None else limit) - len(retried)
+                if most > 0:
+                    retried += await self._call(lambda d: d.retry(name, batch, most))  # noqa: B023
+            return retried
+        # No more than there are now, since a worker may fail them again as fast as they come.
+        failed = (await self.length(channel)).failed
+        wanted = failed if limit is None else min(failed, limit)
+        while (most := min(wanted - len(retried), self.max_batch_messages)) > 0:
+            if not (found := await self._call(lambda d: d.retry(name, None, most))):
+                break
+            retried += found
+        return retried
+
+    async def purge_failed(self, channel: str) -> int:
+        """Delete the channel's failed messages for good, and return their number."""
+        name, purged, failed = self._name_of(channel), 0, (await self.length(channel)).failed
+        while (most := min(failed - purged, self.max_batch_messages)) > 0:
+            if not (count := await self._call(lambda d: d.purge_failed(name, most))):
+                break
+            purged += count
+        return purged
+
+    async def request_restart(self) -> None:
+        """Have each worker that now runs on this queue finish its work and stop."""
+        name, mark = self._name_of(_RESTART), os.urandom(8).hex()
+        await self._call(lambda d: d.set_mark(name, mark))
+
+    async def restart_mark(self) -> str | None:
+        """It changes with each `request_restart`."""
+        name = self._name_of(_RESTART)
+        return await self._call(lambda d: d.get_mark(name))
+
+    async def migrate(self) -> None:
+        """Create the tables of a SQL queue, unless they are there."""
+        await self._call(lambda d: d.migrate())
+
+    def ddl(self) -> str | None:
+        """The SQL that `migrate` runs; None for a service with no tables."""
+        return self._driver.ddl()
+
+
+def _note(envelopes: list[Envelope], error: str | None) -> None:
+    for each in envelopes if error is not None else ():
+        each.last_error = as_last_error(error)
+
+
+def _check_seconds(name: str, seconds: float, least: float) -> None:
+    if not isinstance(seconds, int | float) or not least <= seconds < inf:
+        raise ConfigurationError(f"{name}={seconds!r} is not valid; use {least} or more seconds")

@@ -1,0 +1,125 @@
+"""One lease: which of its messages go to the handler, and what becomes of each. It never waits."""
+
+from collections import defaultdict
+from copy import deepcopy
+
+from ..._core.codec import JsonCodec, decode, decompress, format_of
+from ..._core.handler import Outcome, describe
+from ..._core.message import History, Message, as_last_error, explain_giving_up, history_of
+from ..._core.route import Route
+from ..envelope import ABANDONED, Envelope
+from .settings import WorkerSettings
+
+ALONE_AFTER_DEATHS = 2
+
+
+def may_be_deadly(envelope: Envelope, tries: int) -> bool:
+    """It runs with nothing else in its process, so that it takes no other's tries with it."""
+    return envelope.last_error == ABANDONED and envelope.attempts > min(
+        ALONE_AFTER_DEATHS, tries - 1
+    )
+
+
+class Batch:
+    def __init__(self, channel: str, leased: list[Envelope], settings: WorkerSettings) -> None:
+        self.channel = channel
+        self._settings = settings
+        self.held = dict.fromkeys(leased)  # until the queue has heard of them
+        self.running: dict[Message, Envelope] = {}
+        # What the queue is yet to hear.
+        self.done: list[Envelope] = []
+        self.failed: list[Envelope] = []
+        self.released: defaultdict[float, list[Envelope]] = defaultdict(list)  # by delay
+
+    def choose(self, route: Route, max_unpacked_bytes: int, now: float) -> None:
+        """Fill `running` with as many as one call may have."""
+        envelopes, most = list(self.held), route.batch_size
+        if any(each.attempts > 1 for each in envelopes):
+            envelopes = sorted(filter(self._has_a_try_left, envelopes), key=self._largest_company)
+            most = min(most, self._largest_company(envelopes[0])) if envelopes else 0
+        room = min(route.batch_bytes, max_unpacked_bytes)
+        for position, envelope in enumerate(envelopes):
+            try:
+                message = _message_of(envelope, self.channel, route, max_unpacked_bytes)
+            except Exception as error:
+                self._set_aside_untried(envelope, f"its handler cannot take it: {_why(error)}")
+                continue
+            room -= message._size
+            if self.running and (len(self.running) >= most or room < 0):
+                self.give_back(envelopes[position:])
+                break
+            message._accepted_at = now
+            self.running[message] = envelope
+
+    def _has_a_try_left(self, envelope: Envelope) -> bool:
+        if envelope.attempts <= self._settings.tries:
+            return True
+        why = f"failed {envelope.attempts - 1} attempt(s); last error: {envelope.last_error}"
+        self._set_aside_untried(envelope, why)
+        return False
+
+    def _largest_company(self, envelope: Envelope) -> int:
+        """Batches shrink with each attempt, so that one bad message dooms no other."""
+        attempts, tries = envelope.attempts, self._settings.tries
+        if may_be_deadly(envelope, tries):
+            return 0
+        if attempts == tries > 1:
+            return 1
+        return max(1, self._settings.batch_size >> 2 * (attempts - 1))
+
+    def _set_aside_untried(self, envelope: Envelope, why: str) -> None:
+        envelope.attempts -= 1
+        envelope.last_error = as_last_error(why)
+        self.failed.append(envelope)
+
+    def give_back(self, envelopes: list[Envelope], delay: float = 0) -> None:
+        """Release them, with this attempt not counted."""
+        for envelope in envelopes:
+            envelope.attempts -= 1
+        self.released[delay] += envelopes
+
+    def give_back_the_rest(self, delay: float = 0) -> None:
+        self.give_back(list(self.running.values()), delay)
+        self.running.clear()
+
+    def judge(self, outcome: Outcome, jitter: float) -> list[Message]:
+        """Return those that are given up. What was postponed or deferred stays in `running`."""
+        self.done += map(self.running.pop, outcome.sent)
+        given_up = list(outcome.rejected)
+        for message in outcome.failed + outcome.postponed:
+            envelope = self.running[message]
+            envelope.last_error = message.last_error or envelope.last_error
+            if history_of(message).verdict != "failed":
+                continue
+            if envelope.attempts < self._settings.tries:
+                self.released[self._settings.retry.delay(envelope.attempts, jitter)].append(
+                    envelope
+                )
+                del self.running[message]
+            else:
+                explain_giving_up([message], f"failed {envelope.attempts} attempt(s)")
+                given_up.append(message)
+        for message in given_up:
+            self.running[message].last_error = message.last_error
+            self.failed.append(self.running.pop(message))
+        return given_up
+
+
+def _message_of(envelope: Envelope, channel: str, route: Route, max_bytes: int) -> Message:
+    body, body_format = envelope.body, envelope.format
+    if body_format.content_encoding:
+        body = decompress(body, body_format.content_encoding, max_bytes)
+        body_format = format_of(body_format.content_type)
+    headers = envelope.headers and deepcopy(envelope.headers)
+    message = Message(body, channel, envelope.key, headers, body_format, len(body), 0, envelope.id)
+    if envelope.attempts > 1 or envelope.last_error:
+        message._history = History(envelope.attempts - 1, envelope.last_error)
+    if type(route.handler.codec) is not JsonCodec:  # which would only make the same bytes again
+        message.payload, message.format = decode(body, body_format), None
+    return message if route.is_plain and len(body) <= route.max_size else route.adopt(message)
+
+
+def _why(error: Exception) -> str:
+    if isinstance(error, UnicodeError):  # whose own words quote a byte of the payload
+        return "its text is not UTF-8"
+    return describe(error).rpartition("\n")[2]

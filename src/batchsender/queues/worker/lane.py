@@ -1,0 +1,43 @@
+"""What a worker knows of one channel: when to look at it next, and how much to take."""
+
+from math import inf
+
+from ..._core.fairness import Share
+from ..._core.route import Route
+from ..._core.stats import Series, Tally
+
+SHORTEST_POLL = 0.005
+
+
+class Lane:
+    def __init__(self, name: str, route: Route, series: Series) -> None:
+        self.name = name
+        self.route = route
+        self.series = series
+        self.tally = Tally()
+        self.tallies = (self.tally, series.tally)
+        self.share = Share(self)
+        self.count = route.batch_size  # to ask for in the next lease
+        self.rests_until = self.timer_at = self.looked_in_vain_at = self.found_work_at = -inf
+        self.is_looking = False  # one lease at a time is enough to learn that it is still empty
+        self.has_backlog = False
+        self.setbacks = 0  # in a row, for which the queue or the destination is to blame
+        self._poll_seconds = SHORTEST_POLL
+
+    def is_ready(self, now: float) -> bool:
+        return now >= self.rests_until and (self.has_backlog or not self.is_looking)
+
+    def found(self, count: int, asked: int, now: float, longest_poll: float) -> None:
+        self.is_looking, self.has_backlog = False, count >= asked
+        if count:
+            self._poll_seconds, self.found_work_at = SHORTEST_POLL, now
+        else:
+            self.rest(self._poll_seconds, now)
+            self._poll_seconds = min(2 * self._poll_seconds, longest_poll)
+
+    def used(self, count: int, leased: int) -> None:
+        """What is leased and cannot start goes back, so ask for less until it all can."""
+        self.count = max(1, count) if count < leased else min(2 * self.count, self.route.batch_size)
+
+    def rest(self, seconds: float, now: float) -> None:
+        self.rests_until, self.has_backlog = max(self.rests_until, now + seconds), False

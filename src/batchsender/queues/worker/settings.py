@@ -1,0 +1,29 @@
+from dataclasses import dataclass, field
+
+from ..._core.errors import ConfigurationError
+from ..._core.settings import Count, PositiveSeconds, RetryPolicy, Seconds, validate
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings:
+    """Limits and timing for one worker; docs/workers.md describes each."""
+
+    concurrency: Count = 3
+    batch_size: Count = 100
+    tries: Count = 10
+    lease: PositiveSeconds = 30
+    handler_timeout: PositiveSeconds | None = 600
+    retry: RetryPolicy = field(default_factory=RetryPolicy)
+    max_messages: Count | None = None
+    max_memory: Count | None = None  # bytes
+    max_idle: Seconds | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.retry, RetryPolicy) or self.retry.max_attempts or self.retry.max_age:
+            raise ConfigurationError(
+                "retry must be a RetryPolicy with only its delays set; "
+                "limit attempts with tries, and age with each message's ttl"
+            )
+        validate(self)
+        if not 0.1 <= self.lease <= 43_200:
+            raise ConfigurationError(f"lease={self.lease!r} is not valid; use 0.1 s to 12 hours")

@@ -1,0 +1,252 @@
+"""One run of a worker: which channel gets each free slot, and when the run is over."""
+
+from __future__ import annotations
+
+import random
+from contextlib import suppress
+from heapq import heappop, heappush
+from itertools import count
+from math import inf
+from typing import TYPE_CHECKING, Literal
+
+import anyio
+import anyio.abc
+
+from ..._core import trouble
+from ..._core.destinations import Destinations
+from ..._core.errors import InvalidMessage
+from ..._core.fairness import Fairness
+from ..._core.loop import Loop
+from ..._core.run import GRACE_SECONDS
+from ..._core.stats import Series
+from ..._core.tasks import Tasks
+from ..errors import QueueError
+from . import topics
+from .lane import Lane
+from .turn import Turn
+
+if TYPE_CHECKING:
+    from .worker import Worker
+
+Reason = Literal["stopped", "signal", "restart", "max_messages", "max_memory", "max_idle"]
+
+WATCH_SECONDS = 0.5  # between looks for a restart, and for new channels
+KEEP_LANE_SECONDS = 60.0  # after its last message, for a channel that the queue no longer lists
+
+
+class Shift:
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self.queue, self.settings = worker, worker.queue, worker.settings
+        self.loop = Loop.current()
+        self.tasks = Tasks(self.loop)
+        self.destinations = Destinations(self.tasks, worker._logger)
+        self.log = trouble.TroubleLog()
+        self.name, self.series = worker.name, Series(worker.name)  # to be a subject of the log
+        self.jitter = random.Random().random
+        self.lanes: dict[str, Lane] = {}
+        self.turns: dict[Turn, None] = {}
+        self.alone: Turn | None = None  # one whose message may kill the process
+        self.reason: Reason | None = None
+        self._fairness: Fairness[Lane] = Fairness()
+        self._timers: list[tuple[float, int, Lane]] = []
+        self._tiebreak = count()
+        self._changed, self._turn_ended = anyio.Event(), anyio.Event()
+        self._budget = self.settings.max_messages or inf  # less what turns may still use
+        self._idle_since = anyio.current_time()
+        self._watched_at = -inf
+        self._queue_error: QueueError | None = None
+        self._fatal: Exception | None = None
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.reason is not None
+
+    def stop(self, reason: Reason, *, release: bool = False) -> None:
+        self.reason = self.reason or reason
+        for turn in self.turns if release else ():
+            turn.abort()
+        self.wake()
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    async def run(self) -> Reason:
+        await self.queue.open()
+        try:
+            async with anyio.create_task_group() as self._group:
+                chores = [anyio.CancelScope(shield=True) for _ in range(2)]
+                self._group.start_soon(self._watch_the_queue, chores[0])
+                self._group.start_soon(self._renew_leases, chores[1])
+                try:
+                    await self._hand_out_slots()
+                finally:
+                    self.stop("stopped", release=True)
+                    for chore in chores:
+                        chore.cancel()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self._clean_up()
+        if self._fatal is not None:
+            raise self._fatal
+        if self.reason == "max_idle" and self._queue_error is not None:
+            raise self._queue_error  # it was not idle, but cut off
+        assert self.reason is not None
+        return self.reason
+
+    async def _hand_out_slots(self) -> None:
+        for name in self._worker._named_channels():
+            self.open_lane(name)
+        while self.turns or not self.is_stopping:
+            now = anyio.current_time()
+            while self._timers and self._timers[0][0] <= now:
+                self._review(heappop(self._timers)[-1], now)
+            self._stop_if_finished(now)
+            while self._has_a_free_slot and (
+                share := self._fairness.pick(now, only_unserved=False)
+            ):
+                self._begin_turn(share.owner, now)
+            if not self.log.is_quiet:
+                trouble.write(self._worker._logger, self.log.take_lines(now))
+            if self.turns or not self.is_stopping:
+                with anyio.CancelScope(deadline=self._timers[0][0] if self._timers else inf):
+                    await self._changed.wait()
+                self._changed = anyio.Event()
+
+    @property
+    def _has_a_free_slot(self) -> bool:
+        is_open = not self.is_stopping and self.alone is None and self._budget > 0
+        # Not before the first look at the restart mark, or a restart just after could be missed.
+        return is_open and self._watched_at > -inf and len(self.turns) < self._worker.concurrency
+
+    def _stop_if_finished(self, now: float) -> None:
+        max_idle = self.settings.max_idle
+        if self._budget <= 0 and not self.turns:
+            self.stop("max_messages")
+        elif max_idle is not None and now >= self._idle_since + max_idle:
+            looks = [self._watched_at, *(lane.looked_in_vain_at for lane in self.lanes.values())]
+            if min(looks) >= self._idle_since and not any(turn.batch.held for turn in self.turns):
+                self.stop("max_idle")
+
+    # Lanes.
+
+    def open_lane(self, name: str) -> None:
+        if name not in self.lanes:
+            self.lanes[name] = self._worker._lane_for(name)
+            self.reweigh(name)
+
+    def reweigh(self, name: str) -> None:
+        if lane := self.lanes.get(name):
+            now = anyio.current_time()
+            self._fairness.set_ready(lane.share, False, now)
+            lane.share.weight = self._worker._weights.get(name, 1)
+            self._review(lane, now)
+            self.wake()
+
+    def _review(self, lane: Lane, now: float) -> None:
+        is_ours = self.lanes.get(lane.name) is lane
+        self._fairness.set_ready(lane.share, is_ours and lane.is_ready(now), now)
+        if is_ours and lane.timer_at != lane.rests_until > now:
+            lane.timer_at = lane.rests_until
+            heappush(self._timers, (lane.timer_at, next(self._tiebreak), lane))
+
+    # Turns.
+
+    def _begin_turn(self, lane: Lane, now: float) -> None:
+        turn = Turn(self, lane, int(min(lane.count, self._budget)))
+        self._budget -= turn.count
+        self.turns[turn], lane.is_looking = None, True
+        self._fairness.call_started(lane.share, turn.started_at)
+        self._review(lane, now)
+        self._group.start_soon(self._run_turn, turn)
+
+    def note_lease(self, turn: Turn, used: int) -> None:
+        self._budget += turn.count - used
+        self._review(turn.lane, anyio.current_time())
+        self.wake()
+
+    async def wait_if_alone(self, turn: Turn) -> None:
+        while self.alone is turn and len(self.turns) > 1:
+            await self._turn_ended.wait()
+
+    async def _run_turn(self, turn: Turn) -> None:
+        try:
+            await turn.run()
+        except Exception as error:
+            self._fail(error)
+        finally:
+            now = anyio.current_time()
+            del self.turns[turn]
+            self.alone = None if self.alone is turn else self.alone
+            self._fairness.call_ended(turn.lane.share, turn.started_at, now)
+            self._review(turn.lane, now)
+            if turn.found_work:
+                self._idle_since = now
+                if self._worker._is_past_its_memory():
+                    self.stop("max_memory")
+            self._turn_ended.set()
+            self._turn_ended = anyio.Event()
+            self.wake()
+
+    def _fail(self, error: Exception) -> None:
+        """For what no waiting will cure, such as a thing that the service cannot do."""
+        self._fatal = self._fatal or error
+        self.stop("stopped")
+
+    def note_queue(self, error: QueueError | None) -> None:
+        if error is not None:
+            self.log.count(topics.QUEUE_FAILING, self, 1, str(error))
+        self._queue_error = error
+
+    # In the background.
+
+    async def _watch_the_queue(self, scope: anyio.CancelScope) -> None:
+        marks: set[str | None] = set()
+        with scope:
+            while True:
+                began_at = anyio.current_time()
+                try:
+                    marks.add(await self.queue.restart_mark())
+                    if len(marks) > 1:
+                        self.stop("restart")
+                    elif self._worker._serves_every_channel:
+                        self._follow(await self.queue.channels())
+                    self.note_queue(None)
+                except QueueError as error:
+                    self.note_queue(error)
+                except Exception as error:
+                    self._fail(error)
+                self._watched_at = began_at
+                self.wake()
+                await anyio.sleep(max(WATCH_SECONDS, 2 * self.queue.poll_seconds))
+
+    def _follow(self, channels: list[str]) -> None:
+        for name in channels:
+            with suppress(InvalidMessage):  # another program's name, which we cannot even ask for
+                self.open_lane(name)
+        for name in self.lanes.keys() - {*channels, *self._worker._named_channels()}:
+            lane, now = self.lanes[name], anyio.current_time()
+            if not lane.share.running_since and now > lane.found_work_at + KEEP_LANE_SECONDS:
+                del self.lanes[name]
+                self._review(lane, now)
+
+    async def _renew_leases(self, scope: anyio.CancelScope) -> None:
+        with scope:
+            async with anyio.create_task_group() as renewals:
+                while True:
+                    await anyio.sleep(self.settings.lease / 8)
+                    for turn in self.turns:
+                        if turn.needs_renewing:
+                            renewals.start_soon(self._renew, turn)
+
+    async def _renew(self, turn: Turn) -> None:
+        try:
+            await turn.renew()
+        except Exception as error:
+            self._fail(error)
+
+    async def _clean_up(self) -> None:
+        self.tasks.cancel_all()
+        await self.destinations.close_all(5 * GRACE_SECONDS)
+        self.tasks.watchdog.stop()
+        await self.queue.aclose()
+        trouble.write(self._worker._logger, self.log.take_lines(inf, everything=True))

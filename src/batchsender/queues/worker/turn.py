@@ -1,0 +1,219 @@
+"""One use of a slot: lease, call the handler, and tell the queue."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from math import inf
+from typing import TYPE_CHECKING
+
+import anyio
+
+from ..._core import trouble
+from ..._core.handler import Outcome, read_outcome
+from ..._core.message import Message, history_of, total_size
+from ..._core.pace import QUANTUM
+from ..._core.stats import Load
+from ..._core.tasks import Task
+from ..envelope import Envelope
+from ..errors import QueueError
+from . import topics
+from .batch import Batch, may_be_deadly
+from .lane import Lane
+
+if TYPE_CHECKING:
+    from .shift import Shift
+
+UNWIND_SECONDS = 1.0  # for a cancelled handler, before its messages go to someone else
+RELEASE_SECONDS = 5.0
+PACING_SECONDS = 2.0  # that a handler may postpone everything before the messages go back
+
+
+class Turn:
+    def __init__(self, shift: Shift, lane: Lane, count: int) -> None:
+        self._shift, self._queue, self._settings = shift, shift.queue, shift.settings
+        self.lane = lane
+        self.count = count  # of messages that it may hand to the handler
+        self.started_at = self._renewed_at = anyio.current_time()
+        self.batch = Batch(lane.name, [], self._settings)
+        self._queue_is_ours = anyio.Lock(fast_acquire=True)  # renewing can change the receipts
+        self._scope = anyio.CancelScope(shield=True)
+        self._call_scope = anyio.CancelScope()
+        self._task: Task | None = None
+        self._is_aborted = self.found_work = False
+        self._system_started_at = time.monotonic()  # which other threads can compare
+
+    async def run(self) -> None:
+        """Nothing cancels it but `abort`, since its lease must end in good order."""
+        with self._scope:
+            leased = await self._lease()
+            self.batch, self.found_work = (
+                Batch(self.lane.name, leased, self._settings),
+                bool(leased),
+            )
+            self._choose(leased)
+            self._shift.note_lease(self, len(self.batch.running))
+            if len(self.batch.running) < len(leased):
+                await self._report()
+            if self.batch.running:
+                with self._call_scope:
+                    await self._shift.wait_if_alone(self)
+                    await self._handle()
+                self._count(retried=len(self.batch.running))
+                self.batch.give_back_the_rest()
+                await self._report()
+
+    def abort(self) -> None:
+        if not self._is_aborted:
+            self._is_aborted = True
+            if self._task is not None:
+                self._task.cancel()
+            self._call_scope.deadline = anyio.current_time() + UNWIND_SECONDS
+            self._scope.deadline = self._call_scope.deadline + RELEASE_SECONDS
+
+    async def _lease(self) -> list[Envelope]:
+        lane, leased = self.lane, []
+        try:
+            leased = await self._queue.lease(lane.name, self.count, self._settings.lease)
+            self._shift.note_queue(None)
+        except QueueError as error:
+            self._shift.note_queue(error)
+            self._rest_after_a_setback()
+        lane.found(len(leased), self.count, anyio.current_time(), self._queue.poll_seconds)
+        if not leased:
+            lane.looked_in_vain_at = self.started_at
+        return leased
+
+    def _choose(self, leased: list[Envelope]) -> None:
+        batch, shift, lane = self.batch, self._shift, self.lane
+        if shift.is_stopping or shift.alone is not None:
+            batch.give_back(leased)
+        elif leased:
+            batch.choose(lane.route, self._queue.max_unpacked_bytes, anyio.current_time())
+            lane.used(len(batch.running) + len(batch.failed), len(leased))
+            if any(may_be_deadly(each, self._settings.tries) for each in batch.running.values()):
+                shift.alone = self
+        self._count(enqueued=len(batch.running) + len(batch.failed), failed=len(batch.failed))
+        if batch.failed:
+            shift.log.count(topics.SET_ASIDE, lane, len(batch.failed), batch.failed[0].last_error)
+
+    async def _handle(self) -> None:
+        """Call again at once for what the handler postpones, as Kinesis does to pace a shard."""
+        batch, moved_at = self.batch, anyio.current_time()
+        while not self._is_aborted and (outcome := await self._call(list(batch.running))):
+            self._judge(outcome)
+            if outcome.sent:
+                self.lane.setbacks, moved_at = 0, anyio.current_time()
+            is_deferred = len(batch.running) > len(outcome.postponed)
+            if is_deferred or (batch.running and anyio.current_time() > moved_at + PACING_SECONDS):
+                # The destination is at fault, so the messages lose no try, and the channel waits.
+                self._count(retried=len(batch.running))
+                policy, jitter = self._settings.retry, self._shift.jitter()
+                delay = policy.delay(1, jitter) if outcome.sent else self._rest_after_a_setback()
+                batch.give_back_the_rest(delay)
+            if not batch.running:
+                return
+            for history in map(history_of, batch.running):
+                history.verdict = history.pace = None
+            await anyio.sleep(0 if outcome.sent else QUANTUM)
+
+    async def _call(self, messages: list[Message]) -> Outcome | None:
+        """None if the call was aborted."""
+        outcomes, is_over, began_at = [], anyio.Event(), anyio.current_time()
+
+        def end(task: Task) -> None:
+            if not task.is_cancelled or task.result is not None:
+                outcomes.append(read_outcome(messages, task.result, task.error))
+            is_over.set()
+
+        shift, lane, timeout = self._shift, self.lane, self._settings.handler_timeout or inf
+        send = partial(shift.destinations.send, lane.route.handler, messages, lane.name)
+        self._task = shift.tasks.spawn(send, timeout, end, outwaits_threads=True)
+        await is_over.wait()
+        lane.series.batch_size.observe(len(messages))
+        lane.series.handler_seconds.observe(anyio.current_time() - began_at)
+        return outcomes[0] if outcomes else None
+
+    def _judge(self, outcome: Outcome) -> None:
+        log, lane, before = self._shift.log, self.lane, len(self.batch.running)
+        if outcome.failed:
+            log.note(trouble.FAILING, lane, outcome.failed, outcome.error)
+        given_up = self.batch.judge(outcome, self._shift.jitter())
+        if given_up:
+            log.note(topics.SET_ASIDE, lane, given_up)
+        if outcome.sent:
+            lane.series.delivery_seconds.observe(anyio.current_time() - self.started_at)
+        sent, failed = len(outcome.sent), len(given_up)
+        self._count(
+            sent=sent, failed=failed, retried=before - len(self.batch.running) - sent - failed
+        )
+
+    def _count(
+        self, *, enqueued: int = 0, sent: int = 0, failed: int = 0, retried: int = 0
+    ) -> None:
+        for tally in self.lane.tallies:
+            tally.enqueued += enqueued
+            tally.sent += sent
+            tally.failed += failed
+            tally.retried += retried
+            tally.released += retried
+
+    def _rest_after_a_setback(self) -> float:
+        lane, now = self.lane, anyio.current_time()
+        lane.setbacks += now >= lane.rests_until  # turns that fail together are one setback
+        seconds = self._settings.retry.delay(max(1, lane.setbacks), self._shift.jitter())
+        lane.rest(seconds, now)
+        return seconds
+
+    async def _report(self) -> None:
+        batch, queue = self.batch, self._queue
+        done, failed, released = batch.done, batch.failed, list(batch.released.items())
+        batch.done, batch.failed = [], []
+        batch.released.clear()
+        await self._insist(queue.acknowledge, done)
+        await self._insist(queue.set_aside, failed)
+        for delay, envelopes in released:
+            await self._insist(partial(queue.release, delay=delay), envelopes)
+
+    async def _insist(
+        self, tell: Callable[[str, list[Envelope]], Awaitable[None]], envelopes: list[Envelope]
+    ) -> None:
+        """Until the lease is over. The queue then gives the messages out again by itself."""
+        failures = 0
+        while envelopes:
+            try:
+                async with self._queue_is_ours:
+                    await tell(self.lane.name, envelopes)
+                    break
+            except QueueError as error:
+                self._shift.note_queue(error)
+                if anyio.current_time() > self._renewed_at + self._settings.lease:
+                    self._shift.log.count(topics.UNREPORTED, self.lane, len(envelopes), str(error))
+                    break
+            failures += 1
+            await anyio.sleep(self._settings.retry.delay(failures, self._shift.jitter()))
+        for envelope in envelopes:
+            del self.batch.held[envelope]
+
+    @property
+    def needs_renewing(self) -> bool:
+        is_due = anyio.current_time() - self._renewed_at > self._settings.lease / 4
+        return is_due and bool(self.batch.running) and not self._queue_is_ours.locked()
+
+    async def renew(self) -> None:
+        asked_at = anyio.current_time()
+        if self._task is not None and self._task.is_overdue and self._task.is_in_a_thread:
+            self._shift.log.count(topics.OVERDUE, self.lane, 1, "a thread cannot be interrupted")
+        try:
+            async with self._queue_is_ours:
+                await self._queue.extend(
+                    self.lane.name, list(self.batch.held), self._settings.lease
+                )
+            self._renewed_at = asked_at
+        except QueueError as error:
+            self._shift.note_queue(error)
+
+    def load(self, now: float) -> Load:
+        messages = list(self.batch.running)
+        return Load(total_size(messages), now - self._system_started_at, 1) if messages else Load()

@@ -1,0 +1,9 @@
+"""What every driver promises, as pytest tests."""
+
+from .admin import AdminTests
+from .faults import FaultTests
+from .messages import MessageTests
+
+
+class QueueContract(MessageTests, AdminTests, FaultTests):
+    """Subclass it as `TestSomething`, with a `url` fixture. `Base` has what else can be set."""
