@@ -15,10 +15,12 @@ import trustme
 from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
+from opentelemetry.sdk.trace import TracerProvider
 
 from batchsender import (
     Codec,
     ConfigurationError,
+    DeliveryFailed,
     EncodeError,
     Format,
     GzipCodec,
@@ -30,6 +32,7 @@ from batchsender import (
     ZstdCodec,
 )
 from batchsender.handlers.http import HttpHandler
+from batchsender.opentelemetry import TracedHandler
 from batchsender.testing import FakeHandler
 
 from ..support.helpers import Stopwatch, backends, make_sender, payloads, run_program, until
@@ -137,21 +140,24 @@ async def test_no_payload_spans_lines(endpoint):
     assert endpoint.accepted == [{"a": [1]}, {"raw": {"a": [1]}}, values[2]]
 
 
-@pytest.mark.parametrize(
-    "payload",
-    [b"", b"1,2", b"1\n2", b"1]", b'"\xff"', b"NaN", b"[" * 100_000, msgspec.Raw(b"1,2")],
-    ids=range(8),
-)
-def test_bytes_that_are_not_one_json_value_are_refused(payload):
+@pytest.mark.parametrize("form", ["json", "jsonl"])
+async def test_bytes_of_text_that_are_not_one_json_value_arrive_as_a_string(endpoint, form):
+    texts = ["héllo", "", "1,2", "1\n2", "1]", "NaN", "[" * 100_000]
+    await deliver(HttpHandler(endpoint.url, format=form), [text.encode() for text in texts])
+    assert endpoint.accepted == texts
+
+
+@pytest.mark.parametrize("payload", [b'"\xff"', msgspec.Raw(b"1,2")], ids=["binary", "raw"])
+def test_a_payload_that_is_neither_text_nor_json_is_refused(payload):
     with pytest.raises(EncodeError, match="envelope=True"):
         make_sender(HttpHandler(UNUSED_URL)).enqueue(payload, "events")
 
 
 @given(st.lists(st.sampled_from([*'[]{}",:\\\n 01e-.u', '"a"', "null"]), max_size=8))
-def test_bytes_that_are_accepted_are_json_to_another_parser(pieces):
+def test_raw_json_that_is_accepted_is_json_to_another_parser(pieces):
     payload = "".join(pieces).encode()
     try:
-        HttpHandler(UNUSED_URL).check(Message(payload, "events"))
+        HttpHandler(UNUSED_URL).check(Message(payload, "events", format=Format("application/json")))
     except EncodeError:
         return
     assert json.loads(b"[%b,7]" % payload) == [json.loads(payload), 7]
@@ -159,22 +165,22 @@ def test_bytes_that_are_accepted_are_json_to_another_parser(pieces):
 
 async def test_a_stored_message_that_passed_no_check_cannot_corrupt_its_batch(endpoint):
     handler = HttpHandler(endpoint.url)
-    messages = [Message(data, "events") for data in (b"1", b"2,3", b"4")]
+    messages = [Message(data, "events") for data in (b"1", b"2,\xff", b"4")]
     await handler.send_batch(messages, "events")
     await handler.aclose()
     assert endpoint.accepted == [1, 4]
     assert "JSON value" in messages[1].last_error
 
 
-@pytest.mark.parametrize("extra", [{"key": "k"}, {"headers": {"tenant": "a"}}], ids=str)
-def test_a_key_or_headers_that_could_not_travel_are_refused(extra):
+def test_headers_that_could_not_travel_are_refused():
     with pytest.raises(EncodeError, match="envelope=True"):
-        make_sender(HttpHandler(UNUSED_URL)).enqueue(1, "events", **extra)
+        make_sender(HttpHandler(UNUSED_URL)).enqueue(1, "events", headers={"tenant": "a"})
 
 
-async def test_trace_context_is_left_out_and_keys_may_be(endpoint):
-    async with make_sender(HttpHandler(endpoint.url, ignore_keys=True)) as sender:
-        await sender.send(1, "events", key="k", headers={"traceparent": "00-ab-cd-01"})
+async def test_a_key_and_trace_context_are_left_out(endpoint):
+    async with make_sender(TracedHandler(HttpHandler(endpoint.url))) as sender:
+        with TracerProvider().get_tracer("shop").start_as_current_span("checkout"):
+            await sender.send(1, "events", key="user-7")
     assert endpoint.accepted == [1]
 
 
@@ -296,7 +302,6 @@ async def test_tls_is_verified(endpoint, dead_letters):
         {"max_retry_after": float("nan")},
         {"max_batch_bytes": 0},
         {"ssl_context": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)},
-        {"envelope": True, "ignore_keys": True},
     ],
 )
 def test_a_wrong_option_is_refused_without_quoting_a_secret(options):
@@ -315,7 +320,7 @@ async def test_the_destinations_trouble_is_retried_whole_and_at_the_same_url(end
     assert [(r.raw.path, r.values) for r in endpoint.requests] == [("/in", [1, 2])] * 4
 
 
-@pytest.mark.parametrize(("status", "given_up"), [(400, 1), (422, 1), (403, 0), (503, 0)])
+@pytest.mark.parametrize(("status", "given_up"), [(409, 1), (403, 0), (503, 0)])
 async def test_only_a_refusal_counts_toward_stuck_after(endpoint, status, given_up):
     endpoint.answer = lambda request: status if "bad" in request.values else None
     retry = RetryPolicy(initial_delay=0.002, max_delay=0.002, stuck_after=0.005)
@@ -330,11 +335,12 @@ async def test_only_a_refusal_counts_toward_stuck_after(endpoint, status, given_
 
 
 @pytest.mark.parametrize("is_rate_limited", [False, True])
-async def test_one_refused_message_holds_back_no_others(endpoint, is_rate_limited):
+@pytest.mark.parametrize("status", [400, 409])
+async def test_one_refused_message_holds_back_no_others(endpoint, status, is_rate_limited):
     def answer(request):
         if is_rate_limited and len(endpoint.requests) % 2 == 0:
             return retry_after(0.01)
-        return 400 if 2 in request.values else None
+        return status if 2 in request.values else None
 
     endpoint.answer = answer
     async with make_sender(HttpHandler(endpoint.url), retry=QUICK) as sender:
@@ -344,11 +350,43 @@ async def test_one_refused_message_holds_back_no_others(endpoint, is_rate_limite
         endpoint.answer = lambda request: None
 
 
-async def test_refusing_everything_loses_nothing(endpoint):
-    endpoint.script = [400] * 20
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize("status", [400, 422])
+async def test_invalid_messages_are_given_up_with_no_later_traffic(
+    endpoint, dead_letters, status, ordered
+):
+    endpoint.answer = lambda request: status if any(n % 4 == 0 for n in request.values) else None
+    await deliver(HttpHandler(endpoint.url), range(32), on_failure=dead_letters, ordered=ordered)
+    accepted = endpoint.accepted if ordered else sorted(endpoint.accepted)
+    assert accepted == [n for n in range(32) if n % 4]
+    assert sorted(map(int, dead_letters.payloads)) == list(range(0, 32, 4))
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+async def test_the_search_for_an_invalid_message_waits_for_no_backoff(endpoint, ordered):
+    endpoint.answer = lambda request: 400 if 1000 in request.values else None
+    retry = RetryPolicy(initial_delay=100, max_delay=100)
+    await deliver(HttpHandler(endpoint.url), range(1000, 1500), retry=retry, ordered=ordered)
+    assert endpoint.accepted == list(range(1001, 1500))
+    assert len(endpoint.requests) < 15
+
+
+async def test_a_send_of_an_invalid_message_raises_and_one_stray_refusal_is_retried(endpoint):
+    endpoint.script = [400, 400, 400, 200] * 11  # each 2xx renews the patience
+    async with make_sender(HttpHandler(endpoint.url), retry=QUICK) as sender:
+        for _ in range(11):
+            with pytest.raises(DeliveryFailed, match="400 Bad Request to this message alone"):
+                await sender.send("bad", "events")
+            await sender.send("good", "events")
+    assert endpoint.accepted == ["good"] * 11
+
+
+@pytest.mark.parametrize(("status", "given_up"), [(400, 10), (409, 0)])
+async def test_refusing_everything_is_taken_for_an_outage(endpoint, status, given_up):
+    endpoint.script = [status] * 60
     retry = RetryPolicy(initial_delay=0.001, max_delay=0.002, stuck_after=0.001)
-    await deliver(HttpHandler(endpoint.url), range(4), retry=retry, max_concurrency=1)
-    assert sorted(endpoint.accepted) == [0, 1, 2, 3]
+    sender = await deliver(HttpHandler(endpoint.url), range(16), retry=retry, max_concurrency=1)
+    assert (sender.failed_message_count, len(endpoint.accepted)) == (given_up, 16 - given_up)
 
 
 async def test_a_lost_connection_is_retried_by_the_sender_alone(endpoint):
@@ -447,8 +485,8 @@ async def test_a_retry_after_that_asks_for_no_wait_leaves_the_usual_backoff(endp
 
 
 async def test_a_pause_in_the_search_for_a_bad_message_is_kept_and_uses_no_attempt(endpoint):
-    endpoint.script = [400, retry_after(0.1)]
-    endpoint.answer = lambda request: 400 if 0 in request.values else None
+    endpoint.script = [409, retry_after(0.1)]
+    endpoint.answer = lambda request: 409 if 0 in request.values else None
     retry = RetryPolicy(initial_delay=0.002, max_attempts=2)
     sender = await deliver(HttpHandler(endpoint.url), range(4), retry=retry, max_concurrency=1)
     assert endpoint.requests[2].at - endpoint.requests[1].at >= 0.1
@@ -492,10 +530,10 @@ async def test_keys_keep_their_order_through_every_kind_of_trouble(endpoint):
     def answer(request):
         if len(request.values) > 6:
             return 413
-        return {2: 503, 5: retry_after(0.01), 6: 400, 7: 400}.get(len(endpoint.requests) % 16)
+        return {2: 503, 5: retry_after(0.01), 6: 400, 7: 409}.get(len(endpoint.requests) % 16)
 
     endpoint.answer = answer
-    handler = HttpHandler(endpoint.url, ignore_keys=True, max_batch_messages=25)
+    handler = HttpHandler(endpoint.url, max_batch_messages=25)
     async with make_sender(handler, retry=QUICK, ordered=True) as sender:
         for number in range(100):
             sender.enqueue(number, "events", key=str(number % 3))

@@ -41,7 +41,6 @@ class Body:
         body_format: BodyFormat,
         *,
         envelope: bool,
-        accepts_keys: bool,
         accepts_headers: bool,
         compression: Compression | None,
         max_bytes: int,
@@ -53,7 +52,6 @@ class Body:
             raise ConfigurationError(f"{compression=} is not valid; use 'gzip', 'zstd' or None")
         self._is_lines = body_format == "jsonl"
         self._envelope = envelope
-        self._accepts_keys = accepts_keys
         self._accepts_headers = accepts_headers
         self._max_bytes = max_bytes
         self._max_message_bytes = max_message_bytes
@@ -84,18 +82,13 @@ class Body:
         return self._compressor.encode(body, None)[0] if self._compressor else body
 
     def value_of(self, message: Message) -> bytes:
-        """Raises InvalidMessage rather than leave any of it out."""
+        """Raises InvalidMessage rather than leave out its headers or any of its payload."""
         if message.headers and not self._accepts_headers and has_callers_headers(message):
             raise EncodeError(
                 "a request has no place for each message's headers; put them in the payload, "
                 "or pass envelope=True to the HttpHandler"
             )
-        if message.key is not None and not self._accepts_keys:
-            raise EncodeError(
-                "a request has no place for each message's key; pass envelope=True to the "
-                "HttpHandler, or ignore_keys=True if keys serve only to keep order"
-            )
-        value = _as_json(message.payload, message.format or BINARY, self._max_message_bytes)
+        value = self._as_json(message.payload, message.format or BINARY)
         if self._envelope:
             value = _wrap(message, value)
         elif value is None:
@@ -107,27 +100,28 @@ class Body:
             value = _on_one_line(value)
         return value
 
-
-def _as_json(data: bytes, data_format: Format, max_bytes: int) -> bytes | None:
-    if data_format is JSON:
-        return data if _is_json(data) else None
-    if data_format.content_encoding:
-        plain = _decompress(data, data_format.content_encoding, max_bytes)
-        if plain is None:
-            return None
-        data = plain
-    match _kind_of(data_format.content_type):
-        case "json" if _is_json(data):
+    def _as_json(self, data: bytes, data_format: Format) -> bytes | None:
+        if data_format is JSON:
+            return data if _is_json(data) else None
+        if data_format.content_encoding:
+            plain = _decompress(data, data_format.content_encoding, self._max_message_bytes)
+            if plain is None:
+                return None
+            data = plain
+        kind = _kind_of(data_format.content_type)
+        if kind in ("json", "bytes") and _is_json(data):
             return data
-        case "text" if _is_utf8(data):
-            return msgspec.json.encode(data.decode())
-    return None
+        # An envelope has base64 for bytes, which tells its reader that they were bytes.
+        is_text = kind == "text" or (kind == "bytes" and not self._envelope)
+        return msgspec.json.encode(data.decode()) if is_text and _is_utf8(data) else None
 
 
 @lru_cache(maxsize=64)
-def _kind_of(content_type: str) -> Literal["json", "text", None]:
+def _kind_of(content_type: str) -> Literal["json", "text", "bytes", None]:
     media_type, _, parameters = content_type.lower().replace(" ", "").partition(";")
-    if media_type in (JSON.content_type, BINARY.content_type) or media_type.endswith("+json"):
+    if media_type == BINARY.content_type:
+        return "bytes"
+    if media_type == JSON.content_type or media_type.endswith("+json"):
         return "json"
     is_utf8 = "charset=" not in parameters or "utf-8" in parameters
     return "text" if media_type.startswith("text/") and is_utf8 else None

@@ -28,7 +28,6 @@ class HttpHandler(MessageHandler):
         *,
         format: BodyFormat = "json",
         envelope: bool = False,
-        ignore_keys: bool = False,
         headers: Mapping[str, str] | None = None,
         compression: Compression | None = None,
         codec: Codec = DEFAULT_CODEC,
@@ -45,8 +44,6 @@ class HttpHandler(MessageHandler):
             raise ConfigurationError("ssl_context has no effect on an http:// URL; use https://")
         if not (isinstance(max_retry_after, int | float) and 0 <= max_retry_after < inf):
             raise ConfigurationError(f"{max_retry_after=} is not valid; use 0 or more seconds")
-        if envelope and ignore_keys:
-            raise ConfigurationError("an envelope always has the key; leave ignore_keys out")
         self.codec = codec or DEFAULT_CODEC
         self.max_batch_messages = max_batch_messages
         self.max_batch_bytes = max_batch_bytes
@@ -54,7 +51,6 @@ class HttpHandler(MessageHandler):
         self._body = Body(
             format,
             envelope=envelope,
-            accepts_keys=envelope or ignore_keys,
             accepts_headers=envelope or self.codec.carries_headers,
             compression=compression,
             max_bytes=max_batch_bytes,

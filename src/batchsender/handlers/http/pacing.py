@@ -8,8 +8,6 @@ from math import inf
 from ..._core.message import Message
 from ..._core.pace import Pace
 
-SMALL_FOR_SECONDS = 60  # after the last 413
-
 
 class UrlPace(Pace):
     """The server says how long to wait, so nothing is guessed. A cost is a number of bytes."""
@@ -26,9 +24,9 @@ class UrlPace(Pace):
     def seconds_to_wait(self) -> float:
         return max(0, self._paused_until - self._clock())
 
-    def shrink_to(self, size: int) -> None:
+    def shrink_to(self, size: int, seconds: float) -> None:
         self._small_size = max(1, int(min(size, self._request_size)))
-        self._small_until = self._clock() + SMALL_FOR_SECONDS
+        self._small_until = self._clock() + seconds
 
     def stop_shrinking(self) -> None:
         self._small_until = -inf
