@@ -357,7 +357,29 @@ def test_a_scripts_records_reach_rabbitmq_as_it_ends(rabbitmq, ending):
     assert rabbitmq.bodies(queue) == [b"one", b"two"]
 
 
-def test_records_that_an_async_sender_holds_at_exit_are_said():
+@pytest.mark.parametrize("spool", ["", "logs.db"])
+def test_the_shutdown_of_logging_does_not_start_a_drained_sender_again(tmp_path, spool):
+    program = """
+        import logging, sys
+        from batchsender import BlockingSender, MessageHandler
+        from batchsender.logging import LogHandler
+
+        class Destination(MessageHandler):
+            async def open(self):
+                print("connects")
+
+            async def send_batch(self, messages, channel):
+                return messages if sys.argv[1] else []  # a spool keeps them through an outage
+
+        sender = BlockingSender(spool=sys.argv[1] or None)
+        sender.add_message_handler(Destination())
+        logging.basicConfig(handlers=[LogHandler(sender)])
+        logging.warning("hello")
+    """
+    assert run_program(program, spool and str(tmp_path / spool)).stdout == "connects\n"
+
+
+def test_records_of_an_async_sender_that_never_started_are_said_at_exit():
     program = """
         import logging
         from batchsender import GlobalMessageHandler, QueueMessageSender

@@ -85,7 +85,6 @@ class LogHandler(logging.Handler):
         #: Records that were logged while shipping logs, and so were not shipped.
         self.withheld_count = 0
         self._notices = _Notices()
-        self._has_unflushed = False
 
     _after_fork = _begin_counting
 
@@ -105,7 +104,6 @@ class LogHandler(logging.Handler):
             else:
                 payload = printable(self.format(record)) if self.formatter else _as_dict(record)
                 self.sender.enqueue(payload, self.channel)
-                self._has_unflushed = True
         except Exception as error:
             self.dropped_count += 1
             # Only the library's own errors are known to quote no payload.
@@ -131,12 +129,11 @@ class LogHandler(logging.Handler):
     def flush(self) -> None:
         """An async sender cannot be waited for from here: await its own `flush` or `aclose`."""
         flush = getattr(self.sender, "flush", None)
-        if self._has_unflushed and flush and not inspect.iscoroutinefunction(flush):
-            self._has_unflushed = False
-            with suppress(Exception):  # it is closed, or this is its own thread
-                if flush(self.flush_timeout):
-                    return
-            self._has_unflushed = True
+        if isinstance(self.sender, BlockingSender) and not self.sender._sender.health().is_running:
+            return  # or `logging.shutdown` would start again a sender that the exit has drained
+        if flush and not inspect.iscoroutinefunction(flush):
+            with suppress(Exception):  # this is its own thread, say
+                flush(self.flush_timeout)
 
     def close(self) -> None:
         """It stays usable, since `dictConfig` closes even the handlers that it leaves in place."""
