@@ -15,14 +15,14 @@ app.conf.task_default_queue = os.environ["QUEUE"]
 app.conf.worker_enable_remote_control = False
 sender = make()
 if "worker" in sys.argv:
-    sender.enqueue(10, "events")
+    sender.enqueue(5, "events")
 
 @app.task(name="record")
 def record(number):
     sender.enqueue(number, "events")
 
 if __name__ == "__main__":
-    for number in range(10):
+    for number in range(5):
         record.delay(number).get(timeout=60)
 """
 
@@ -31,7 +31,8 @@ def test_children_deliver_as_celery_recycles_and_stops_them(tmp_path, rabbitmq):
     (tmp_path / "tasks.py").write_text(TASKS)
     environment = {**os.environ, "AMQP_URL": rabbitmq.url, "QUEUE": rabbitmq.declare()}
     options = {"cwd": tmp_path, "env": environment, "text": True}
-    command = "celery --quiet --app=tasks worker --concurrency=2 --max-tasks-per-child=4"
+    # One child is recycled and one is stopped. No task has to wait for Celery to replace a child.
+    command = "celery --quiet --app=tasks worker --concurrency=2 --max-tasks-per-child=3"
     command += " --without-mingle --without-gossip --without-heartbeat"
     with subprocess.Popen(
         [sys.executable, "-m", *command.split()], stdout=subprocess.PIPE, **options
@@ -41,4 +42,4 @@ def test_children_deliver_as_celery_recycles_and_stops_them(tmp_path, rabbitmq):
         finally:
             worker.send_signal(signal.SIGTERM)
         arrived = map(int, filter(str.isdigit, worker.stdout.read().splitlines()))
-    assert sorted(arrived) == list(range(11))
+    assert sorted(arrived) == list(range(6))

@@ -129,7 +129,8 @@ def test_a_daemon_thread_loses_nothing_that_was_accepted(tmp_path):
 HUNG = {
     "a thread": "handler = hang",
     "the default executor": "async def handler(messages): await asyncio.to_thread(hang, messages)",
-    "the loop": "async def handler(messages): hang(messages)",
+    "the loop": "async def handler(messages): hang(messages)\n"
+    "sys.modules['batchsender._core.blocking'].GRACE_SECONDS = 0.05",
 }
 
 
