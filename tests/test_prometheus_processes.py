@@ -166,6 +166,29 @@ def test_what_a_child_of_multiprocessing_drains_is_counted_though_it_skips_exit_
     assert figures(folder.scrape())["messages_sent_total orders"] == 7
 
 
+def test_a_child_that_is_terminated_as_it_ends_still_leaves_its_counts(folder):
+    folder.run("""
+        from multiprocessing import get_context
+
+        class TerminatedWhileRead:
+            name, signals = "default", [15]
+            def stats(self):
+                if self.signals:
+                    os.kill(os.getpid(), self.signals.pop())
+                    time.sleep(0.2)
+                return sender.stats()
+
+        def child():
+            register(TerminatedWhileRead())
+            sender.enqueue_many(range(7), "orders")
+
+        sender = BlockingSender()
+        sender.add_message_handler(GlobalMessageHandler(lambda batch: None))
+        get_context("fork").Process(target=child).start()
+    """)
+    assert figures(folder.scrape()).get("messages_sent_total orders") == 7
+
+
 def test_what_uvicorn_drains_is_counted_though_it_ends_by_a_signal(tmp_path, folder):
     source = """
         import uvicorn

@@ -51,6 +51,13 @@ DELIVERING = {
         enqueue(make(hang, on_failure=forward, shutdown_timeout=0.1))
         import logging; logging.disable(logging.WARNING)
     """,
+    "such a sender that is the newer one, and so closes first": """
+        forward = lambda messages: enqueue(spare, [message.payload for message in messages])
+        enqueue(make(hang, on_failure=forward, shutdown_timeout=0.1))
+        spare = make()
+        spare.start()
+        import logging; logging.disable(logging.WARNING)
+    """,
 }
 
 

@@ -2,8 +2,8 @@
 
 An exit has three stages. When the main thread returns they flush, while executors still take work
 and before any `atexit` hook has closed what their handlers use. They close in a hook of their own,
-when the program's other threads have ended and logging still works. A later hook starts them again,
-and they close for good after the last.
+when the program's other threads have ended and logging still works. A later use, by a hook or by
+another sender's close, starts them again, and they close for good after the last hook.
 """
 
 import atexit
@@ -19,6 +19,7 @@ from typing import Protocol
 from .errors import SenderClosed
 from .guard import PATIENCE_SECONDS
 from .loop_thread import LoopThread
+from .run import after_each_close
 
 FORK_PATIENCE_SECONDS = 5.0
 
@@ -71,7 +72,7 @@ def check_that_an_exit_will_follow() -> None:
 
 
 def _newest_first() -> list[Sender]:
-    """A sender that takes another's failures or logs is made before it, so must outlast it."""
+    """A sender that takes another's failures or logs is mostly made before it, so outlasts it."""
     return sorted(_process.running.copy(), key=lambda sender: -sender._made_at)
 
 
@@ -91,27 +92,31 @@ def _as_the_main_thread_returns() -> None:
         raise
 
 
-def _close_all() -> list[Sender]:
-    closed = []
-    while senders := _newest_first():
-        senders[0]._close_for_exit(_process.running.get(senders[0], 0.0))
-        forget(senders[0])
-        closed.append(senders[0])
-    return closed
+def _close(sender: Sender) -> None:
+    sender._close_for_exit(_process.running.get(sender, 0.0))
+    forget(sender)
+
+
+def _close_for_now() -> None:
+    for sender in _newest_first():
+        _close(sender)
+        sender._start_on_next_use()
 
 
 def _close_for_good(**_: object) -> None:
-    _close_all()
+    _close_for_now()
     _process.has_ended = True
-    _close_all()  # any that another thread started in between
+    while senders := _newest_first():  # any that were used meanwhile
+        _close(senders[0])
+    for hook in after_each_close:  # the process may end while another thread is still in them
+        hook()
 
 
 class _ExitHook:
     """`atexit` lets go of its hooks after the last has run, even of one added too late to run."""
 
     def __call__(self) -> None:
-        for sender in _close_all():
-            sender._start_on_next_use()
+        _close_for_now()
 
     def __del__(self) -> None:
         if _process.running or _process.main_has_returned:  # or else a new child dropped its hooks
