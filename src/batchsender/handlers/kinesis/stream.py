@@ -5,8 +5,9 @@ import re
 from itertools import compress
 
 from ..._core.message import Message, count_within, ids_of, postpone
+from ..aws import AwsError
 from . import aggregation, wire
-from .client import Client, KinesisError
+from .client import Client
 from .limits import MAX_RECORDS
 from .mapping import Mapper
 from .pacing import Pacing
@@ -104,7 +105,7 @@ class Stream:
         try:
             async with self._client.use() as client:
                 results = await wire.put_records(client, self._name, bodies, keys)
-        except KinesisError as error:
+        except AwsError as error:
             if error.code == "ResourceNotFoundException":
                 self._mapper.saw_the_stream(exists=False)
             if error.code != THROTTLED:
