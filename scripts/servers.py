@@ -17,17 +17,18 @@ PROGRAMS = {
     "npm": "npm",
     "git": "git",
 }
-KINESALITE = "kinesalite@3.3.3"
+NPM_PACKAGES = {"kinesalite": "3.3.3", "azurite": "3.35.0"}
 
 
 def install():
     if missing := [package for program, package in PROGRAMS.items() if not shutil.which(program)]:
         _install_debian_packages(missing)
     tools = ROOT / ".tools"
-    if not (tools / "node_modules/kinesalite").exists():
-        print(f"Installing {KINESALITE} from npm in {tools}", flush=True)
+    if not all((tools / "node_modules" / name).exists() for name in NPM_PACKAGES):
+        packages = [f"{name}@{version}" for name, version in NPM_PACKAGES.items()]
+        print(f"Installing {' and '.join(packages)} from npm in {tools}", flush=True)
         options = ("--no-package-lock", "--no-audit", "--no-fund", "--loglevel=error")
-        run("npm", "install", "--prefix", tools, *options, KINESALITE)
+        run("npm", "install", "--prefix", tools, *options, *packages)
 
 
 def _install_debian_packages(packages):
