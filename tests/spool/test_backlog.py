@@ -182,3 +182,17 @@ async def test_exactly_what_was_accepted_arrives_through_cancelled_puts_and_rest
     stats = sender.stats()
     assert stats.enqueued == stats.sent == len(accepted) + len(from_thread)
     assert (stats.pending_bytes, count_rows(spool)) == (0, 0)
+
+
+async def test_many_backlogs_together_stay_within_max_total_bytes(spool):
+    for number in range(20):
+        await leave_behind(spool, [b"x" * 10_000] * 50, f"channel-{number}")
+    sink = outage()
+    async with make_sender(sink, spool=spool, max_total_bytes=MIB, shutdown_timeout=0):
+        await until(lambda: len(sink.batches) >= 20)
+        assert sum(map(len, sink.batches[:20])) * 10_000 < 2 * MIB
+
+
+async def test_rows_count_toward_the_size_even_with_tiny_payloads(spool, sink):
+    with pytest.raises(BufferFull, match="max_spool_bytes"):
+        make_sender(sink, spool=spool, max_spool_bytes=MIB).enqueue_many(range(50_000), "events")

@@ -6,7 +6,13 @@ import subprocess
 import anyio
 import pytest
 
-from batchsender import DeliveryFailed, GlobalMessageHandler, GzipCodec, QueueMessageSender
+from batchsender import (
+    DeliveryFailed,
+    GlobalMessageHandler,
+    GzipCodec,
+    InvalidMessage,
+    QueueMessageSender,
+)
 from batchsender.testing import FakeHandler
 
 from ..support.helpers import Stopwatch, make_sender, real_time, until
@@ -140,15 +146,6 @@ async def test_closing_in_an_outage_is_quick_and_gives_up_nothing(spool, dead_le
     assert count_rows(spool) == 1000
 
 
-async def test_a_close_does_not_wait_out_a_call_that_hangs(spool, sink):
-    sink.hang(times=None)
-    async with make_sender(sink, spool=spool, shutdown_timeout=60) as sender:
-        sender.enqueue("a", "events")
-        stopwatch = Stopwatch()
-    assert stopwatch.seconds < 20
-    assert (await what_a_new_start_sends(spool)).payloads == ["a"]
-
-
 async def test_a_close_goes_on_while_messages_get_through(spool):
     sink = FakeHandler(delay=0.1)
     sink.fail("bad", times=None)
@@ -277,3 +274,38 @@ async def test_a_forked_child_shares_the_file_and_repeats_nothing(spool):
     run_until_it_dies(body, spool)
     sent = (await what_a_new_start_sends(spool)).payloads
     assert sorted(sent) == ["child", "parent", "parent again"]
+
+
+async def test_a_put_that_returns_vouches_for_earlier_enqueues_on_every_channel(spool):
+    body = """
+        for n in range(10_000):
+            sender.enqueue(n, f"channel-{n % 20}")
+        sender.put_blocking("last", "events")
+        die()
+    """
+    run_until_it_dies(body, spool)
+    assert count_rows(spool) == 10_001
+
+
+async def test_a_close_stops_early_with_more_silent_channels_than_workers(spool, sink):
+    sink.hang(times=None)
+    async with make_sender(sink, spool=spool, shutdown_timeout=60, max_concurrency=1) as sender:
+        for channel in "abc":
+            sender.enqueue("a", channel)
+        stopwatch = Stopwatch()
+    assert stopwatch.seconds < 20
+    assert count_rows(spool) == 3
+
+
+async def test_a_stored_message_that_the_handler_now_refuses_is_given_up(spool):
+    class NoHeaders(FakeHandler):
+        def check(self, message):
+            if message.headers:
+                raise InvalidMessage("no headers, please")
+
+    await leave_behind(spool, ["refused"], headers={"h": 1})
+    await leave_behind(spool, ["traced"], headers={"traceparent": "00-1-2-01"})
+    sink = NoHeaders()
+    async with make_sender(sink, spool=spool) as sender:
+        pass
+    assert (sink.payloads, sender.failed_message_count) == (["traced"], 1)

@@ -7,6 +7,7 @@ import sqlite3
 import stat
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -199,3 +200,22 @@ def test_a_spool_must_be_a_file(path):
 def test_a_spool_drops_nothing(spool):
     with pytest.raises(ConfigurationError, match="leave it at 'raise'"):
         QueueMessageSender(SenderSettings(when_full="drop_oldest"), spool=spool)
+
+
+async def test_a_spool_stops_short_of_filling_its_disk_and_recovers_by_sending(spool, monkeypatch):
+    def small_disk(path):
+        used = sum(file.stat().st_size for file in spool.parent.iterdir())
+        return SimpleNamespace(total=8_000_000, free=8_000_000 - used)
+
+    monkeypatch.setattr(shutil, "disk_usage", small_disk)
+    sink, accepted = outage(), 0
+    async with make_sender(sink, spool=spool) as sender:
+        with pytest.raises(DiskFull):
+            for _ in range(100):
+                await sender.put(b"x" * 100_000, "events")
+                accepted += 1
+        assert small_disk(spool).free > 1_000_000
+        sink.recover()
+        await until(lambda: not sender.pending_message_count and not sender.health().spool_error)
+        await sender.send("more", "events")
+    assert len(sink.payloads) == accepted + 1 > 40

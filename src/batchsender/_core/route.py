@@ -16,6 +16,7 @@ from .settings import SenderSettings
 
 _LIMITS = ("max_batch_messages", "max_batch_bytes", "max_message_bytes")
 _MEMBERS = (*_LIMITS, "codec", "ordering", "check", "open", "aclose", "send_batch")
+_TRACE_HEADERS = {"traceparent", "tracestate", "baggage"}
 SIZED = (bytes, str, bytearray, memoryview)
 
 
@@ -91,11 +92,21 @@ class Route:
             adopted._id = message.id
             adopted._history = History(message.retry_count, message.last_error)
             return adopted
+        self.recheck(message)
+        return message
+
+    def recheck(self, message: Message) -> None:
+        """For one that was accepted elsewhere. Trace context is left out where it cannot go."""
         if message._size > self.max_size:
             raise self._too_large(message._size, message.channel)
         if self._check is not None:
-            self._check(message)
-        return message
+            try:
+                self._check(message)
+            except InvalidMessage:
+                if not message.headers or not _TRACE_HEADERS.issuperset(message.headers):
+                    raise
+                message.headers = None
+                self._check(message)
 
     def _too_large(self, size: int, channel: str) -> MessageTooLarge:
         limit, remedy = f"the handler of channel {channel!r} takes", "compress it"

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import sqlite3
 import threading
 import time
@@ -18,6 +19,7 @@ from ..errors import ConfigurationError, DiskFull, SpoolError
 APPLICATION_ID = int.from_bytes(b"bsnd")
 VERSION = 1
 BUSY_SECONDS = 10.0
+RESERVED_BYTES = 16 * 1024 * 1024
 MOST_ROWS = 2048  # in one insert, which may have 32,766 values
 
 # A message's holder is one of these, or the id of a row in `holders`.
@@ -69,6 +71,7 @@ class Database:
         self.path = path
         self._connection: sqlite3.Connection | None = None
         self._lock = threading.RLock()
+        self._room, self._room_known_until = 0, 0.0
         with _fork_lock:
             _databases.add(self)
 
@@ -90,6 +93,24 @@ class Database:
         with self.connected() as connection:
             query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
             return int(connection.execute(query).fetchone()[0])
+
+    def check_room_for(self, size: int) -> None:
+        """To delete takes room too, so a file that filled its disk could never be emptied."""
+        self._room -= 2 * size  # in the log, and then in the file
+        if self._room < 0 or time.monotonic() > self._room_known_until:
+            if self._measure_room() < 2 * size:
+                self.shrink()
+            self._room, self._room_known_until = (
+                self._measure_room() - 2 * size,
+                time.monotonic() + 1,
+            )
+            if self._room < 0:
+                raise self._disk_full()
+
+    def _measure_room(self) -> int:
+        with self.connected():
+            disk, log = shutil.disk_usage(self.path), os.path.getsize(f"{self.path}-wal")
+        return disk.free - log - min(RESERVED_BYTES, disk.total // 8)
 
     def shrink(self) -> None:
         """Empty the write-ahead log, which also cuts the file to size, unless others use it now."""
@@ -124,6 +145,7 @@ class Database:
                 self._create(connection)
             # A commit survives its process. Only the machine's own crash can undo the last ones.
             connection.execute("PRAGMA synchronous = NORMAL")
+            connection.execute("PRAGMA secure_delete = FAST")  # or deleting needs room
             connection.execute("PRAGMA journal_size_limit = 16777216")
         except BaseException:
             connection.close()
@@ -169,12 +191,15 @@ class Database:
             "name another file"
         )
 
+    def _disk_full(self) -> DiskFull:
+        return DiskFull(f"the disk that holds {self.path!r} is full; free some space on it")
+
     def _explain(self, error: sqlite3.Error | OSError) -> SpoolError:
         code, number = _code_of(error), getattr(error, "errno", None)
         if code == sqlite3.SQLITE_NOTADB:
             return self._not_ours()
         if code == sqlite3.SQLITE_FULL or number in (errno.ENOSPC, errno.EDQUOT):
-            return DiskFull(f"the disk that holds {self.path!r} is full; free some space on it")
+            return self._disk_full()
         remedy = {
             sqlite3.SQLITE_BUSY: "another program keeps it locked, so end that one's transaction",
             sqlite3.SQLITE_CORRUPT: "move it aside, and salvage it with sqlite3's .recover",
@@ -198,14 +223,17 @@ def as_json(values: Sequence[int | str]) -> str:
     return msgspec.json.encode(values).decode()
 
 
-def channels_of(connection: sqlite3.Connection) -> list[str]:
-    """Hops along the index, so the number of messages does not matter."""
-    found = connection.execute(
+def channels_of(connection: sqlite3.Connection, holder: int | None = None) -> list[str]:
+    """Those with any message, or one of that holder. It hops along the index, so is quick."""
+    [[names]] = connection.execute(
         "WITH RECURSIVE hop(name) AS (SELECT min(channel) FROM messages UNION ALL "
         "SELECT (SELECT min(channel) FROM messages WHERE channel > name) FROM hop "
-        "WHERE name IS NOT NULL) SELECT name FROM hop WHERE name IS NOT NULL"
+        "WHERE name IS NOT NULL) SELECT json_group_array(hex(name)) FROM hop "
+        "WHERE name IS NOT NULL AND (:holder IS NULL OR "
+        "EXISTS (SELECT 1 FROM messages WHERE channel = name AND holder = :holder))",
+        {"holder": holder},
     )
-    return [name for [name] in found]
+    return [bytes.fromhex(name).decode() for name in msgspec.json.decode(names)]
 
 
 def insert_messages(connection: sqlite3.Connection, columns: Mapping[str, Sequence[Any]]) -> range:

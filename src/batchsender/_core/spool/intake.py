@@ -9,12 +9,12 @@ from ..directory import Directory
 from ..errors import BatchSenderError
 from ..intake import Intake
 from ..message import Message, explain_giving_up, total_size
+from ..route import Route
 from ..settings import MIB, SenderSettings
 from .backlog import Backlog, Segment
 from .journal import Journal, SpoolLedger, notes_on, spooled
-from .route import UNWRITTEN, SpooledMessage
+from .route import ROW_BYTES, UNWRITTEN, SpooledMessage, size_in_rows
 
-ROW_BYTES = 120  # about what a row and its index entry add to a payload
 LEAST_UNWRITTEN_BYTES = 64 * MIB
 MOST_ROWS_A_PAGE = 5000
 
@@ -41,6 +41,9 @@ class SpoolIntake(Intake):
 
     def _why_no_channel(self, channel: Channel | None) -> BatchSenderError | None:
         return super()._why_no_channel(channel) or copy(self.journal.trouble)
+
+    def why_full(self, channel: Channel | None, count: int, size: int) -> str | None:
+        return super().why_full(channel, count, size + ROW_BYTES * count)
 
     def why_channel_is_full(self, channel: Channel | None, count: int, size: int) -> str | None:
         return None
@@ -75,10 +78,23 @@ class SpoolIntake(Intake):
     def _occupy(self, channel: Channel, messages: list[Message], size: int, accepted: bool) -> None:
         Backlog.of(channel)
         self.journal.ring(False)
-        self.journal.unwritten_bytes += size + ROW_BYTES * len(messages)
-        self.journal.accepted += spooled(messages)
-        super()._occupy(channel, messages, size, accepted)
-        if accepted:
+        entries, before = spooled(messages), channel.pending
+        row_bytes = size_in_rows(entries)
+        try:
+            super()._occupy(channel, messages, size, accepted)
+        finally:  # with no call, so that a KeyboardInterrupt leaves both books changed or neither
+            if channel.pending != before:
+                self.journal.accepted += entries
+                self.journal.unwritten_bytes += row_bytes
+                self.crowded[channel] = None
+
+    def offer(self, route: Route, messages: list[Message], now: float, force: bool = False) -> None:
+        super().offer(route, messages, now, force)
+        self.advance(self._directory.channels[messages[0].channel])
+
+    def seal(self, channel: Channel, now: float) -> None:
+        if channel.name in self.leases:
+            super().seal(channel, now)
             self.advance(channel)
 
     def give_up_a_place(self, channel: Channel, message: Message) -> None:
@@ -95,13 +111,13 @@ class SpoolIntake(Intake):
 
     # From the backlog to the buffer.
 
-    def room_in_memory(self, channel: Channel) -> tuple[int, int]:
+    def room_in_memory(self, channel: Channel, promised: int = 0) -> tuple[int, int]:
         settings, backlog = self._settings, Backlog.of(channel)
         count = channel.pending - backlog.on_disk - len(backlog.messages)
         size = channel.pending_bytes - backlog.bytes_on_disk - backlog.bytes
         # Each channel keeps a little, or those that are down could stop all others.
         reserved = max(1, settings.max_total_bytes // settings.max_channels) - size
-        shared = max(settings.max_total_bytes - self._buffered_bytes, reserved)
+        shared = max(settings.max_total_bytes - self._buffered_bytes - promised, reserved)
         return settings.max_pending - count, min(settings.max_pending_bytes - size, shared)
 
     def advance(self, channel: Channel) -> None:
@@ -117,6 +133,8 @@ class SpoolIntake(Intake):
         room, room_bytes = self.room_in_memory(channel)
         if room <= 0 or room_bytes <= 0:
             self.hurry_for_room(channel, 0)
+        elif self._ledger.is_swamped:
+            self.hungry[channel] = None  # for the writer's next round
         elif backlog.segments:
             self.hungry[channel] = None
             self.journal.ring(True)
@@ -124,16 +142,21 @@ class SpoolIntake(Intake):
             self._directory.changed[channel] = None
             self._buffered_bytes += backlog.move_to(channel.buffer, room, room_bytes)
 
-    def evict(self, channel: Channel, holder: int) -> None:
+    def evict(self, channel: Channel, holder: int | None) -> None:
         """Leave on disk what is written and finds no room in the buffer."""
         self.advance(channel)
         backlog = Backlog.of(channel)
-        evicted = backlog.evict(channel.name, holder)
-        if receipts := self._ledger.receipts:
+        evicted = [] if holder is None else backlog.evict(channel.name, holder)
+        receipts = self._ledger.receipts
+        if len(backlog.awaited) > len(receipts):  # some send() was cancelled
+            backlog.awaited = {row: m for row, m in backlog.awaited.items() if m in receipts}
+        if receipts:
             backlog.awaited.update({each._row: each for each in evicted if each in receipts})
         self.advance(channel)
 
-    def load(self, channel: Channel, segment: Segment, page: list[SpooledMessage]) -> None:
+    def load(
+        self, channel: Channel, segment: Segment, page: list[SpooledMessage], now: float
+    ) -> None:
         """Put the next rows of the segment in the buffer. An empty page means that it has ended."""
         backlog = Backlog.of(channel)
         if segment not in backlog.segments:
@@ -149,14 +172,15 @@ class SpoolIntake(Intake):
         if page:
             segment.after = page[-1]._row
         if not page or segment.after == segment.last:
-            self._end(channel, segment)
+            self._end(channel, segment, now)
         self._ledger.give_up(channel, unusable)
         self.release(channel, unusable)
 
-    def _end(self, channel: Channel, segment: Segment) -> None:
+    def _end(self, channel: Channel, segment: Segment, now: float) -> None:
         backlog = Backlog.of(channel)
         backlog.segments.remove(segment)
         if missing := segment.count:  # someone has deleted rows by hand
+            self.seal_all(now)  # as for any recount
             rows = [row for row in backlog.awaited if segment.after < row <= segment.last]
             self._finish_unseen(channel, segment, [backlog.awaited.pop(row) for row in rows])
             for tally in channel.tallies:
@@ -178,6 +202,7 @@ class SpoolIntake(Intake):
 
     def adopt(self, segments: list[Segment], now: float) -> None:
         """Take on what other senders left, and what this one left when it last closed."""
+        self.seal_all(now)  # or a flush would come to cover messages that are not counted yet
         while self.left_behind:
             channel, count = self.left_behind.popitem()
             for tally in channel.tallies:

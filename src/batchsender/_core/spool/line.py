@@ -15,6 +15,10 @@ class SpoolLine(WaitingLine):
     def _must_pause(self, ticket: Ticket) -> bool:
         return True
 
+    def _grant(self, ticket: Ticket, now: float) -> None:
+        self._intake.seal_all(now)  # so that this commit vouches for every earlier enqueue
+        super()._grant(ticket, now)
+
     def _announce(self, ticket: Ticket) -> None:
         ticket.awaits_commit = True
         self._intake.journal.tickets.append(ticket)
@@ -23,7 +27,7 @@ class SpoolLine(WaitingLine):
     def claim(self, ticket: Ticket, now: float) -> None:
         if ticket in self._granted and spooled([ticket.message])[0]._row == UNWRITTEN:
             trouble = self._intake.journal.trouble or SpoolError(
-                "the spool did not commit the message in time; check its disk, and try again"
+                "the spool did not commit the message in time; try again, or check its disk"
             )
             raise self._intake.refuse(ticket.channel.name, 1, copy(trouble))
         super().claim(ticket, now)

@@ -13,6 +13,7 @@ from ..route import Route, encoding_failed
 from ..settings import SenderSettings
 
 UNWRITTEN, NEEDLESS = 0, -1  # in place of a row's number; the second was sent before its commit
+ROW_BYTES = 110  # about what a row and its index entry add to the caller's own data
 
 # seq, id, key, headers, content_type, content_encoding, accepted_at, body
 Row = tuple[int, str, str | None, bytes | None, str, str | None, float, bytes]
@@ -24,6 +25,11 @@ class SpooledMessage(Message):
     _body: bytes = b""
     _body_format: Format = BINARY
     _packed_headers: bytes | None = None
+    _row_size: int = 0
+
+
+def size_in_rows(messages: list[SpooledMessage]) -> int:
+    return sum([message._row_size for message in messages])
 
 
 class SpoolRoute(Route):
@@ -52,6 +58,7 @@ class SpoolRoute(Route):
         if not is_unicode(channel if key is None else channel + key):
             raise InvalidMessage("the channel or key has a lone surrogate; use valid Unicode")
         headers = message.headers
+        packed = None if headers is None else pack_headers(headers)
         return SpooledMessage(
             payload,
             channel,
@@ -65,7 +72,8 @@ class SpoolRoute(Route):
             UNWRITTEN,
             body,
             body_format,
-            None if headers is None else pack_headers(headers),
+            packed,
+            ROW_BYTES + len(body) + 2 * len(channel) + len(key or "") + len(packed or ""),
         )
 
     def restore(self, rows: list[Row], channel: str, latest: float) -> list[SpooledMessage]:
@@ -79,12 +87,11 @@ class SpoolRoute(Route):
                 body, channel, key, None, body_format, size, moment, id_, None, seq
             )
             try:
-                if size > self.max_size:
-                    raise self._too_large(size, channel)
                 if headers is not None:
                     message.headers = msgspec.msgpack.decode(headers, type=dict[str, Any])
                 if not is_encoded:
                     message.payload, message.format = decode(body, body_format), None
+                self.recheck(message)
             except Exception as error:
                 message.reject(f"it could not be taken from the spool: {describe(error)}")
             messages.append(message)

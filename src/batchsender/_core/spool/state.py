@@ -98,7 +98,10 @@ class SpoolState(State):
             raise
 
     def _stop_opening(self) -> None:
-        self._writer.is_sending &= self._is_running  # another start() may have got further
+        if not self._is_running:  # or another start() has got further
+            self._writer.is_sending = False
+            if self.intake.is_closed:
+                self.abandon_all()
 
     def open_intake(self) -> None:
         super().open_intake()
@@ -114,7 +117,7 @@ class SpoolState(State):
             condition, now = channel.condition, self.clock()
             if condition.is_failing:
                 return now - max(began_at, condition.answered_at) < FAILING_SECONDS
-            asked_at = channel.calls[0].started_at if channel.calls else now
+            asked_at = channel.calls[0].started_at if channel.calls else began_at
             silence = now - max(asked_at, condition.answered_at)
             return silence < SILENT_SECONDS + 2 * condition.usual_seconds
 

@@ -3,13 +3,15 @@
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
+from time import monotonic
 
 from .backlog import Segment
-from .database import FAILED, READY, THESE, Database, as_json, channels_of, insert_messages
+from .database import FAILED, READY, THESE, VERSION, Database, as_json, channels_of, insert_messages
 from .journal import Note
 from .owners import Owner, bury_the_dead
 from .route import Row, SpooledMessage
 
+PROBE_BYTES = 64 * 1024
 MOST_READY_ROWS = 50_000  # to take in one transaction, which keeps other processes waiting
 
 
@@ -59,6 +61,12 @@ class Store:
         for message, row in zip(messages, rows, strict=True):
             message._row = row
 
+    def probe(self) -> None:
+        """Raise unless a commit would succeed."""
+        self.database.check_room_for(PROBE_BYTES)
+        with self.database.connected() as connection:
+            connection.execute(f"PRAGMA user_version = {VERSION}")
+
     def delete(self, rows: list[int]) -> None:
         with self.database.connected() as connection:
             connection.execute(f"DELETE FROM messages WHERE seq IN {THESE}", [as_json(rows)])
@@ -74,7 +82,9 @@ class Store:
                 [(attempts, error, as_json(rows)) for (attempts, error), rows in groups.items()],
             )
 
-    def read(self, segment: Segment, room: int, room_bytes: int, gone: Container[int]) -> list[Row]:
+    def read(
+        self, segment: Segment, room: int, room_bytes: int, gone: Container[int], until: float
+    ) -> list[Row]:
         """The segment's first rows, but for those that are `gone`. The last may pass the bytes."""
         rows: list[Row] = []
         with self.database.connected() as connection:
@@ -88,7 +98,7 @@ class Store:
                 if row[0] not in gone:
                     rows.append(row)
                     room_bytes -= len(row[-1])
-                    if len(rows) == room or room_bytes <= 0:
+                    if len(rows) == room or room_bytes <= 0 or monotonic() > until:
                         break
             cursor.close()
         return rows
@@ -101,7 +111,7 @@ class Store:
         with self.database.connected() as connection:
             unowned = "SELECT id, channel FROM holders WHERE owner IS NULL AND expires_at IS NULL"
             orphans = connection.execute(f"{unowned} ORDER BY id").fetchall()
-            orphans += [(READY, name) for name in _channels_with_ready_rows(connection)]
+            orphans += [(READY, name) for name in channels_of(connection, READY)]
         # All in one transaction, or two senders could share a channel's backlog and its order.
         if wanted := [(holder, name) for holder, name in orphans if can_send(name)]:
             with self.database.transaction() as connection:
@@ -136,11 +146,6 @@ class Store:
         if self._owner is not None:
             self._owner.resign()
         self._owner, self.holders, self._taken = None, {}, []
-
-
-def _channels_with_ready_rows(connection: sqlite3.Connection) -> list[str]:
-    query = f"SELECT 1 FROM messages WHERE channel = ? AND holder = {READY} LIMIT 1"
-    return [n for n in channels_of(connection) if connection.execute(query, [n]).fetchone()]
 
 
 def _new_holder(connection: sqlite3.Connection, channel: str, owner: int) -> int:

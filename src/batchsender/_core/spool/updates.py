@@ -2,13 +2,13 @@
 
 from typing import cast
 
+from ..errors import DiskFull
 from ..ledger import Wake
-from ..message import count_within, total_size
+from ..message import count_within
 from ..settings import MIB
 from .database import MOST_ROWS
-from .intake import ROW_BYTES
 from .journal import Changes, Note
-from .route import NEEDLESS, UNWRITTEN, SpooledMessage
+from .route import NEEDLESS, UNWRITTEN, SpooledMessage, size_in_rows
 from .store import Store
 
 MOST_BYTES = 8 * MIB  # in one commit, so that other processes get their turn
@@ -48,13 +48,24 @@ class Updates(Changes):
         self.gone.clear()
 
     def _delete(self) -> None:
-        if self.undeleted:
-            self._store.delete(sorted(self.undeleted))
-            self.undeleted.clear()
+        rows, count, is_tight = sorted(self.undeleted), 4 * MOST_ROWS, False
+        while some := rows[:count]:
+            try:
+                self._store.delete(some)
+            except DiskFull:  # fewer at a time need less room in the log
+                if len(some) == 1:
+                    raise
+                count, is_tight = max(1, len(some) // 4), True
+            else:
+                self.undeleted.difference_update(some)
+                del rows[:count]
+            if is_tight:
+                self._store.database.shrink()
 
     def _insert(self) -> None:
         if batch := self.accepted[:MOST_ROWS]:
             del batch[count_within(batch, MOST_BYTES) :]
+            self._store.database.check_room_for(size_in_rows(batch))
             self._store.insert(batch)
             del self.accepted[: len(batch)]
             self._count_as_written(batch)
@@ -65,7 +76,7 @@ class Updates(Changes):
         notes[:] = [note for note in notes if note[0]._row == UNWRITTEN]
 
     def _count_as_written(self, messages: list[SpooledMessage]) -> None:
-        self._written_bytes += total_size(messages) + ROW_BYTES * len(messages)
+        self._written_bytes += size_in_rows(messages)
 
     def forget(self) -> None:
         """At a close, which hands back what could not be written."""

@@ -17,7 +17,7 @@ from ..ledger import Wake
 from ..state import State
 from ..trouble import INTERVAL
 from .backlog import Backlog, Segment
-from .database import BUSY_SECONDS, READY
+from .database import BUSY_SECONDS
 from .intake import MOST_ROWS_A_PAGE, SpoolIntake
 from .route import SpooledMessage, SpoolRoute
 from .store import Store
@@ -25,6 +25,7 @@ from .updates import Updates
 
 GATHER_SECONDS = 0.005  # between commits that nobody waits for
 CHORE_SECONDS = 1.0  # between looks for a dead sender's messages
+READ_SECONDS = 0.015  # in one round, since commits wait meanwhile
 RETRY_SECONDS = 0.25
 
 
@@ -35,6 +36,7 @@ class Round:
         self.takes_over, self.closes, self.waiters = takes_over, closes, waiters
         self.wanted: list[tuple[Channel, Segment, int, int]] = []
         self.pages: list[tuple[Channel, Segment, list[SpooledMessage]]] = []
+        self.unfed: list[Channel] = []
         self.adopted: list[Segment] = []
         self.file_bytes: int | None = None
         self.trouble: SpoolError | None = None
@@ -102,11 +104,15 @@ class Writer:
         this = Round(self._must_take_over, self._must_close, self._waiters)
         self._must_take_over = self._must_close = False
         self._waiters, self._urgency = [], None
-        while intake.hungry:
-            channel, _ = intake.hungry.popitem()
-            room, room_bytes = intake.room_in_memory(channel)
-            if (segments := Backlog.of(channel).segments) and room > 0 and room_bytes > 0:
+        hungry, intake.hungry, promised = intake.hungry, {}, 0
+        for channel in hungry:
+            room, room_bytes = intake.room_in_memory(channel, promised)
+            segments = Backlog.of(channel).segments
+            if segments and room > 0 and room_bytes > 0 and not self._state.ledger.is_swamped:
                 this.wanted.append((channel, segments[0], min(room, MOST_ROWS_A_PAGE), room_bytes))
+                promised += min(room_bytes, segments[0].bytes)
+            else:
+                this.unfed.append(channel)
         return this
 
     def _end(self, this: Round) -> bool:
@@ -125,7 +131,7 @@ class Writer:
         if not self._must_close:
             self._feed(this, now)
         for channel in list(intake.crowded):
-            intake.evict(channel, self._store.holders.get(channel.name, READY))
+            intake.evict(channel, self._store.holders.get(channel.name))
         state.line.serve(now)
         if self._updates.accepted and not this.trouble:
             self.ring(True)
@@ -137,10 +143,11 @@ class Writer:
         intake = self._intake
         if this.adopted or (this.takes_over and not this.trouble):
             intake.adopt(this.adopted, now)
+        # First, so that those which this round had no time for come first in the next.
+        for channel in [*(wanted[0] for wanted in this.wanted[len(this.pages) :]), *this.unfed]:
+            intake.advance(channel)
         for channel, segment, page in this.pages:
-            intake.load(channel, segment, page)
-        for channel, *_ in this.wanted[len(this.pages) :]:
-            intake.hungry[channel] = None
+            intake.load(channel, segment, page, now)
         if self.is_sending and not (intake.is_flowing or self._must_take_over):
             intake.is_flowing = True
             for channel in list(self._state.directory.busy):
@@ -154,7 +161,8 @@ class Writer:
         except RuntimeError as error:  # the interpreter is exiting, or out of threads
             self._is_alive = False
             self._journal.trouble = SpoolError(f"the spool's thread did not start: {error}")
-            raise self._journal.trouble from None
+            for wake in [*self._waiters, *(ticket.wake for ticket in self._journal.tickets)]:
+                wake()
 
     def _run(self) -> None:
         guard = self._state.guard
@@ -186,8 +194,8 @@ class Writer:
 
     def _wait_for_work(self) -> None:
         with suppress(Empty):
-            if self._journal.trouble and not (self._waiters or self._intake.hungry):
-                time.sleep(RETRY_SECONDS)
+            if self._journal.trouble and not self._waiters:
+                time.sleep(READ_SECONDS if self._intake.hungry else RETRY_SECONDS)
             elif not self._bell.get(timeout=CHORE_SECONDS):
                 self._bell.get(timeout=max(0.0, self._began_at + GATHER_SECONDS - time.monotonic()))
             while True:
@@ -205,14 +213,20 @@ class Writer:
         self._has_written |= bool(self._updates)
         try:
             self._updates.write(everything=bool(this.closes or this.waiters))
+            if self._journal.trouble and self._store.is_owner and not this.closes:
+                self._store.probe()
         finally:
             if this.closes:
+                self._log_what_a_close_misses()
                 self._updates.forget()
                 self._store.resign()
 
     def _read(self, this: Round) -> None:
+        until = time.monotonic() + READ_SECONDS
         for channel, segment, room, room_bytes in this.wanted:
-            rows = self._store.read(segment, room, room_bytes, self._updates.undeleted)
+            if time.monotonic() > until and this.pages:
+                break
+            rows = self._store.read(segment, room, room_bytes, self._updates.undeleted, until)
             page = cast(SpoolRoute, channel.route).restore(rows, channel.name, segment.adopted_at)
             this.pages.append((channel, segment, page))
 
@@ -243,6 +257,12 @@ class Writer:
         elif self._has_complained and not trouble and self._store.is_owner:
             self._has_complained = False
             self._log(logging.WARNING, "the spool takes messages again")
+
+    def _log_what_a_close_misses(self) -> None:
+        if count := len(self._updates.accepted):
+            self._log(logging.ERROR, f"{count} message(s) could not be written to the spool")
+        if count := len(self._updates.undeleted):
+            self._log(logging.WARNING, f"{count} message(s) could not be deleted, so will be sent")
 
     def _log(self, level: int, text: str) -> None:
         with suppress(Exception):  # a broken log handler must not stop the sender

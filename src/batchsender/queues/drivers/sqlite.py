@@ -106,7 +106,12 @@ class SQLiteDriver(Driver):
         }
         for name in "id body key attempts last_error priority due_at expires_at".split():  # noqa: SIM905
             columns[name] = [getattr(each, name) for each in envelopes]
-        await self._run(lambda connection: insert_messages(connection, columns))
+
+        def insert(connection: sqlite3.Connection) -> None:
+            self._database.check_room_for(sum(map(len, columns["body"])))
+            insert_messages(connection, columns)
+
+        await self._run(insert)
         return []
 
     async def lease(self, channel: str, count: int, seconds: float) -> list[Envelope]:
