@@ -51,6 +51,7 @@ class RabbitMQHandler(MessageHandler):
 
     max_batch_bytes = 4 * MIB
     ordering = "resend_after_failure"
+    _link_type = Link
 
     def __init__(
         self,
@@ -95,7 +96,7 @@ class RabbitMQHandler(MessageHandler):
                 raise InvalidMessage(f"channel {message.channel!r} is no routing key; {rule}")
             self._last_valid_channel = message.channel
         if message.headers:
-            _check_headers(message.headers, DEFAULT_FRAME_MAX)
+            check_headers(message.headers, DEFAULT_FRAME_MAX)
 
     def _broken_rule(self, routing_key: str) -> str | None:
         if not _is_short_string(routing_key):
@@ -120,23 +121,28 @@ class RabbitMQHandler(MessageHandler):
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
         routing_key = channel if self.routing_key is None else self.routing_key
+        return await self._publish(messages, self.exchange, routing_key)
+
+    async def _publish(
+        self, messages: list[Message], exchange: str, routing_key: str
+    ) -> list[Message]:
         with self._blaming_the_broker():
             link = await self._ready_link()
             if self._declare:
-                await link.declare(self.exchange, routing_key)
+                await link.declare(exchange, routing_key)
             async with link.publisher() as publisher:
                 if publisher.frame_max < DEFAULT_FRAME_MAX:
                     messages = _reject_large_headers(messages, publisher.frame_max)
-                answers = await publisher.publish(messages, self.exchange, routing_key)
+                answers = await publisher.publish(messages, exchange, routing_key)
         if answers.states.count(wire.ACKED) == len(messages) and not answers.returned:
             return []
-        link.declared.discard(self.exchange or routing_key)  # someone may have deleted it
+        link.declared.discard(exchange or routing_key)  # someone may have deleted it
         return list(self._failures(messages, answers, routing_key))
 
     async def _ready_link(self) -> Link:
         broken = None
         if self._link is None or self._link.is_broken:
-            broken, self._link = self._link, Link(self._url, self._ssl_context)
+            broken, self._link = self._link, self._link_type(self._url, self._ssl_context)
         link = self._link
         if broken is not None:
             await broken.aclose()
@@ -195,7 +201,7 @@ def _is_short_string(text: str) -> bool:
         return False
 
 
-def _check_headers(headers: Mapping[str, Any], frame_max: int) -> None:
+def check_headers(headers: Mapping[str, Any], frame_max: int) -> None:
     if "CC" in headers or "BCC" in headers:
         raise EncodeError("RabbitMQ routes by the headers CC and BCC; use another name")
     try:
@@ -218,7 +224,7 @@ def _reject_large_headers(messages: list[Message], frame_max: int) -> list[Messa
     fitting = []
     for message in messages:
         try:
-            _check_headers(message.headers or {}, frame_max)
+            check_headers(message.headers or {}, frame_max)
         except InvalidMessage as error:
             message.reject(str(error))
         else:

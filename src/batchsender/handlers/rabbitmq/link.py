@@ -17,7 +17,7 @@ CONNECT_SECONDS = 10
 GOODBYE_SECONDS = 0.5
 
 
-class _Socket(TransportFactory):
+class Socket(TransportFactory):
     """Keeps hold of the socket: aiormq's own close waits minutes for a broker that is stalled."""
 
     transport: asyncio.WriteTransport | None = None
@@ -32,8 +32,10 @@ class _Socket(TransportFactory):
 
 
 class Link:
+    _socket_type = Socket
+
     def __init__(self, url: URL, ssl_context: SSLContext | None) -> None:
-        self._socket = _Socket()
+        self._socket = self._socket_type()
         self._connection = aio_pika.Connection(url, ssl_context=ssl_context)
         self._connection.kwargs["transport_factory"] = self._socket
         self._amqp: Any = None  # the aiormq connection under aio-pika's

@@ -33,6 +33,14 @@ _pack_header = struct.Struct(">BHIHHQH").pack  # the same, class, weight, body s
 _pack_length = struct.Struct(">I").pack
 
 
+class ForeignFormat(Format, frozen=True, gc=False):
+    """With the other properties of a message that is published again, as they were encoded."""
+
+    flags: int = 0
+    before_id: bytes = b""
+    after_id: bytes = b""
+
+
 def encode_batch(
     messages: list[Message], exchange: str, routing_key: str, channel: int, frame_max: int
 ) -> bytes:
@@ -46,11 +54,11 @@ def encode_batch(
         if message.format is not last_format:
             last_format = message.format or BINARY
             usual = _encode_format(last_format)
-        body, (flags, properties) = message.payload, usual
+        body, (flags, properties, middle, tail) = message.payload, usual
         if message.headers:
             flags |= _HEADERS
             properties += encode_table(message.headers)
-        properties = b"%b%b%c%b" % (properties, _PERSISTENT, len(message_id), message_id)
+        properties = b"%b%b%c%b%b" % (properties, middle, len(message_id), message_id, tail)
         header = _pack_header(2, channel, 14 + len(properties), 60, 0, len(body), flags)
         if 0 < len(body) <= most:
             parts += (
@@ -71,13 +79,17 @@ def encode_batch(
 
 
 @lru_cache(maxsize=64)
-def _encode_format(body_format: Format) -> tuple[int, bytes]:
+def _encode_format(body_format: Format) -> tuple[int, bytes, bytes, bytes]:
+    """The flags, and what comes before the headers, between them and the id, and after it."""
     flags = _CONTENT_TYPE | _DELIVERY_MODE | _MESSAGE_ID
     properties = encode.short_string(body_format.content_type)
     if body_format.content_encoding:
         flags |= _CONTENT_ENCODING
         properties += encode.short_string(body_format.content_encoding)
-    return flags, properties
+    if isinstance(body_format, ForeignFormat):
+        middle = _PERSISTENT + body_format.before_id
+        return flags | body_format.flags, properties, middle, body_format.after_id
+    return flags, properties, _PERSISTENT, b""
 
 
 def encode_table(table: Mapping[str, Any]) -> bytes:
