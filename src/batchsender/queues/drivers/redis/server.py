@@ -1,0 +1,85 @@
+"""One event loop's connections to the server, and the meaning of its refusals."""
+
+import time
+from contextlib import suppress
+from importlib.resources import files
+from typing import Any
+
+import msgspec
+
+from ...._core.errors import ConfigurationError, DestinationError, needs_extra
+
+with needs_extra("redis"):
+    from redis.asyncio import BlockingConnectionPool, Connection, Redis, SSLConnection
+    from redis.asyncio.retry import Retry
+    from redis.backoff import NoBackoff
+    from redis.exceptions import NoPermissionError, OutOfMemoryError, ReadOnlyError, ResponseError
+
+MOST_CONNECTIONS = 16
+POLICY_SECONDS = 10.0  # between looks at the eviction policy
+
+_SCRIPT = files(__package__).joinpath("steps.lua").read_bytes()
+# One hash tag for all, so that a sharding proxy lets a script use them together.
+_NAMESPACE = "{batchsender}"
+_SHARED_KEYS = ("meta", "channels")
+_CHANNEL_KEYS = (
+    *("inbox", "ready", "delayed", "leased", "failed", "failed-ids"),
+    *("messages", "attempts", "errors", "retried"),
+)
+_MISFIT = "MISFIT "  # how the script begins an error about data that it cannot use
+
+
+class Server:
+    def __init__(self, arguments: dict[str, Any], *, uses_tls: bool) -> None:
+        self._pool = BlockingConnectionPool(
+            connection_class=SSLConnection if uses_tls else Connection,
+            max_connections=MOST_CONNECTIONS,
+            timeout=None,  # `Queue` bounds each call as a whole
+            socket_timeout=None,
+            retry=Retry(NoBackoff(), 0),
+            protocol=2,
+            **arguments,
+        )
+        self._client = Redis(connection_pool=self._pool)
+        self._script = self._client.register_script(_SCRIPT)  # loaded again if the server forgets
+        self._is_safe_until = 0.0
+
+    async def run(self, step: str, channel: str | None, *arguments: object) -> Any:
+        """The arguments go as one value, because the client spends microseconds on each."""
+        keys = [f"{_NAMESPACE}:{name}" for name in _SHARED_KEYS]
+        if channel is not None:
+            keys += [f"{_NAMESPACE}:{name}:{channel}" for name in _CHANNEL_KEYS]
+        try:
+            return await self._script(
+                keys, [step, channel or "", msgspec.msgpack.encode(arguments)]
+            )
+        except OutOfMemoryError:
+            raise DestinationError(
+                "the server is out of memory; let workers drain it, purge failed messages, "
+                "or raise its maxmemory"
+            ) from None
+        except ReadOnlyError:
+            # After a failover, only a new connection reaches the new primary.
+            await self._pool.disconnect(inuse_connections=False)
+            raise DestinationError("the server is a read-only replica; use its primary") from None
+        except ResponseError as error:
+            if str(error).startswith(_MISFIT):
+                raise ConfigurationError(str(error).removeprefix(_MISFIT)) from None
+            raise
+
+    async def refuse_if_it_evicts(self) -> None:
+        """The volatile-* policies are safe, since no key of ours has a time to live."""
+        if time.monotonic() < self._is_safe_until:
+            return
+        with suppress(NoPermissionError):
+            memory = await self._client.info("memory")
+            policy = memory.get("maxmemory_policy", "")
+            if policy.startswith("allkeys") and memory.get("maxmemory") != 0:
+                raise DestinationError(
+                    f"the server's maxmemory-policy is {policy}, so it deletes messages when it is "
+                    "full; set it to noeviction, or accept that with ?allow_eviction=true"
+                )
+        self._is_safe_until = time.monotonic() + POLICY_SECONDS
+
+    async def aclose(self) -> None:
+        await self._pool.aclose()
