@@ -14,6 +14,7 @@ EXTRAS = {
     "kinesis": "import batchsender.handlers.kinesis",
     "rabbitmq": "import batchsender.handlers.rabbitmq",
     "http": "import batchsender.handlers.http",
+    "beanstalk": "import batchsender.queues.drivers.beanstalk",
     "opentelemetry": "import batchsender.opentelemetry",
     "zstd": "import batchsender; batchsender.ZstdCodec()",
 }
