@@ -1,0 +1,406 @@
+"""The worker, on a queue in memory and in virtual time."""
+
+import time
+from contextlib import asynccontextmanager
+
+import anyio
+import pytest
+from prometheus_client import CollectorRegistry
+
+from batchsender import (
+    ConfigurationError,
+    CustomMessageHandler,
+    DestinationError,
+    GlobalMessageHandler,
+    GzipCodec,
+    InvalidMessage,
+    JsonCodec,
+    NoHandler,
+    RetryPolicy,
+)
+from batchsender.prometheus import register
+from batchsender.queues import Length, QueueError, Worker, WorkerSettings, open_queue
+from batchsender.queues.drivers.memory import MemoryDriver
+from batchsender.testing import FakeHandler
+
+from ..support.helpers import Stopwatch, let_it_run, until
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+async def queue(monkeypatch):
+    """A queue's times are Unix times, so those must follow the virtual clock too."""
+    real, began = time.time(), anyio.current_time()
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: real + anyio.current_time() - began)
+        yield open_queue("memory://")
+
+
+def make_worker(queue, handler, **settings):
+    worker = Worker(queue, WorkerSettings(**settings))
+    if not hasattr(handler, "send_batch"):
+        handler = GlobalMessageHandler(handler)
+    worker.add_message_handler(handler)
+    return worker
+
+
+@asynccontextmanager
+async def running(worker):
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(worker.run)
+        yield worker
+        worker.stop(release=True)
+
+
+async def drain(queue, handler, **settings):
+    worker = make_worker(queue, handler, max_idle=10, **settings)
+    assert await worker.run() == "max_idle"
+    return worker
+
+
+async def failures(queue, channel="events"):
+    return [(each.payload, each.last_error) for each in await queue.peek(channel, "failed", 0, 500)]
+
+
+async def test_a_function_gets_batches_of_values_from_every_channel(queue, sink):
+    [message_id] = await queue.publish([{"a": 1}], "orders", key="k", headers={"h": 1})
+    await queue.publish(range(150), "events")
+    await drain(queue, sink, concurrency=1)
+    assert sorted(map(len, sink.batches)) == [1, 50, 100]
+    [order] = [message for message in sink.messages if message.channel == "orders"]
+    assert (order.payload, order.id, order.key, order.headers) == (
+        {"a": 1},
+        message_id,
+        "k",
+        {"h": 1},
+    )
+    assert await queue.length("events") == Length(0, 0, 0)
+
+
+async def test_a_worker_touches_only_the_channels_that_it_has_handlers_for(queue, sink):
+    await queue.publish(["mine"], "a")
+    await queue.publish(["not mine"], "b")
+    worker = Worker(queue, WorkerSettings(max_idle=1))
+    worker.add_message_handler(sink, "a")
+    await worker.run()
+    assert sink.payloads == ["mine"]
+    assert [each.attempts for each in await queue.peek("b")] == [0]
+
+
+async def test_channels_limits_a_default_handler(queue, sink):
+    await queue.publish(["mine"], "a")
+    await queue.publish(["not mine"], "b")
+    worker = Worker(queue, WorkerSettings(max_idle=1), channels=["a"])
+    worker.add_message_handler(sink)
+    await worker.run()
+    assert sink.payloads == ["mine"]
+
+
+async def test_a_channel_that_appears_later_is_found(queue, sink):
+    async with running(make_worker(queue, sink)):
+        await anyio.sleep(5)
+        await queue.publish(["a"], "new")
+        await until(lambda: sink.payloads == ["a"], timeout=1)
+
+
+async def test_it_leases_only_what_it_can_start_and_acknowledges_only_after_success(queue):
+    await queue.publish(range(100), "events")
+    async with running(make_worker(queue, FakeHandler(delay=1), batch_size=5)):
+        await anyio.sleep(0.5)
+        assert await queue.length("events") == Length(85, 15, 0)
+        await anyio.sleep(1)
+        assert await queue.length("events") == Length(70, 15, 0)
+
+
+async def test_a_lease_is_renewed_during_long_work(queue):
+    await queue.publish(["long"], "events")
+    handler = FakeHandler(delay=100)
+    await drain(queue, handler, lease=1)
+    assert handler.batches == [["long"]]
+
+
+async def test_only_failed_messages_come_again_and_know_their_history(queue, sink):
+    await queue.publish(list("abc"), "events")
+    sink.fail("b", times=2)
+    await drain(queue, sink)
+    assert sink.batches == [["a", "b", "c"], ["b"], ["b"]]
+    assert (sink.messages[-1].retry_count, sink.messages[-1].last_error) == (
+        2,
+        "FakeHandler failed it",
+    )
+
+
+async def test_a_message_is_set_aside_after_ten_tries_with_growing_delays(queue):
+    times = []
+
+    async def fail(messages):
+        times.append(anyio.current_time())
+        raise ValueError("no")
+
+    await queue.publish(["a"], "events")
+    await drain(queue, fail)
+    assert len(times) == 10
+    assert times[1] - times[0] < 0.2 and times[-1] - times[-2] >= 2.5
+    assert await failures(queue) == [("a", "failed 10 attempt(s); last error: ValueError: no")]
+
+
+async def test_a_rejected_message_is_set_aside_at_once(queue, sink):
+    await queue.publish(["a"], "events")
+    sink.reject("a")
+    await drain(queue, sink)
+    assert await failures(queue) == [("a", "FakeHandler rejected it")]
+    assert len(sink.batches) == 1
+
+
+@pytest.mark.parametrize("tries", [2, 3, 10])
+@pytest.mark.parametrize("fault", ["raises", "hangs"])
+async def test_a_bad_message_takes_no_other_with_it(queue, tries, fault):
+    handled = []
+
+    async def handle(messages):
+        values = [message.payload for message in messages]
+        if {37, 90} & set(values):
+            await anyio.sleep(1000 if fault == "hangs" else 0)
+            raise ValueError("bad")
+        handled.extend(values)
+
+    await queue.publish(range(100), "events")
+    await drain(queue, handle, tries=tries, handler_timeout=5)
+    assert sorted(payload for payload, _ in await failures(queue)) == [37, 90]
+    assert sorted(handled) == sorted(set(range(100)) - {37, 90})
+
+
+async def test_a_destinations_outage_uses_no_tries_and_is_probed_gently(queue, sink):
+    await queue.publish(range(500), "events")
+    sink.raise_error(DestinationError("down"), times=None)
+    async with running(make_worker(queue, sink, tries=2)):
+        await anyio.sleep(120)
+        assert len(sink.batches) < 60
+        sink.recover()
+        await until(lambda: len(sink.messages) == 500)
+
+
+async def test_a_message_that_may_kill_the_process_runs_with_nothing_beside_it(queue):
+    running_now, company = set(), []
+
+    async def handle(messages):
+        values = {message.payload for message in messages}
+        running_now.update(values)
+        await anyio.sleep(1)
+        company.extend([set(running_now)] if "suspect" in values else [])
+        running_now.difference_update(values)
+
+    await queue.publish(["suspect"], "events")
+    for _ in range(2):
+        await queue.lease("events", seconds=1.5)
+        await anyio.sleep(2 if _ == 0 else 0)
+    await queue.publish(range(20), "events")
+    await drain(queue, handle, batch_size=2)
+    assert company == [{"suspect"}]
+
+
+async def test_a_custom_handler_that_answers_wrongly_loses_nothing(queue):
+    async def forgets(messages, channel):
+        pass
+
+    await queue.publish(["a"], "events")
+    await drain(queue, CustomMessageHandler(forgets))
+    [(_, error)] = await failures(queue)
+    assert "the handler returned None" in error
+
+
+async def test_weights_share_the_workers_time(queue):
+    handler = FakeHandler(delay=1)
+    worker = make_worker(queue, handler, batch_size=1, concurrency=2)
+    worker.set_channel_weight("heavy", 3)
+    for channel in ("heavy", "light"):
+        await queue.publish(range(500), channel)
+    async with running(worker):
+        await anyio.sleep(100.5)
+    assert worker.stats().series["heavy"].sent == pytest.approx(150, abs=4)
+    assert worker.stats().series["light"].sent == pytest.approx(50, abs=4)
+
+
+async def test_the_pool_can_be_resized_while_it_runs(queue):
+    await queue.publish(range(100), "events")
+    async with running(make_worker(queue, FakeHandler(delay=10), batch_size=1)) as worker:
+        seen = []
+        for size, seconds in (3, 1), (7, 1), (1, 1), (1, 10):
+            worker.resize(size)
+            await anyio.sleep(seconds)
+            seen.append((await queue.length("events")).in_progress)
+    assert seen == [3, 7, 7, 1]
+
+
+@pytest.mark.parametrize("limit", [1, 7, 250])
+async def test_max_messages_is_exact(queue, sink, limit):
+    await queue.publish(range(1000), "events")
+    assert await make_worker(queue, sink, max_messages=limit).run() == "max_messages"
+    assert len(sink.messages) == limit
+    assert await queue.length("events") == Length(1000 - limit, 0, 0)
+
+
+async def test_max_idle_counts_from_the_last_message(queue):
+    await queue.publish(["a"], "events")
+    stopwatch = Stopwatch()
+    await make_worker(queue, FakeHandler(delay=20), max_idle=5).run()
+    assert 25 <= stopwatch.seconds < 26
+
+
+async def test_max_idle_of_zero_drains_the_queue_first(queue, sink):
+    await queue.publish(range(1000), "events")
+    await make_worker(queue, sink, max_idle=0).run()
+    assert len(sink.messages) == 1000
+
+
+async def test_past_its_memory_it_stops_after_the_work_in_hand(queue, sink):
+    await queue.publish(range(1000), "events")
+    assert await make_worker(queue, sink, max_memory=1, concurrency=1).run() == "max_memory"
+    assert await queue.length("events") == Length(900, 0, 0)
+
+
+async def test_stop_finishes_the_work_in_hand(queue):
+    await queue.publish(range(10), "events")
+    worker = make_worker(queue, FakeHandler(delay=100), batch_size=1, lease=1)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(worker.run)
+        await anyio.sleep(1)
+        worker.stop()
+    assert await queue.length("events") == Length(7, 0, 0)
+
+
+@pytest.mark.parametrize("how", ["release", "cancel"])
+async def test_work_that_is_cut_short_goes_back_with_no_try_used(queue, sink, how):
+    await queue.publish(range(10), "events")
+    sink.hang(times=None)
+    worker = make_worker(queue, sink)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(worker.run)
+        await anyio.sleep(1)
+        worker.stop(release=True) if how == "release" else tasks.cancel_scope.cancel()
+    assert [each.attempts for each in await queue.peek("events")] == [0] * 10
+
+
+async def test_a_handler_that_ignores_cancellation_cannot_hold_up_a_release(queue):
+    async def stubborn(messages):
+        with anyio.CancelScope(shield=True):
+            for _ in range(3):
+                try:
+                    await anyio.sleep(10)
+                except anyio.get_cancelled_exc_class():
+                    continue
+
+    await queue.publish(["a"], "events")
+    async with running(make_worker(queue, stubborn)):
+        await anyio.sleep(1)
+        stopwatch = Stopwatch()
+    assert stopwatch.seconds < 8
+    assert await queue.length("events") == Length(1, 0, 0)
+    await anyio.sleep(40)
+
+
+async def test_a_stop_before_the_run_is_not_missed(queue, sink):
+    worker = make_worker(queue, sink)
+    worker.stop()
+    assert await worker.run() == "stopped"
+
+
+async def test_handlers_are_opened_and_closed(queue, sink):
+    await queue.publish(["a"], "events")
+    async with running(make_worker(queue, sink)):
+        await let_it_run()
+        assert sink.is_open
+    assert not sink.is_open
+
+
+async def test_a_handler_with_a_codec_gets_bytes_in_its_own_form(queue):
+    await queue.publish([{"n": 1.10}], "events")
+    await queue.publish([{"n": 1}], "zipped")
+    plain, zipped = FakeHandler(codec=JsonCodec()), FakeHandler(codec=GzipCodec())
+    worker = make_worker(queue, plain, max_idle=1)
+    worker.add_message_handler(zipped, "zipped")
+    await worker.run()
+    assert (plain.payloads, zipped.payloads) == (
+        [b'{"n":1.1}'],
+        [GzipCodec().encode({"n": 1}, None)[0]],
+    )
+
+
+async def test_a_handlers_limits_hold(queue):
+    class Small(FakeHandler):
+        max_batch_bytes = 10
+
+        def check(self, message):
+            if message.headers:
+                raise InvalidMessage("no headers, please")
+
+    await queue.publish([b"1234"] * 5 + [b"x" * 11], "events")
+    await queue.publish([b"h"], "events", headers={"h": 1})
+    handler = Small()
+    await drain(queue, handler)
+    assert len(handler.messages) == 5 and max(map(len, handler.batches)) == 2
+    assert sorted(payload for payload, _ in await failures(queue)) == [b"h", b"x" * 11]
+
+
+async def test_what_unpacks_past_the_limit_is_set_aside(queue, sink):
+    queue = open_queue("memory://", codec=GzipCodec(), max_unpacked_bytes=1000)
+    await queue.publish([b"x" * 1001, b"x" * 1000], "events")
+    await drain(queue, sink)
+    assert sink.payloads == [b"x" * 1000]
+    [(_, error)] = await failures(queue)
+    assert "unpacks to more than 1,000 bytes" in error
+
+
+def break_the_queue(monkeypatch, *methods):
+    async def fail(*args, **options):
+        raise ConnectionError("refused")
+
+    for method in methods:
+        monkeypatch.setattr(MemoryDriver, method, fail)
+
+
+async def test_an_acknowledgement_is_repeated_until_the_queue_is_back(queue, sink, caplog):
+    await queue.publish(["a"], "events")
+    async with running(make_worker(queue, sink)):
+        with pytest.MonkeyPatch.context() as patch:
+            break_the_queue(patch, "acknowledge")
+            await anyio.sleep(10)
+        await anyio.sleep(60)
+    assert sink.payloads == ["a"]
+    assert await queue.length("events") == Length(0, 0, 0)
+    assert 1 <= caplog.text.count("to the queue failed: the memory queue: ConnectionError") <= 2
+
+
+async def test_a_worker_that_is_cut_off_does_not_pass_for_idle(queue, sink, monkeypatch):
+    break_the_queue(monkeypatch, "lease", "get_mark", "channels")
+    with pytest.raises(QueueError, match="refused"):
+        await make_worker(queue, sink, max_idle=5).run()
+
+
+async def test_its_counts_reach_prometheus(queue, sink):
+    await queue.publish(list("abc"), "events")
+    sink.fail("b")
+    sink.reject("c")
+    registry = CollectorRegistry()
+    register(await drain(queue, sink), registry)
+    labels = {"sender": "worker", "channel": "events"}
+    counts = [
+        registry.get_sample_value(f"batchsender_messages_{name}_total", labels)
+        for name in ("enqueued", "sent", "failed", "retried")
+    ]
+    assert counts == [4, 2, 1, 1]
+    assert registry.get_sample_value("batchsender_pending_messages", labels) == 0
+
+
+async def test_a_worker_with_no_handler_says_so(queue):
+    with pytest.raises(NoHandler):
+        await Worker(queue).run()
+
+
+@pytest.mark.parametrize(
+    "settings", [{"concurrency": 0}, {"lease": 0}, {"retry": RetryPolicy(max_attempts=3)}]
+)
+def test_a_wrong_setting_is_named(settings):
+    with pytest.raises(ConfigurationError, match=next(iter(settings))):
+        WorkerSettings(**settings)
