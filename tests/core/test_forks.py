@@ -61,3 +61,10 @@ def test_the_child_of_a_running_sender_raises_until_it_starts_its_own():
 def test_a_sender_that_exits_unstarted_says_what_it_loses():
     result = run_program(PRELUDE + "sender.enqueue('a', 'events'); in_a_child(sys.exit)")
     assert result.stderr.count("1 message(s) are lost") == 1
+
+
+def test_a_sender_that_exits_unclosed_says_what_it_loses():
+    body = "asyncio.new_event_loop().run_until_complete(sender.start()); sender.enqueue(1, 'a')"
+    assert (
+        "1 message(s) are lost: the sender was never closed" in run_program(PRELUDE + body).stderr
+    )

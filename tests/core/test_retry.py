@@ -333,3 +333,16 @@ async def test_a_stuck_message_that_hangs_its_call_delays_no_fresh_one():
         await sender.send("fresh", "orders")
         assert watch.seconds <= 0.1
         is_over = True
+
+
+@pytest.mark.parametrize("bad", [0, 499])
+async def test_a_bad_message_at_either_end_of_a_batch_delays_the_rest_only_briefly(bad):
+    async def ship(messages, channel):
+        if bad in payloads(messages):
+            raise ValueError("bad")
+        return []
+
+    async with make_sender(ship, on_failure=FakeHandler(), shutdown_timeout=0) as sender:
+        sender.enqueue_many(range(500), "events")
+        await anyio.sleep(4)
+        assert sender.sent_message_count == 499

@@ -57,8 +57,14 @@ async def test_a_service_that_never_answers_hangs_nothing(monkeypatch):
 
 @pytest.mark.parametrize(
     "asked",
-    [{"delay": -1}, {"delay": "5"}, {"ttl": float("nan")}, {"priority": 101}, {"priority": 1.5}]
-    + [{"delay": timedelta(minutes=2), "ttl": 60}],
+    [
+        {"delay": -1},
+        {"delay": "5"},
+        {"ttl": float("nan")},
+        {"priority": 101},
+        {"priority": 1.5},
+        {"delay": timedelta(minutes=2), "ttl": 60},
+    ],
 )
 def test_a_delivery_that_makes_no_sense_is_refused(asked):
     with pytest.raises(InvalidMessage, match=next(iter(asked))):

@@ -49,6 +49,7 @@ class BlockingSender:
             settings, name=name, on_failure=on_failure, logger=logger, spool=spool
         )
         self._has_a_spool = spool is not None
+        self._sender._is_closed_at_exit = True
         self._made_at = monotonic()
         self._is_unused = True
         self._thread = self._new_thread()

@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 class Lifecycle:
     _logger: logging.Logger
+    _is_closed_at_exit = False
 
     def _use(self, state: State) -> None:
         self._state = state
@@ -122,9 +123,8 @@ _senders: WeakSet[Lifecycle] = WeakSet()
 
 
 @atexit.register
-def _say_what_was_never_started() -> None:
-    """As in a server's parent process, whose children start without its messages."""
+def _say_what_the_exit_loses() -> None:
     for sender in list(_senders):
-        state = sender._state
-        if sender._run is None and (count := state.count_only_in_memory()):
-            sender._logger.error("%d message(s) are lost: the sender was never started", count)
+        if not sender._is_closed_at_exit and (count := sender._state.count_only_in_memory()):
+            undone = "started" if sender._run is None else "closed"
+            sender._logger.error("%d message(s) are lost: the sender was never %s", count, undone)

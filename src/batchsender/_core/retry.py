@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from itertools import count
 from math import inf
 
@@ -87,6 +87,8 @@ class Retries:
             batch.got_through = bool(outcome.sent or not outcome.failed)
             return self._after_last_attempt(batch, suspect)
 
+        if suspect and batch.sibling is not None and not batch.sibling.failures:
+            self._bring_forward(batch.sibling)
         batch.sibling = None
         stuck = _find_stuck(batch, progress, policy)
         retry_at = now + policy.delay(batch.failures, jitter)
@@ -102,6 +104,11 @@ class Retries:
         else:
             self._finish(batch)
         return stuck
+
+    def _bring_forward(self, sibling: Batch) -> None:
+        """The fault is likely in the half that failed, and a success ends the channel's backoff."""
+        self._due = [(-1, *entry[1:]) if entry[-1] is sibling else entry for entry in self._due]
+        heapify(self._due)
 
     def _after_last_attempt(self, batch: Batch, suspect: bool) -> list[Message]:
         """A half that fails is split on, free of charge, while its sibling gets through."""

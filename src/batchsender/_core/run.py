@@ -145,6 +145,8 @@ class Run:
                     return
         finally:
             self._finish()
+            for hook in after_each_close:
+                hook()
 
     async def _shut_down(self) -> None:
         """Can be cancelled at any point and run again, since its deadlines are kept."""
@@ -186,8 +188,6 @@ class Run:
                 self.is_finished = self._pump.is_stopped = True
                 wake_later = self._state.guard.wake_later
                 wake_later(partial(self.loop.call_soon, self._pump.stop_for_good))
-                for hook in after_each_close:
-                    wake_later(hook)
                 for waiter in self._close_waiters:
                     wake_later(waiter.wake)
 

@@ -1,14 +1,21 @@
 """Turns messages into the body of a request. Each becomes exactly one JSON value."""
 
-import gzip
-import io
 from base64 import b64encode
-from functools import lru_cache
 from typing import Literal
 
 import msgspec
 
-from ..._core.codec import BINARY, DEFAULT_CODEC, JSON, Codec, Format, GzipCodec, ZstdCodec
+from ..._core.codec import (
+    BINARY,
+    DEFAULT_CODEC,
+    JSON,
+    Codec,
+    Format,
+    GzipCodec,
+    ZstdCodec,
+    decompress,
+    kind_of,
+)
 from ..._core.errors import ConfigurationError, EncodeError, InvalidMessage, MessageTooLarge
 from ..._core.message import Message, has_callers_headers
 
@@ -108,23 +115,16 @@ class Body:
             if plain is None:
                 return None
             data = plain
-        kind = _kind_of(data_format.content_type)
+        kind = (
+            "bytes"
+            if data_format.content_type == BINARY.content_type
+            else kind_of(data_format.content_type)
+        )
         if kind in ("json", "bytes") and _is_json(data):
             return data
         # An envelope has base64 for bytes, which tells its reader that they were bytes.
         is_text = kind == "text" or (kind == "bytes" and not self._envelope)
         return msgspec.json.encode(data.decode()) if is_text and _is_utf8(data) else None
-
-
-@lru_cache(maxsize=64)
-def _kind_of(content_type: str) -> Literal["json", "text", "bytes", None]:
-    media_type, _, parameters = content_type.lower().replace(" ", "").partition(";")
-    if media_type == BINARY.content_type:
-        return "bytes"
-    if media_type == JSON.content_type or media_type.endswith("+json"):
-        return "json"
-    is_utf8 = "charset=" not in parameters or "utf-8" in parameters
-    return "text" if media_type.startswith("text/") and is_utf8 else None
 
 
 def _is_json(data: bytes) -> bool:
@@ -146,33 +146,15 @@ def _is_utf8(data: bytes) -> bool:
 
 def _decompress(data: bytes, encodings: str, max_bytes: int) -> bytes | None:
     """None if that cannot be done here, or the data is damaged."""
-    for encoding in reversed(encodings.replace(" ", "").split(",")):
-        try:
-            data = _DECOMPRESSORS[encoding](data, max_bytes + 1)
-        except Exception:  # each library has several errors of its own
-            return None
-        if len(data) > max_bytes:
-            raise MessageTooLarge(
-                f"the payload has over {max_bytes:,} bytes once decompressed; "
-                "split it, or raise the HttpHandler's max_message_bytes"
-            )
-    return data
-
-
-def _gunzip(data: bytes, most: int) -> bytes:
-    return gzip.GzipFile(fileobj=io.BytesIO(data)).read(most)
-
-
-def _unzstd(data: bytes, most: int) -> bytes:
-    import zstandard
-
-    plain = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read(most)
-    if len(plain) < min(most, zstandard.frame_content_size(data)):
-        raise EOFError  # which the reader passes over in silence
-    return plain
-
-
-_DECOMPRESSORS = {"gzip": _gunzip, "zstd": _unzstd}
+    try:
+        return decompress(data, encodings, max_bytes)
+    except MessageTooLarge:
+        raise MessageTooLarge(
+            f"the payload has over {max_bytes:,} bytes once decompressed; "
+            "split it, or raise the HttpHandler's max_message_bytes"
+        ) from None
+    except Exception:  # each library has several errors of its own
+        return None
 
 
 def _wrap(message: Message, value: bytes | None) -> bytes:

@@ -21,10 +21,12 @@ class Lane:
         self.rests_until = self.timer_at = self.looked_in_vain_at = self.found_work_at = -inf
         self.is_looking = False  # one lease at a time is enough to learn that it is still empty
         self.has_backlog = False
-        self.setbacks = 0  # in a row, for which the queue or the destination is to blame
+        self.failed_leases = self.deferred_calls = 0  # in a row
         self._poll_seconds = SHORTEST_POLL
 
     def is_ready(self, now: float) -> bool:
+        if self.deferred_calls and self.share.running_since:
+            return False  # one call at a time finds out whether the destination is back
         return now >= self.rests_until and (self.has_backlog or not self.is_looking)
 
     def found(self, count: int, asked: int, now: float, longest_poll: float) -> None:

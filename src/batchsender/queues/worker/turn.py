@@ -77,9 +77,10 @@ class Turn:
         try:
             leased = await self._queue.lease(lane.name, self.count, self._settings.lease)
             self._shift.note_queue(None)
+            lane.failed_leases = 0
         except QueueError as error:
             self._shift.note_queue(error)
-            self._rest_after_a_setback()
+            lane.failed_leases = self._back_off(lane.failed_leases)
         lane.found(len(leased), self.count, anyio.current_time(), self._queue.poll_seconds)
         if not leased:
             lane.looked_in_vain_at = self.started_at
@@ -100,18 +101,18 @@ class Turn:
 
     async def _handle(self) -> None:
         """Call again at once for what the handler postpones, as Kinesis does to pace a shard."""
-        batch, moved_at = self.batch, anyio.current_time()
+        batch, lane, moved_at = self.batch, self.lane, anyio.current_time()
         while not self._is_aborted and (outcome := await self._call(list(batch.running))):
             self._judge(outcome)
-            if outcome.sent:
-                self.lane.setbacks, moved_at = 0, anyio.current_time()
+            if outcome.sent or not batch.running:
+                lane.deferred_calls, moved_at = 0, anyio.current_time()
             is_deferred = len(batch.running) > len(outcome.postponed)
             if is_deferred or (batch.running and anyio.current_time() > moved_at + PACING_SECONDS):
                 # The destination is at fault, so the messages lose no try, and the channel waits.
                 self._count(retried=len(batch.running))
-                policy, jitter = self._settings.retry, self._shift.jitter()
-                delay = policy.delay(1, jitter) if outcome.sent else self._rest_after_a_setback()
-                batch.give_back_the_rest(delay)
+                if not outcome.sent:
+                    lane.deferred_calls = self._back_off(lane.deferred_calls)
+                batch.give_back_the_rest(self._delay(lane.deferred_calls))
             if not batch.running:
                 return
             for history in map(history_of, batch.running):
@@ -159,12 +160,15 @@ class Turn:
             tally.retried += retried
             tally.released += retried
 
-    def _rest_after_a_setback(self) -> float:
-        lane, now = self.lane, anyio.current_time()
-        lane.setbacks += now >= lane.rests_until  # turns that fail together are one setback
-        seconds = self._settings.retry.delay(max(1, lane.setbacks), self._shift.jitter())
-        lane.rest(seconds, now)
-        return seconds
+    def _back_off(self, failures: int) -> int:
+        """Rest the channel, and return the new count. Turns that fail together count once."""
+        now = anyio.current_time()
+        failures += now >= self.lane.rests_until
+        self.lane.rest(self._delay(failures), now)
+        return failures
+
+    def _delay(self, failures: int) -> float:
+        return self._settings.retry.delay(max(1, failures), self._shift.jitter())
 
     async def _report(self) -> None:
         batch, queue = self.batch, self._queue
@@ -192,7 +196,7 @@ class Turn:
                     self._shift.log.count(topics.UNREPORTED, self.lane, len(envelopes), str(error))
                     break
             failures += 1
-            await anyio.sleep(self._settings.retry.delay(failures, self._shift.jitter()))
+            await anyio.sleep(self._delay(failures))
         for envelope in envelopes:
             del self.batch.held[envelope]
 
