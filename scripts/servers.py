@@ -13,6 +13,7 @@ PROGRAMS = {
     "promtool": "prometheus",
     "redis-server": "redis-server",
     "beanstalkd": "beanstalkd",
+    "pg_createcluster": "postgresql",
     "node": "nodejs",
     "npm": "npm",
     "git": "git",
