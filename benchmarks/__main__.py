@@ -4,7 +4,7 @@ import argparse
 import os
 import platform
 
-from . import chart, endurance, growth, in_memory, kinesis, rabbitmq, spool
+from . import chart, endurance, growth, in_memory, kinesis, rabbitmq, spool, worker
 
 SUITES = {
     suite.__name__: suite
@@ -16,6 +16,7 @@ SUITES = {
         kinesis.kinesis,
         kinesis.throttling,
         spool.spool,
+        worker.worker,
         growth.growth,
         growth.memory,
         growth.stall,
