@@ -16,6 +16,7 @@ EXTRAS = {
     "http": "import batchsender.handlers.http",
     "beanstalk": "import batchsender.queues.drivers.beanstalk",
     "opentelemetry": "import batchsender.opentelemetry",
+    "redis": "import batchsender.queues.drivers.redis",
     "zstd": "import batchsender; batchsender.ZstdCodec()",
 }
 
