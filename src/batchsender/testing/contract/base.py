@@ -20,7 +20,8 @@ class Base:
     #: What the service cannot do: "peek pending", "peek in_progress", "peek failed", "priority",
     #: "channels", "order", "in_progress" (count them), "processes" (be shared by several),
     #: "expiry" (leases last as long as their connection), "stale receipts" (tell them apart),
-    #: "envelopes" (it stores fields, not what `pack` makes).
+    #: "envelopes" (it stores fields, not what `pack` makes), "pending alone" (its count of
+    #: pending includes those in progress).
     lacks: frozenset[str] = frozenset()
 
     @pytest.fixture
@@ -69,6 +70,7 @@ class Base:
     async def has_length(self, queue: Queue, pending: int, in_progress: int, failed: int) -> None:
         """Waits, since some services count a little late."""
         hidden = "in_progress" in self.lacks
+        pending += in_progress if "pending alone" in self.lacks else 0
         expected = Length(pending, None if hidden else in_progress, failed)
         with anyio.move_on_after(PATIENCE_SECONDS / 3):
             while await queue.length("events") != expected:
