@@ -1,0 +1,215 @@
+"""`sqs://`: each channel is a standard queue of Amazon SQS."""
+
+import re
+import time
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
+from urllib.parse import parse_qsl
+
+from ..._core.errors import ConfigurationError, DestinationError, InvalidMessage, needs_extra
+from ..._core.settings import MIB
+from ..driver import Refusal, State
+from ..envelope import Envelope
+from ..errors import Unsupported
+from .cloud import FAILED, MARK, CloudDriver, MissingQueue, Outgoing, Received
+
+with needs_extra("sqs"):
+    from aiobotocore.session import AioSession
+    from botocore.exceptions import NoRegionError
+
+    from ...handlers.aws import AwsClient, AwsError
+
+LONGEST_RETENTION = 14 * 86400
+LONG_POLL_EVERY = 10  # looks at an empty channel
+LEASE_MARGIN = 60  # SQS counts a lease's 12 hours from a moment that we only roughly know
+
+_URL_OPTIONS = ("region_name", "endpoint_url")
+_COUNTS = [f"ApproximateNumberOfMessages{kind}" for kind in ("", "Delayed", "NotVisible")]
+# The ends of codes, which may begin with "AWS.SimpleQueueService.".
+_MISSING = ("QueueDoesNotExist", "NonExistentQueue")
+_LEASE_IS_OVER = ("ReceiptHandleIsInvalid", "MessageNotInflight", "InvalidParameterValue")
+
+
+class _Client(AwsClient):
+    service = "SQS"
+
+    def _translate(self, error: Exception) -> Exception:
+        if isinstance(error, NoRegionError):
+            return ConfigurationError("SQS needs a region; use sqs://?region_name=eu-west-1")
+        error = super()._translate(error)
+        is_missing = isinstance(error, AwsError) and error.code.endswith(_MISSING)
+        return MissingQueue(str(error)) if is_missing else error
+
+
+class SqsDriver(CloudDriver):
+    max_envelope_bytes = MIB
+    name_pattern = re.compile(r"[A-Za-z0-9_-]{1,61}")  # 80 with FAILED
+    name_rule = "use 1 to 61 letters, digits, '_' and '-'"
+    per_request = per_receive = 10
+    longest_delay = 900
+    longest_lease = 12 * 3600
+    counts_in_progress = True
+
+    def __init__(self, url: str, *, session: AioSession | None = None, **options: Any) -> None:
+        super().__init__()
+        place, _, query = url.partition("://")[2].partition("?")
+        in_url = dict(parse_qsl(query, keep_blank_values=True))
+        if place.strip("/") or in_url.keys() - _URL_OPTIONS or not all(in_url.values()):
+            raise ConfigurationError(
+                "an SQS URL is sqs://, with at most ?region_name=...&endpoint_url=...; the channel "
+                "names the queue, and credentials come from the environment or from options"
+            )
+        self._make_client = partial(_Client, session, {**in_url, **options})
+        self._client = self._make_client()
+        self._urls: dict[str, str] = {}
+        self._looks_in_vain: Counter[str] = Counter()  # in a row
+        self.secrets = tuple(
+            options.get(name) or "" for name in ("aws_secret_access_key", "aws_session_token")
+        )
+
+    def for_a_loop(self) -> Self:
+        driver = super().for_a_loop()
+        driver._client, driver._urls, driver._looks_in_vain = self._make_client(), {}, Counter()
+        return driver
+
+    def check_channel(self, channel: str) -> None:
+        if channel.endswith(".fifo"):
+            raise InvalidMessage(
+                f"{channel!r} names a FIFO queue, whose order a retry would break; "
+                "use a standard queue"
+            )
+        super().check_channel(channel)
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+    async def _ask(self, action: str, name: str, **parameters: Any) -> Any:
+        async with self._client.use() as client:
+            if name not in self._urls:
+                self._urls[name] = (await client.get_queue_url(QueueName=name))["QueueUrl"]
+            return await getattr(client, action)(QueueUrl=self._urls[name], **parameters)
+
+    # Queues.
+
+    async def _create(self, name: str) -> None:
+        settings = {"MessageRetentionPeriod": LONGEST_RETENTION, "MaximumMessageSize": MIB}
+        async with self._client.use() as client:
+            answer = await client.create_queue(
+                QueueName=name, Attributes={key: str(value) for key, value in settings.items()}
+            )
+        self._urls[name] = answer["QueueUrl"]  # which a look-up may not find yet
+
+    async def _names(self, prefix: str) -> list[str]:
+        async with self._client.use() as client:
+            pages = client.get_paginator("list_queues").paginate(
+                QueueNamePrefix=prefix, PaginationConfig={"PageSize": 1000}
+            )
+            urls = [url async for page in pages for url in page.get("QueueUrls", ())]
+        return [url.rpartition("/")[2] for url in urls]
+
+    async def _numbers(self, name: str, attributes: list[str]) -> list[int]:
+        answer = await self._ask("get_queue_attributes", name, AttributeNames=attributes)
+        return [int(answer["Attributes"][each]) for each in attributes]
+
+    async def _size_limit(self, name: str) -> int:
+        return (await self._numbers(name, ["MaximumMessageSize"]))[0]
+
+    async def _count(self, name: str) -> tuple[int, int]:
+        ready, delayed, hidden = await self._numbers(name, _COUNTS)
+        return ready + delayed, hidden
+
+    # Messages.
+
+    async def _batch(self, action: str, name: str, entries: list[dict[str, Any]]) -> dict[int, Any]:
+        """What SQS said of each entry that failed, by its position."""
+        numbered = [{"Id": str(position), **entry} for position, entry in enumerate(entries)]
+        answer = await self._ask(action, name, Entries=numbered)
+        return {int(failure["Id"]): failure for failure in answer.get("Failed", ())}
+
+    async def _send(self, name: str, page: Sequence[Outgoing]) -> list[Refusal]:
+        entries = [
+            {"MessageBody": each.text, **each.extras}
+            | ({"DelaySeconds": each.delay} if each.delay else {})  # or the queue's own
+            for each in page
+        ]
+        return [
+            Refusal(page[at].envelope, f"SQS refused it with {why['Code']}", why["SenderFault"])
+            for at, why in (await self._batch("send_message_batch", name, entries)).items()
+        ]
+
+    async def _receive(self, name: str, count: int, seconds: int, is_first: bool) -> list[Received]:
+        # A short poll asks only some of the servers, and a long one holds a worker's slot for a
+        # second. So it takes a long one to find that a queue is empty, and a few to watch it.
+        is_long = is_first and self._looks_in_vain[name] % LONG_POLL_EVERY == 0
+        answer = await self._ask(
+            "receive_message",
+            name,
+            MaxNumberOfMessages=count,
+            VisibilityTimeout=seconds,
+            WaitTimeSeconds=int(is_long),
+            MessageSystemAttributeNames=["ApproximateReceiveCount"],
+            MessageAttributeNames=["All"],
+        )
+        if messages := answer.get("Messages", ()):
+            del self._looks_in_vain[name]
+        elif is_first and not name.startswith(FAILED):
+            self._looks_in_vain[name] += 1
+        return [_received(message, seconds) for message in messages]
+
+    async def _hide(self, name: str, page: Sequence[Received]) -> list[Received]:
+        entries = []
+        for each in page:
+            left = self.longest_lease - LEASE_MARGIN - int(time.monotonic() - each.received_at)
+            seconds = max(0, min(each.seconds, left))
+            entries.append({"ReceiptHandle": each.token, "VisibilityTimeout": seconds})
+        over = await self._settle("change_message_visibility_batch", name, entries)
+        return [each for position, each in enumerate(page) if position not in over]
+
+    async def _delete(self, name: str, page: Sequence[Received]) -> None:
+        await self._settle("delete_message_batch", name, [{"ReceiptHandle": e.token} for e in page])
+
+    async def _settle(self, action: str, name: str, entries: list[dict[str, Any]]) -> set[int]:
+        """The positions of those whose lease is over."""
+        failures = await self._batch(action, name, entries)
+        for failure in failures.values():
+            if not failure["Code"].endswith(_LEASE_IS_OVER):
+                raise DestinationError(f"SQS failed a part of {action} with {failure['Code']}")
+        return set(failures)
+
+    async def peek(self, channel: str, state: State, start: int, stop: int) -> list[Envelope]:
+        raise Unsupported(
+            "SQS cannot show a message without receiving it, which hides it from workers and "
+            "counts as an attempt; use length, or retry the failed ones for a worker to look at"
+        )
+
+    # A mark is kept, as a checksum, in a setting of an empty queue. A tag could hold it whole, but
+    # AWS allows an account too few requests about tags for every worker to keep asking.
+
+    async def set_mark(self, name: str, value: str) -> None:
+        setting = {"MaximumMessageSize": str(1024 + zlib.crc32(value.encode()) % 1_000_000)}
+        with self._noticing_deletion():
+            await self._make(MARK + name)
+            await self._ask("set_queue_attributes", MARK + name, Attributes=setting)
+
+    async def get_mark(self, name: str) -> str | None:
+        with suppress(MissingQueue):
+            return str(await self._size_limit(MARK + name))
+        return None
+
+
+def _received(message: dict[str, Any], seconds: int) -> Received:
+    receives = int(message["Attributes"]["ApproximateReceiveCount"])
+    result = Received(
+        message["MessageId"], message["Body"], receives, message["ReceiptHandle"], seconds
+    )
+    if attributes := message.get("MessageAttributes"):  # another program's
+        result.extras = {"MessageAttributes": attributes}
+        result.headers = {
+            name: each.get("StringValue", each.get("BinaryValue"))
+            for name, each in attributes.items()
+        }
+    return result
