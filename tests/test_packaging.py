@@ -18,6 +18,8 @@ EXTRAS = {
     "opentelemetry": "import batchsender.opentelemetry",
     "redis": "import batchsender.queues.drivers.redis",
     "zstd": "import batchsender; batchsender.ZstdCodec()",
+    "sqs": "import batchsender.queues.drivers.sqs",
+    "azure": "import batchsender.queues.drivers.azure",
 }
 
 
