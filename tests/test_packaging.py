@@ -15,6 +15,7 @@ EXTRAS = {
     "rabbitmq": "import batchsender.handlers.rabbitmq",
     "http": "import batchsender.handlers.http",
     "beanstalk": "import batchsender.queues.drivers.beanstalk",
+    "sql": "import batchsender.queues.drivers.sql",
     "opentelemetry": "import batchsender.opentelemetry",
     "redis": "import batchsender.queues.drivers.redis",
     "zstd": "import batchsender; batchsender.ZstdCodec()",

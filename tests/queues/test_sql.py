@@ -1,0 +1,362 @@
+import asyncio
+import os
+from contextlib import AsyncExitStack
+from pathlib import Path
+from urllib.parse import quote
+
+import anyio
+import asyncpg
+import pytest
+
+from batchsender import ConfigurationError, InvalidMessage, QueueMessageSender
+from batchsender.queues import ABANDONED, Length, QueueError, open_queue
+from batchsender.queues.drivers.sql import leasing
+from batchsender.testing import QueueContract
+
+from ..support.helpers import backend_options
+from ..support.proxy import Proxy
+from ..support.sql import PASSWORD, PostgreSQL
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return backend_options("asyncio")
+
+
+@pytest.fixture(scope="session")
+def server():
+    with PostgreSQL() as server:
+        yield server
+
+
+@pytest.fixture
+def url(server):
+    return server.url
+
+
+@pytest.fixture
+def name():
+    """For a table, a schema or a role of the test's own."""
+    return f"t{os.urandom(4).hex()}"
+
+
+@pytest.fixture
+async def queue(url, name):
+    async with open_queue(url, table=name) as queue:
+        await queue.migrate()
+        yield queue
+
+
+def payloads(envelopes):
+    return [each.payload for each in envelopes]
+
+
+async def rows_read(server, table, once_deleted):
+    """The server's own count, which it learns a little after the connections close."""
+    counts = (
+        "SELECT n_tup_del, seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes "
+        "WHERE relname = $1) FROM pg_stat_user_tables WHERE relname = $1"
+    )
+    while (found := (await server.query(counts, table))[0])[0] < once_deleted:
+        await anyio.sleep(0.05)
+    return found[1]
+
+
+class TestPostgreSQL(QueueContract):
+    lacks = frozenset({"envelopes"})
+
+    @pytest.fixture
+    def restart_server(self, server):
+        return server.restart
+
+    @pytest.fixture
+    def publish_bare(self, server):
+        insert = "INSERT INTO batchsender_queue (channel, body) VALUES ($1, $2)"
+        return lambda channel, text: server.query(insert, channel, text.encode())
+
+
+# Tables.
+
+
+async def test_many_clients_can_make_the_tables_at_once(url, name):
+    async with AsyncExitStack() as stack:
+        queues = [await stack.enter_async_context(open_queue(url, schema=name)) for _ in range(6)]
+        await asyncio.gather(*(each.publish(["a"], "events") for each in queues))
+        await asyncio.gather(*(each.request_restart() for each in queues))
+        assert await queues[0].length("events") == Length(6, 0, 0)
+
+
+async def test_names_come_from_options_or_the_url(server, url, name):
+    async with open_queue(f"{url}&schema={name}&table=Order", marks_table="my-marks") as queue:
+        await queue.publish(["a"], "events")
+        assert payloads(await queue.lease("events")) == ["a"]
+    tables = await server.query("SELECT tablename FROM pg_tables WHERE schemaname = $1", name)
+    assert sorted(tables) == [("Order",), ("my-marks",)]
+
+
+async def test_a_role_that_cannot_create_tables_uses_those_from_the_ddl(server, name):
+    await server.run(f"CREATE ROLE {name} LOGIN")
+    async with open_queue(server.url_for(name), schema=name) as queue:
+        with pytest.raises(QueueError, match=r"permission denied.*batchsender migrate"):
+            await queue.publish(["a"], "events")
+        await server.run(
+            f"{queue.ddl()} GRANT USAGE ON SCHEMA {name} TO {name};"
+            f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {name} TO {name}"
+        )
+        await queue.migrate()
+        await queue.publish(["b"], "events")
+        await queue.request_restart()
+        assert payloads(await queue.lease("events", 5)) == ["b"]
+
+
+@pytest.mark.parametrize("option", ["table", "marks_table"])
+async def test_another_programs_table_is_refused_and_left_alone(server, url, name, option):
+    await server.run(f"CREATE SCHEMA {name}; CREATE TABLE {name}.theirs AS SELECT 7 AS seq")
+    async with open_queue(url, schema=name, **{option: "theirs"}) as queue:
+        with pytest.raises(ConfigurationError, match=f"{name}.theirs is not batchsender's"):
+            await queue.purge_failed("events")
+    assert await server.query(f"SELECT * FROM {name}.theirs") == [(7,)]
+    in_schema = f"SELECT relname FROM pg_class WHERE relnamespace = '{name}'::regnamespace"
+    assert await server.query(in_schema) == [("theirs",)]
+
+
+async def test_a_newer_format_is_refused_and_left_alone(server, url, name, queue):
+    await queue.publish(["a"], "events")
+    await server.run(f"ALTER TABLE {name} RENAME batchsender_format_1 TO batchsender_format_2")
+    async with open_queue(url, table=name) as older:
+        with pytest.raises(ConfigurationError, match=r"format version 2.*upgrade"):
+            await older.lease("events")
+    assert await server.query(f"SELECT attempts FROM {name}") == [(0,)]
+
+
+async def test_format_1_opens_whole(server, url):
+    await server.run(Path(__file__).with_name("sql_format_1.sql").read_text())
+    async with open_queue(url, schema="format_1") as queue:
+        assert await queue.length("events") == Length(3, 1, 1)
+        assert await queue.restart_mark() == "abc"
+        assert payloads(await queue.peek("events", "failed")) == ["failed"]
+        full, abandoned = await queue.lease("events", 10)
+    assert (full.id, full.payload, full.key, full.headers) == ("one", {"a": 1}, "k\0", {"h": 1})
+    assert (full.priority, full.attempts, full.last_error, full.expires_at) == (5, 3, "é", 9e9)
+    assert (abandoned.payload, abandoned.last_error) == ("abandoned", ABANDONED)
+
+
+async def test_tables_that_were_dropped_are_made_again(server, name, queue):
+    await server.run(f"DROP TABLE {name}")
+    with pytest.raises(QueueError, match="does not exist"):
+        await queue.publish(["a"], "events")
+    await queue.publish(["b"], "events")
+    assert payloads(await queue.lease("events", 5)) == ["b"]
+
+
+# Rows.
+
+
+async def test_a_key_may_hold_nul(queue):
+    await queue.publish(["a"], "events", key="\0\\x00")
+    assert [each.key for each in await queue.lease("events")] == ["\0\\x00"]
+
+
+async def test_a_refused_row_is_given_up_alone_and_unquoted(server, name, queue, dead_letters):
+    await server.run(f"ALTER TABLE {name} ADD CONSTRAINT short CHECK (length(body) < 6)")
+    sender = QueueMessageSender(on_failure=dead_letters)
+    sender.add_message_handler(queue)
+    sender.enqueue_many(["a", "b", "private", "c", "d"], "events")
+    await sender.aclose()
+    assert payloads(await queue.lease("events", 10)) == ["a", "b", "c", "d"]
+    [refused] = dead_letters.messages
+    assert refused.last_error.endswith('violates check constraint "short"')
+
+
+async def test_a_fault_of_the_table_blames_no_message_and_quotes_none(server, name, queue):
+    await server.run(f"ALTER TABLE {name} ADD tenant text NOT NULL")
+    with pytest.raises(QueueError, match=r"^the postgresql queue: .*not-null") as caught:
+        await queue.publish(["private"], "events")
+    assert "private" not in str(caught.value)
+    assert b"private".hex() not in str(caught.value)
+
+
+async def test_more_messages_than_a_statement_has_parameters_for(queue):
+    await queue.publish(range(3000), "events")
+    while leased := await queue.lease("events", 3000):
+        await queue.set_aside("events", leased)
+    ids = [each.id for each in await queue.peek("events", "failed", 0, 3000)]
+    assert await queue.retry("events", ids) == ids
+    assert await queue.length("events") == Length(3000, 0, 0)
+
+
+async def test_a_lease_stops_at_a_batch_of_bytes(queue):
+    await queue.publish([bytes(queue.max_batch_bytes // 2)] * 3, "events")
+    assert [len(await queue.lease("events", 3)) for _ in range(2)] == [2, 1]
+
+
+async def test_a_bare_row_with_damaged_headers_is_set_aside_and_found_by_id(server, name, queue):
+    await server.run(f"INSERT INTO {name} (channel, headers, body) VALUES ('events', 'x', 'a')")
+    assert await queue.lease("events") == []
+    [failed] = await queue.peek("events", "failed")
+    assert (failed.body, failed.last_error) == (b"a", "its headers are damaged")
+    assert await queue.retry("events", ["row-" + "9" * 30, "\0", failed.id]) == [failed.id]
+
+
+async def test_peek_pages_from_the_ready_into_the_delayed(queue):
+    await queue.publish([2, 3, 4], "events", delay=3600)
+    await queue.publish([0, 1], "events")
+    for start in range(6):
+        page = await queue.peek("events", "pending", start, start + 2)
+        assert payloads(page) == list(range(5))[start : start + 2]
+
+
+async def test_a_lease_passes_over_locked_rows(url, name, queue):
+    await queue.publish(["locked", "free"], "events")
+    other = await asyncpg.connect(url)
+    await other.execute(f"BEGIN; SELECT FROM {name} WHERE body = 'locked' FOR UPDATE")
+    assert payloads(await queue.lease("events", 2)) == ["free"]
+    await other.close()
+
+
+async def test_a_database_that_locks_no_rows_still_gives_each_message_once(tmp_path):
+    url, taken = f"sqlite+aiosqlite:///{tmp_path}/queue.db", []
+
+    async def compete():
+        async with open_queue(url) as queue:
+            await queue.publish(range(10), "events")
+            while (await queue.length("events")).pending:
+                taken.extend(await queue.lease("events", 2, seconds=600))
+
+    await asyncio.gather(*(compete() for _ in range(4)))
+    assert len(taken) == len({each.id for each in taken}) == 40
+
+
+async def test_work_reads_few_rows_of_a_backlog_that_the_planner_has_not_seen(server, url, name):
+    async def work(queue):
+        await queue.publish(["a"], "events")
+        await queue.acknowledge("events", await queue.lease("events"))
+        await queue.channels()
+
+    async with open_queue(url, table=name) as queue:
+        await queue.publish(["a"], "events")
+        await server.run(f"ANALYZE {name}")
+        for _ in range(8):  # until the server keeps its plans
+            await work(queue)
+        backlog = "SELECT 'events', 'a' FROM generate_series(1, 5000)"
+        await server.run(f"INSERT INTO {name} (channel, body) {backlog}")
+        await work(queue)
+    assert await rows_read(server, name, once_deleted=9) < 1000
+
+
+@pytest.fixture
+def slow_head(monkeypatch):
+    """As if every look at the head of the index had taken long."""
+    monkeypatch.setattr(leasing, "SLOW_LOOK_SECONDS", 0)
+    monkeypatch.setattr(leasing, "BOOKMARK_LIFE", 1e9)
+    monkeypatch.setattr(leasing, "LONGEST_BOOKMARK_SECONDS", 600)
+
+
+async def test_dead_rows_that_cannot_be_cleared_are_not_read_again(server, url, name, slow_head):
+    long_report = await asyncpg.connect(url)
+    await long_report.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    async with open_queue(url, table=name) as queue:
+        await queue.publish(range(400), "events")
+        for _ in range(40):
+            await queue.acknowledge("events", await queue.lease("events", 10))
+    await long_report.close()
+    assert await rows_read(server, name, once_deleted=400) < 400 * 10
+
+
+async def test_going_round_dead_rows_keeps_priorities_and_misses_nothing(queue, slow_head):
+    await queue.publish(range(5), "events")
+    await queue.release("events", await queue.lease("events", 2))
+    await queue.publish(["urgent"], "events", priority=1)
+    assert payloads(await queue.lease("events", 2)) == ["urgent", 2]
+    assert payloads(await queue.lease("events", 4)) == [0, 1, 3, 4]
+
+
+async def test_a_row_that_comes_back_need_not_wait_for_the_backlog(queue, slow_head, monkeypatch):
+    monkeypatch.setattr(leasing, "LONGEST_BOOKMARK_SECONDS", 0.01)
+    await queue.publish(range(5), "events")
+    await queue.release("events", await queue.lease("events"))
+    await anyio.sleep(0.02)
+    assert payloads(await queue.lease("events")) == [0]
+
+
+# Connections.
+
+
+async def test_calls_cancelled_at_any_moment_lose_nothing_and_log_nothing(queue, caplog):
+    await queue.publish(range(30), "events")
+    for step in range(30):
+        with anyio.move_on_after(step / 2000):
+            await queue.lease("events", 1, seconds=0.001)
+    leased = []
+    while len(leased) < 30:
+        leased += await queue.lease("events", 30, seconds=600)
+    assert sorted(payloads(leased)) == list(range(30))
+    assert caplog.text == ""
+
+
+async def test_a_stalled_connection_is_left_behind(server, name):
+    async with (
+        Proxy(server.port) as proxy,
+        open_queue(server.url_for("postgres", port=proxy.port), table=name) as queue,
+    ):
+        await queue.publish(["a"], "events")
+        proxy.stall()
+        with pytest.raises(TimeoutError), anyio.fail_after(0.1):
+            await queue.lease("events")
+        assert payloads(await queue.lease("events")) == ["a"]
+        proxy.cut()
+
+
+async def test_tls_a_password_and_libpq_options(server, name):
+    await server.run(f"CREATE ROLE guarded LOGIN SUPERUSER PASSWORD '{PASSWORD}'")
+    user = f"guarded:{quote(PASSWORD, safe='')}"
+    verified = f"sslmode=verify-full&sslrootcert={server.ca_file}"
+    usual = f"connect_timeout=20&keepalives=1&application_name={name}&options=-c%20work_mem%3D1MB"
+    url = server.url_for(user, f"{verified}&{usual}")
+    async with open_queue(url.replace("postgresql:", "postgres:")) as queue:
+        await queue.migrate()
+        sessions = "pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE application_name = $1"
+        assert await server.query(f"SELECT ssl FROM {sessions}", name) == [(True,)]
+    for wrong_url, reason in [
+        (server.url_for("guarded:s3cret", verified), "password authentication failed"),
+        (server.url_for(user, "sslmode=disable"), "no encryption"),
+        (url.replace("127.0.0.1", "localhost"), "certificate verify failed"),
+    ]:
+        async with open_queue(wrong_url) as queue:
+            with pytest.raises(QueueError, match=reason) as caught:
+                await queue.migrate()
+        assert "s3cret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("url", "reason"),
+    [
+        ("postgresql://me:s3cret@x@127.0.0.1/db", "percent-encode"),
+        ("postgresql://me:s3cret/x@127.0.0.1/db", "percent-encode"),
+        ("postgresql://me:1/s3cret@127.0.0.1/db", "percent-encode"),
+        ("postgresql://me:1?s3cret@127.0.0.1/db?a=b", "percent-encode"),
+        ("mysql://me:s3cret@127.0.0.1:port/db", "not valid"),
+        ("postgresql://me:s3cret@127.0.0.1/db?channel_binding=require", "cannot enforce"),
+        ("postgresql+psycopg2://me:s3cret@127.0.0.1/db", "asyncio client"),
+        ("no+such://me:s3cret@127.0.0.1/db", "asyncio client"),
+        ("sqlite+aiosqlite://", "names no file"),
+        ("postgresql://me:s3cret@127.0.0.1/db?table=a.b", "table='a.b' is not valid"),
+        ("postgresql://me:s3cret@127.0.0.1/db?table=a&marks_table=a", "two names"),
+    ],
+)
+def test_a_bad_url_is_refused_without_its_password(url, reason):
+    with pytest.raises(ConfigurationError, match=reason) as caught:
+        open_queue(url)
+    assert "s3cret" not in str(caught.value)
+
+
+async def test_a_channel_too_long_for_the_index_is_refused(url):
+    with pytest.raises(InvalidMessage, match="1000 bytes"):
+        await open_queue(url, prefix="é" * 500).publish(["a"], "events")
+
+
+def test_the_ddl_needs_no_server_and_suits_the_database():
+    assert "BYTEA" in open_queue("postgresql://127.0.0.1:1/db").ddl()
+    assert "ENGINE=InnoDB" in open_queue("mariadb://127.0.0.1:1/db").ddl()
