@@ -174,8 +174,8 @@ class SqlDriver(Driver):
             await self._database.run(set_mark)
 
     async def get_mark(self, name: str) -> str | None:
-        query = self._sql.get_mark
-        return await self._database.run(lambda c, now: c.scalar(query, {"mark": name}))
+        mark = await self._database.run(lambda c, now: c.scalar(self._sql.get_mark, {"mark": name}))
+        return None if mark is None else str(mark)
 
     async def migrate(self) -> None:
         self._database.has_tables = False
