@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from configparser import ConfigParser
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal, Self
@@ -16,6 +16,8 @@ Seconds = Annotated[float, msgspec.Meta(ge=0)]
 PositiveSeconds = Annotated[float, msgspec.Meta(gt=0)]
 
 MIB = 1024 * 1024
+
+_COMMAND_LINE_VARIABLES = "URL CHANNEL PREFIX CONFIG CONCURRENCY TRIES LEASE MAX_MESSAGES MAX_MEMORY MAX_IDLE METRICS_PORT"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,20 +83,26 @@ class SenderSettings:
     def from_env(cls, prefix: str = "BATCHSENDER_") -> Self:
         """Read `BATCHSENDER_MAX_CONCURRENCY`, `BATCHSENDER_RETRY_MAX_ATTEMPTS` and so on."""
         given = {name: text for name, text in os.environ.items() if name.startswith(prefix)}
+        for name in _COMMAND_LINE_VARIABLES.split():
+            given.pop(f"BATCHSENDER_{name}", None)
         return cls._parse(given, {prefix + key.upper(): path for key, path in _PATHS.items()})
 
     @classmethod
     def _parse(cls, given: Mapping[str, Any], paths: Mapping[str, str]) -> Self:
         values: dict[str, dict[str, Any]] = {"": {}, "retry": {}}
         for key, value in given.items():
-            if key not in paths:
-                similar = difflib.get_close_matches(str(key), paths, n=1)
-                hint = f"did you mean {similar[0]}?" if similar else f"use {', '.join(paths)}"
-                raise ConfigurationError(f"{key} is not a setting; {hint}")
+            check_name(key, paths)
             owner, _, name = paths[key].rpartition(".")
             if value != "":  # as an unset variable in a template leaves it
                 values[owner][name] = _convert(key, value, _TYPES[paths[key]], strict=False)
         return cls(retry=RetryPolicy(**values["retry"]), **values[""])
+
+
+def check_name(key: str, known: Collection[str]) -> None:
+    if key not in known:
+        similar = difflib.get_close_matches(str(key), known, n=1)
+        hint = f"did you mean {similar[0]}?" if similar else f"use {', '.join(known)}"
+        raise ConfigurationError(f"{key} is not a setting; {hint}")
 
 
 def validate(settings: Any) -> None:

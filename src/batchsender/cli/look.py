@@ -1,0 +1,212 @@
+"""`length` and `peek`, which change nothing."""
+
+import asyncio
+import os
+import sys
+import time
+from base64 import b64encode
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+from .._core.codec import decompress, kind_of
+from ..queues import Envelope, Length, Queue, State
+from .commands import Seconds, chosen_channels, command
+from .config import Config
+from .terminal import complain, console, say, say_json, say_table, table
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+PAGE = 500  # messages in memory at once
+LONGEST_CELL = 1000
+
+Lengths = dict[str, Length]
+Rates = dict[str, tuple[float, float]]  # of pending and of failed
+
+
+@command
+@click.option("--watch", is_flag=True, help="Go on until Ctrl-C, and show the change per second.")
+@click.option("--interval", type=Seconds(min=0.01), default=1, help="For --watch.  [1]")
+def length(config: Config, watch: bool, interval: float) -> None:
+    """Count each channel's pending, in progress and failed messages.
+
+    \b
+    Examples:
+      batchsender length
+      batchsender length --url redis://localhost --watch
+      batchsender length --channel orders --json
+    """
+    if not watch:
+        asyncio.run(_show_lengths(config))
+        return
+    with suppress(KeyboardInterrupt):
+        asyncio.run(_watch_lengths(config, interval))
+
+
+async def _show_lengths(config: Config) -> None:
+    async with config.open_queue() as queue:
+        _mention_a_missing_file(queue)
+        lengths = {name: await queue.length(name) for name in await chosen_channels(config, queue)}
+    if config.as_json:
+        say_json(lengths)
+    elif lengths:
+        say_table(_table_of_lengths(lengths))
+    else:
+        say("No messages.")
+
+
+async def _watch_lengths(config: Config, interval: float) -> None:
+    readings = _readings(config, interval)
+    if config.as_json:
+        async for lengths, _ in readings:
+            say_json(lengths)
+    elif not sys.stdout.isatty():
+        async for reading in readings:
+            say_table(_table_of_lengths(*reading))
+            say("")
+    else:
+        screen = console()
+        from rich.live import Live
+
+        with Live(console=screen, auto_refresh=False) as view:
+            async for reading in readings:
+                view.update(_table_of_lengths(*reading), refresh=True)
+
+
+async def _readings(config: Config, interval: float) -> AsyncIterator[tuple[Lengths, Rates]]:
+    earlier: Lengths = {}
+    earlier_at = None
+    async with config.open_queue() as queue:
+        _mention_a_missing_file(queue)
+        while True:
+            # A channel that has just run empty may be listed no more.
+            names = sorted({*earlier, *await chosen_channels(config, queue)})
+            lengths, now = {name: await queue.length(name) for name in names}, time.monotonic()
+            rates: Rates = {}
+            if earlier_at is not None:
+                for name, new in lengths.items():
+                    old, span = earlier.get(name, Length(0, 0, 0)), now - earlier_at
+                    rates[name] = (
+                        (new.pending - old.pending) / span,
+                        (new.failed - old.failed) / span,
+                    )
+            yield lengths, rates
+            earlier, earlier_at = lengths, now
+            await asyncio.sleep(interval)
+
+
+def _table_of_lengths(lengths: Lengths, rates: Rates | None = None) -> "Table":
+    numbers = ["Pending", "In progress", "Failed"]
+    numbers += [] if rates is None else ["Pending/s", "Failed/s"]
+    rows = [
+        [
+            name,
+            *("?" if count is None else f"{count:,}" for count in msgspec.structs.astuple(counts)),
+            *(f"{rate:+,.1f}" for rate in (rates or {}).get(name, ())),
+        ]
+        for name, counts in lengths.items()
+    ]
+    return table(["Channel", *numbers], rows, right=numbers)
+
+
+def _mention_a_missing_file(queue: Queue) -> None:
+    if queue.sqlite_file and not os.path.exists(queue.sqlite_file):
+        complain(f"{queue.sqlite_file} does not exist yet; --url names another queue.")
+
+
+@command
+@click.option("--pending", is_flag=True, help="Those that wait, which is the default.")
+@click.option("--in-progress", is_flag=True, help="Those that a worker holds.")
+@click.option("--failed", is_flag=True, help="Those that were set aside.")
+@click.option("--from", "start", type=click.IntRange(0), default=0, help="Skip this many.  [0]")
+@click.option("--to", "stop", type=click.IntRange(0), help="Stop before this one.  [--from + 10]")
+async def peek(
+    config: Config, pending: bool, in_progress: bool, failed: bool, start: int, stop: int | None
+) -> None:
+    """Show messages, and leave them where they are.
+
+    --from and --to count within each channel and state. --json prints an object a line.
+
+    \b
+    Examples:
+      batchsender peek
+      batchsender peek --failed --channel orders --from 10 --to 20
+      batchsender peek --pending --in-progress --json
+    """
+    stop = start + 10 if stop is None else stop
+    if stop < start:
+        raise click.UsageError(f"--to {stop} is before --from {start}.")
+    asked: dict[State, bool] = {"pending": pending, "in_progress": in_progress, "failed": failed}
+    states: list[State] = [state for state in asked if asked[state]] or ["pending"]
+    rows = []
+    async with config.open_queue() as queue:
+        _mention_a_missing_file(queue)
+        for channel in await chosen_channels(config, queue):
+            for state in states:
+                async for envelope in _page_through(queue, channel, state, start, stop):
+                    payload = _as_json(envelope, queue.max_unpacked_bytes)
+                    if config.as_json:
+                        say_json(_record(channel, state, envelope, payload))
+                    else:
+                        rows.append(_row(channel, state, envelope, payload))
+    if rows:
+        headings = ["Channel", "State", "Id", "Attempts", "Payload", "Last error"]
+        shown = table(headings, rows, right=["Attempts"])
+        shown.columns[2].no_wrap = True  # an id is there to be copied
+        say_table(shown)
+    elif not config.as_json:
+        kinds = " or ".join(states).replace("_", "-")
+        say(f"No {kinds} messages{f' from {start} on' if start else ''}.")
+
+
+async def _page_through(
+    queue: Queue, channel: str, state: State, start: int, stop: int
+) -> AsyncIterator[Envelope]:
+    while page := await queue.peek(channel, state, start, min(stop, start + PAGE)):
+        for envelope in page:
+            yield envelope
+        start += len(page)
+
+
+def _as_json(envelope: Envelope, max_bytes: int) -> bytes | None:
+    """The payload on one line, with its numbers as written. None unless it is JSON or text."""
+    body, kind = envelope.body, kind_of(envelope.format.content_type)
+    if envelope.damage or kind is None:
+        return None
+    try:
+        if envelope.format.content_encoding:
+            body = decompress(body, envelope.format.content_encoding, max_bytes)
+        text = body.decode()
+        return msgspec.json.format(body, indent=0) if kind == "json" else msgspec.json.encode(text)
+    except Exception:  # each decompressor has errors of its own
+        return None
+
+
+def _record(channel: str, state: State, envelope: Envelope, payload: bytes | None) -> Any:
+    record: dict[str, Any] = {
+        "id": envelope.id,
+        "channel": channel,
+        "state": state,
+        "payload": payload and msgspec.Raw(payload),
+        "attempts": envelope.attempts,
+        "last_error": envelope.last_error,
+    }
+    if payload is None:
+        record["payload_base64"] = b64encode(envelope.body).decode()
+        record |= msgspec.structs.asdict(envelope.format)
+    for name in ("key", "headers", "priority", "due_at", "expires_at"):
+        if (value := getattr(envelope, name)) not in (None, 0):
+            record[name] = value
+    return record
+
+
+def _row(channel: str, state: State, envelope: Envelope, payload: bytes | None) -> list[str]:
+    shown = repr(envelope.body) if payload is None else payload.decode()
+    if len(shown) > LONGEST_CELL:
+        shown = f"{shown[:LONGEST_CELL]}... (--json shows all)"
+    attempts, error = str(envelope.attempts), envelope.last_error or ""
+    return [channel, state.replace("_", " "), envelope.id, attempts, shown, error]

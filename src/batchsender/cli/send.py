@@ -1,0 +1,164 @@
+"""`send`: from a file or a pipe to any destination."""
+
+import asyncio
+import inspect
+import io
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, BinaryIO
+
+import click
+
+from .._core.errors import ConfigurationError
+from .._core.handler import MessageHandler
+from .._core.route import Route
+from .._core.settings import check_name
+from .commands import Seconds, command
+from .config import Config, scheme_of
+from .events import Events, Layout
+from .exits import Exit
+from .shipment import Shipment, Span, Summary
+from .terminal import complain, console, counted, logging_to_stderr, say, say_json
+
+DEFAULT_CHANNEL = "default"
+KEEP_NO_ORDER = ("kinesis", "sqs", "azure")  # so one request at a time would only be slower
+
+
+@command
+@click.argument("file", metavar="FILE|-")
+@click.option("--key", metavar="FIELD", help="Each message's key. Write a.b for a nested field.")
+@click.option("--skip-bad", is_flag=True, help="Name each bad line and go on, instead of stopping.")
+@click.option(
+    "--format",
+    "layout",
+    type=click.Choice(["lines", "array"]),
+    help="By default, the input's beginning tells.",
+)
+@click.option(
+    "--timeout",
+    type=Seconds(min=0, min_open=True),
+    default=30,
+    help="Give up once the destination has taken nothing for this long.  [30]",
+)
+def send(
+    config: Config,
+    file: str,
+    key: str | None,
+    skip_bad: bool,
+    layout: Layout | None,
+    timeout: float,
+) -> Exit:
+    """Send JSON Lines, or the items of one JSON array.
+
+    --url may also be kinesis://STREAM or an HTTP URL. With no --channel, the channel is "default".
+    It stops at a bad line. The summary says which lines were not sent; all others were.
+
+    \b
+    Examples:
+      batchsender send events.jsonl --channel clicks
+      batchsender send events.json --url kinesis://clicks --key user.id
+      tail -f app.jsonl | batchsender send - --url https://example.com/ingest --skip-bad
+    """
+    if len(config.channels) > 1:
+        raise click.UsageError("Several channels are set, and send takes one; pass --channel once.")
+    if key == "":
+        raise click.UsageError("--key is empty; give it a field's name.")
+    handler, channel = _destination(config, next(iter(config.channels), DEFAULT_CHANNEL))
+    Route(handler).wrap({}, channel, None, None)  # or a wrong channel would be blamed on line 1
+    stream = _open(file)
+    shipment = Shipment(
+        Events(stream, layout),
+        handler,
+        channel,
+        ordered=key is not None or scheme_of(config.url) not in KEEP_NO_ORDER,
+        key_field=key,
+        skip_bad=skip_bad,
+        timeout=timeout,
+    )
+    with _interrupting(shipment), logging_to_stderr("%(message)s"):
+        with _progress_bar(stream) as on_progress:
+            asyncio.run(shipment.run(on_progress))
+        (say_json if config.as_json else _say_summary)(shipment.summary())
+    return shipment.exit
+
+
+def _destination(config: Config, channel: str) -> tuple[MessageHandler, str]:
+    scheme, options = scheme_of(config.url), config.options
+    if scheme == "kinesis":
+        from ..handlers.kinesis import KinesisHandler
+
+        stream = config.url.partition("://")[2].removesuffix("/")
+        return KinesisHandler(stream or None, **options), (config.prefix or "") + channel
+    if scheme in ("http", "https"):
+        from ..handlers.http import HttpHandler
+
+        for name in options:
+            check_name(name, list(inspect.signature(HttpHandler).parameters)[1:])
+        options = {"ignore_keys": not options.get("envelope"), **options}
+        return HttpHandler(config.url, **options), (config.prefix or "") + channel
+    if scheme == "memory":
+        complain("A memory queue ends with this command, so this only checks the input.")
+    return config.open_queue(), channel
+
+
+def _open(file: str) -> BinaryIO:
+    """With no buffer, whose lock a waiting reader would hold when the program ends."""
+    if file == "-":
+        stream: Any = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
+        return stream  # type: ignore[no-any-return]
+    try:
+        return io.FileIO(file)
+    except OSError as error:
+        raise ConfigurationError(f"cannot read {file}: {error.strerror}") from None
+
+
+@contextmanager
+def _interrupting(shipment: Shipment) -> Iterator[None]:
+    codes = {signal.SIGINT: Exit.INTERRUPTED, signal.SIGTERM: Exit.TERMINATED}
+    earlier = {n: signal.signal(n, lambda n, _: shipment.interrupt(codes[n])) for n in codes}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _progress_bar(stream: BinaryIO) -> Iterator[Callable[[int], None]]:
+    if not sys.stderr.isatty() or stream.isatty():
+        yield lambda sent: None
+        return
+    screen = console(stderr=True)
+    from rich.progress import Progress
+
+    size = os.fstat(stream.fileno()).st_size if stream.seekable() else None
+    with Progress(console=screen, transient=True) as bar:
+        update = partial(bar.update, bar.add_task("0 sent", total=size or None))
+
+        def on_progress(sent: int) -> None:
+            with suppress(ValueError):  # the reader has finished, and closed it
+                update(description=f"{sent:,} sent")
+                update(completed=stream.tell() if size else 0)
+
+        yield on_progress
+
+
+def _say_summary(summary: Summary) -> None:
+    say(f"Sent {counted(summary.sent)}.")
+    if summary.skipped:
+        say(f"Skipped {counted(summary.skipped, f'bad {summary.unit}')}.")
+    if summary.unknown:
+        say(f"Perhaps sent, with no answer: {_in_words(summary.unknown, summary.unit)}.")
+    if summary.not_sent:
+        say(f"Not sent: {_in_words(summary.not_sent, summary.unit)}.")
+
+
+def _in_words(spans: list[Span], unit: str) -> str:
+    return ", ".join(
+        f"{unit} {first}" + ("" if last == first else f" to {last or 'the end'}")
+        for first, last in spans
+    )

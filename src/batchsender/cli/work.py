@@ -1,0 +1,167 @@
+"""`work`: run a worker until it has a reason to stop."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from dataclasses import replace
+from typing import Any, cast
+
+import click
+
+from .._core.adapters import GlobalMessageHandler
+from .._core.errors import ConfigurationError
+from .._core.handler import MessageHandler
+from ..queues import Queue, Unsupported, Worker
+from .commands import ARGUMENTS, F, Seconds, command, without_a_list_of_channels
+from .config import Config, parse_size
+from .target import load
+from .terminal import logging_to_stderr, say_json
+
+LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
+
+logger = logging.getLogger("batchsender.work")
+
+
+def _setting(name: str, kind: Any, metavar: str, explanation: str) -> Callable[[F], F]:
+    variable = "BATCHSENDER_" + name.removeprefix("--").replace("-", "_").upper()
+    return click.option(name, type=kind, metavar=metavar, envvar=variable, help=explanation)
+
+
+def _parse_address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError("write a port such as 9100, or a host and port such as 0.0.0.0:9100")
+    return host.strip("[]") or "127.0.0.1", int(port)
+
+
+@command
+@click.argument("target", metavar="MODULE:OBJECT")
+@click.option("--once", is_flag=True, help="Wait for one message, handle it, and stop.")
+@_setting("--max-messages", click.IntRange(1), "N", "Stop after this many.")
+@_setting("--max-memory", parse_size, "SIZE", "Stop past this, as in 512MB; a bare number is MiB.")
+@_setting("--max-idle", Seconds(min=0), "SECONDS", "Stop after this long with nothing to do.")
+@_setting("--lease", Seconds(min=0.1), "SECONDS", "How long a dead worker keeps a message.  [30]")
+@_setting("--tries", click.IntRange(1), "N", "Attempts before a message is set aside.  [10]")
+@_setting("--concurrency", click.IntRange(1), "N", "Handler calls at once.  [3]")
+@_setting("--metrics-port", _parse_address, "[HOST:]PORT", "Serve Prometheus metrics.  [loopback]")
+@click.option("--reload", is_flag=True, help="Restart when a Python file changes; for development.")
+def work(
+    config: Config,
+    target: str,
+    once: bool,
+    reload: bool,
+    metrics_port: tuple[str, int] | None,
+    **settings: Any,
+) -> int:
+    """Run a worker.
+
+    OBJECT is a Worker, a handler, or a function of a list of messages. With no --channel, it serves
+    every channel. SIGTERM or Ctrl-C finishes the work in hand, and a second one releases it.
+
+    The options that take a value also have variables, such as BATCHSENDER_MAX_MEMORY.
+
+    \b
+    Examples:
+      batchsender work app:handle --reload
+      batchsender work app:handle --channel orders --max-idle 0
+      batchsender work shop.tasks:worker --max-messages 1000 --max-memory 512MB
+    """
+    if reload:
+        from .reload import run_and_reload
+
+        arguments = click.get_current_context().obj[ARGUMENTS]
+        return run_and_reload([each for each in arguments if each != "--reload"], config.path)
+    given = {name: value for name, value in settings.items() if value is not None}
+    worker = _worker_for(load(target), target, config)
+    worker.settings = replace(
+        worker.settings, **(config.worker | given | ({"max_messages": 1} if once else {}))
+    )
+    worker.channels = config.channels or worker.channels
+    for channel, weight in config.weights.items():
+        worker.set_channel_weight(channel, weight)
+
+    with ExitStack() as stack:
+        if not logging.root.handlers:  # or the user's module has set up its own logging
+            stack.enter_context(logging_to_stderr(LOG_FORMAT, tracebacks=True))
+            for name in ("batchsender", target.partition(":")[0].partition(".")[0]):
+                logging.getLogger(name).setLevel(logging.getLogger(name).level or logging.INFO)
+        if metrics_port:
+            stack.enter_context(_serving_metrics(worker, *metrics_port))
+        _run(worker, target, config)
+    return 0
+
+
+def _run(worker: Worker, target: str, config: Config) -> None:
+    place = worker.queue.sqlite_file or worker.queue
+    logger.info("%s is working on %s", target, place)
+    try:
+        reason = asyncio.run(worker.run())
+    except Unsupported as error:
+        raise (
+            without_a_list_of_channels(error) if worker._serves_every_channel else error
+        ) from None
+    if config.as_json:
+        say_json({"stopped": reason})
+
+
+def _worker_for(found: object, target: str, config: Config) -> Worker:
+    if isinstance(found, Worker):
+        found.queue = _queue_instead_of(found.queue, config)
+        return found
+    worker = Worker(config.open_queue())
+    worker.add_message_handler(_as_handler(found, target))
+    return worker
+
+
+def _queue_instead_of(own: Queue, config: Config) -> Queue:
+    """What the configuration leaves unsaid stays as the worker's author chose."""
+    prefix = own.prefix if config.prefix is None else config.prefix
+    if config.given_url:
+        kept = {"codec": own.codec, "max_unpacked_bytes": own.max_unpacked_bytes}
+        return replace(config, prefix=prefix, options=kept | config.options).open_queue()
+    if config.options:
+        raise ConfigurationError("[options] cannot change a Worker's own queue; set url as well")
+    queue = copy(own)
+    queue.prefix = prefix
+    return queue
+
+
+def _as_handler(found: Any, target: str) -> MessageHandler:
+    if hasattr(found, "send_batch"):
+        return cast(MessageHandler, found)
+    if not callable(found) or isinstance(found, type):
+        raise ConfigurationError(
+            f"{target} is a {type(found).__name__}; "
+            "name a Worker, a handler, or a function of a list of messages"
+        )
+    try:
+        inspect.signature(found).bind([])
+    except TypeError:  # or every message would use up its tries
+        raise ConfigurationError(f"{target} must take one argument, a list of messages") from None
+    except ValueError:
+        pass  # it is built in, and does not say
+    return GlobalMessageHandler(found)
+
+
+@contextmanager
+def _serving_metrics(worker: Worker, host: str, port: int) -> Iterator[None]:
+    from prometheus_client import start_http_server
+
+    from ..prometheus import register, unregister
+
+    try:
+        server, _ = start_http_server(port, host)
+    except OSError as error:
+        raise ConfigurationError(
+            f"cannot serve metrics on {host}:{port}: {error.strerror}; use another --metrics-port"
+        ) from None
+    register(worker)
+    try:
+        yield
+    finally:
+        unregister(worker)
+        server.shutdown()
+        server.server_close()
