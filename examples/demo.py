@@ -20,6 +20,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from werkzeug.serving import make_server
 
 from batchsender import BatchSenderError, QueueMessageSender
+from batchsender.cli.events import Events
 from batchsender.handlers.kinesis import KinesisHandler
 from batchsender.handlers.rabbitmq import RabbitMQHandler
 from batchsender.prometheus import register
@@ -31,24 +32,16 @@ PATIENCE_SECONDS = 30
 def read_events(path):
     """Each event as (line number, bytes). The bytes are the file's own, so no number is rounded."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        sys.exit(f"{path} is not UTF-8; save it as UTF-8. Nothing was sent.")
+        with path.open("rb") as file:
+            events = list(Events(file))
     except OSError as error:
         sys.exit(f"Cannot read {path}: {error.strerror}.")
-    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1)]
-    events = [(number, line) for number, line in lines if line]
     if not events:
         sys.exit(f"{path} has no events; put one JSON value on each line.")
-    for number, line in events:
-        try:
-            json.loads(line)
-        except (ValueError, RecursionError) as error:
-            sys.exit(
-                f"{path}, line {number}, is not JSON ({getattr(error, 'msg', error)}); "
-                "put one JSON value on each line. Nothing was sent."
-            )
-    return [(number, line.encode()) for number, line in events]
+    for event in events:
+        if event.fault:
+            sys.exit(f"{path}: {event.fault}. Nothing was sent.")
+    return [(event.number, event.body) for event in events]
 
 
 def invent_events():

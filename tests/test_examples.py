@@ -54,7 +54,7 @@ def test_the_demo_ships_to_a_named_stream(kinesalite):
 
 @pytest.mark.parametrize(
     ("content", "complaint"),
-    [(b"{}\n\n{oops}\n", "line 3, is not JSON"), ("{}".encode("utf-16"), "not UTF-8")],
+    [(b"{}\n\n{oops}\n", "line 3 is not JSON"), ("{}".encode("utf-16"), "not UTF-8")],
 )
 def test_the_demo_names_what_is_wrong_with_a_file(tmp_path, content, complaint):
     (tmp_path / "events.jsonl").write_bytes(content)

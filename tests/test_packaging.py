@@ -21,6 +21,7 @@ EXTRAS = {
     "zstd": "import batchsender; batchsender.ZstdCodec()",
     "sqs": "import batchsender.queues.drivers.sqs",
     "azure": "import batchsender.queues.drivers.azure",
+    "cli": "import batchsender.cli.app",
 }
 
 

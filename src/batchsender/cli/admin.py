@@ -16,7 +16,9 @@ USUAL_LIMIT = 100
 
 @command
 @click.argument("ids", metavar="[ID]...", nargs=-1)
-@click.option("--limit", type=click.IntRange(1), help=f"At most this many in all.  [{USUAL_LIMIT}]")
+@click.option(
+    "--limit", type=click.IntRange(1), help=f"At most this many in all (default: {USUAL_LIMIT})."
+)
 @click.option("--all", "everything", is_flag=True, help="Every failed message.")
 async def retry(config: Config, ids: tuple[str, ...], limit: int | None, everything: bool) -> Exit:
     """Make failed messages pending again, with all their tries.

@@ -1,4 +1,4 @@
-"""Reads JSON Lines or one JSON array, a value at a time. No number is parsed, so none is rounded."""
+"""Reads JSON Lines or one JSON array, a value at a time, and parses no number."""
 
 import io
 import re
@@ -39,8 +39,8 @@ class Events:
     """Iterate it once. It waits for no more of the stream than it must."""
 
     def __init__(self, stream: BinaryIO, layout: Layout | None = None) -> None:
-        text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
-        self._pieces: Iterator[str] = iter(partial(text.readline, PIECE), "")
+        self._text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
+        self._pieces: Iterator[str] = iter(partial(self._text.readline, PIECE), "")
         self._layout = layout
 
     @property

@@ -30,7 +30,7 @@ Rates = dict[str, tuple[float, float]]  # of pending and of failed
 
 @command
 @click.option("--watch", is_flag=True, help="Go on until Ctrl-C, and show the change per second.")
-@click.option("--interval", type=Seconds(min=0.01), default=1, help="For --watch.  [1]")
+@click.option("--interval", type=Seconds(min=0.01), default=1, help="For --watch (default: 1).")
 def length(config: Config, watch: bool, interval: float) -> None:
     """Count each channel's pending, in progress and failed messages.
 
@@ -122,8 +122,12 @@ def _mention_a_missing_file(queue: Queue) -> None:
 @click.option("--pending", is_flag=True, help="Those that wait, which is the default.")
 @click.option("--in-progress", is_flag=True, help="Those that a worker holds.")
 @click.option("--failed", is_flag=True, help="Those that were set aside.")
-@click.option("--from", "start", type=click.IntRange(0), default=0, help="Skip this many.  [0]")
-@click.option("--to", "stop", type=click.IntRange(0), help="Stop before this one.  [--from + 10]")
+@click.option(
+    "--from", "start", type=click.IntRange(0), default=0, help="Skip this many (default: 0)."
+)
+@click.option(
+    "--to", "stop", type=click.IntRange(0), help="Stop before this one (default: --from + 10)."
+)
 async def peek(
     config: Config, pending: bool, in_progress: bool, failed: bool, start: int, stop: int | None
 ) -> None:

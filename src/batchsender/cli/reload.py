@@ -53,7 +53,7 @@ def run_and_reload(arguments: list[str], config_path: str | None) -> Exit:
 def _start(arguments: list[str]) -> "subprocess.Popen[bytes]":
     # -B, since cached bytecode misses an edit within the same second. Its own session, since it
     # would hear Ctrl-C from both the terminal and us, and take that for two.
-    command = [sys.executable, "-B", "-m", "batchsender", *arguments]
+    command = [sys.executable, "-B", "-P", "-m", "batchsender", *arguments]
     return subprocess.Popen(command, start_new_session=True)
 
 

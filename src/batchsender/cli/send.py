@@ -7,9 +7,9 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import click
 
@@ -42,7 +42,7 @@ KEEP_NO_ORDER = ("kinesis", "sqs", "azure")  # so one request at a time would on
     "--timeout",
     type=Seconds(min=0, min_open=True),
     default=30,
-    help="Give up once the destination has taken nothing for this long.  [30]",
+    help="Give up once the destination has taken nothing for this long (default: 30).",
 )
 def send(
     config: Config,
@@ -79,7 +79,7 @@ def send(
         skip_bad=skip_bad,
         timeout=timeout,
     )
-    with _interrupting(shipment), logging_to_stderr("%(message)s"):
+    with stream, _interrupting(shipment), logging_to_stderr("%(message)s"):
         with _progress_bar(stream) as on_progress:
             asyncio.run(shipment.run(on_progress))
         (say_json if config.as_json else _say_summary)(shipment.summary())
@@ -98,7 +98,6 @@ def _destination(config: Config, channel: str) -> tuple[MessageHandler, str]:
 
         for name in options:
             check_name(name, list(inspect.signature(HttpHandler).parameters)[1:])
-        options = {"ignore_keys": not options.get("envelope"), **options}
         return HttpHandler(config.url, **options), (config.prefix or "") + channel
     if scheme == "memory":
         complain("A memory queue ends with this command, so this only checks the input.")
@@ -108,8 +107,7 @@ def _destination(config: Config, channel: str) -> tuple[MessageHandler, str]:
 def _open(file: str) -> BinaryIO:
     """With no buffer, whose lock a waiting reader would hold when the program ends."""
     if file == "-":
-        stream: Any = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
-        return stream  # type: ignore[no-any-return]
+        return getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
     try:
         return io.FileIO(file)
     except OSError as error:
@@ -118,7 +116,7 @@ def _open(file: str) -> BinaryIO:
 
 @contextmanager
 def _interrupting(shipment: Shipment) -> Iterator[None]:
-    codes = {signal.SIGINT: Exit.INTERRUPTED, signal.SIGTERM: Exit.TERMINATED}
+    codes: dict[int, Exit] = {signal.SIGINT: Exit.INTERRUPTED, signal.SIGTERM: Exit.TERMINATED}
     earlier = {n: signal.signal(n, lambda n, _: shipment.interrupt(codes[n])) for n in codes}
     try:
         yield
@@ -138,13 +136,7 @@ def _progress_bar(stream: BinaryIO) -> Iterator[Callable[[int], None]]:
     size = os.fstat(stream.fileno()).st_size if stream.seekable() else None
     with Progress(console=screen, transient=True) as bar:
         update = partial(bar.update, bar.add_task("0 sent", total=size or None))
-
-        def on_progress(sent: int) -> None:
-            with suppress(ValueError):  # the reader has finished, and closed it
-                update(description=f"{sent:,} sent")
-                update(completed=stream.tell() if size else 0)
-
-        yield on_progress
+        yield lambda sent: update(description=f"{sent:,} sent", completed=size and stream.tell())
 
 
 def _say_summary(summary: Summary) -> None:

@@ -43,10 +43,16 @@ def _parse_address(text: str) -> tuple[str, int]:
 @_setting("--max-messages", click.IntRange(1), "N", "Stop after this many.")
 @_setting("--max-memory", parse_size, "SIZE", "Stop past this, as in 512MB; a bare number is MiB.")
 @_setting("--max-idle", Seconds(min=0), "SECONDS", "Stop after this long with nothing to do.")
-@_setting("--lease", Seconds(min=0.1), "SECONDS", "How long a dead worker keeps a message.  [30]")
-@_setting("--tries", click.IntRange(1), "N", "Attempts before a message is set aside.  [10]")
-@_setting("--concurrency", click.IntRange(1), "N", "Handler calls at once.  [3]")
-@_setting("--metrics-port", _parse_address, "[HOST:]PORT", "Serve Prometheus metrics.  [loopback]")
+@_setting(
+    "--lease", Seconds(min=0.1), "SECONDS", "How long a dead worker keeps a message (default: 30)."
+)
+@_setting(
+    "--tries", click.IntRange(1), "N", "Attempts before a message is set aside (default: 10)."
+)
+@_setting("--concurrency", click.IntRange(1), "N", "Handler calls at once (default: 3).")
+@_setting(
+    "--metrics-port", _parse_address, "[HOST:]PORT", "Serve Prometheus metrics (default: loopback)."
+)
 @click.option("--reload", is_flag=True, help="Restart when a Python file changes; for development.")
 def work(
     config: Config,
@@ -75,10 +81,10 @@ def work(
         arguments = click.get_current_context().obj[ARGUMENTS]
         return run_and_reload([each for each in arguments if each != "--reload"], config.path)
     given = {name: value for name, value in settings.items() if value is not None}
+    if once:
+        given["max_messages"] = 1
     worker = _worker_for(load(target), target, config)
-    worker.settings = replace(
-        worker.settings, **(config.worker | given | ({"max_messages": 1} if once else {}))
-    )
+    worker.settings = replace(worker.settings, **(config.worker | given))
     worker.channels = config.channels or worker.channels
     for channel, weight in config.weights.items():
         worker.set_channel_weight(channel, weight)
