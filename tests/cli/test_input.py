@@ -59,7 +59,7 @@ def test_lines_of_arrays_are_not_one_array(cli, text, options, expected):
     ("text", "complaint", "sent", "rest"),
     [
         (b"1\r\n\r\n{oops}\r\n4", "line 3 is not JSON", 1, "line 3"),
-        (b"1\nNaN\n", "line 2 is not JSON", 1, "line 2"),
+        (b"1\nNaN\n", "line 2 is not JSON: it has NaN", 1, "line 2"),
         ('1\n"é"\n'.encode("latin-1"), "line 2 is not UTF-8", 1, "line 2"),
         ("1\n".encode("utf-16"), "line 1 is not UTF-8", 0, "line 1"),
         ("1\n".encode("utf-16-le"), "UTF-16", 0, "line 1"),

@@ -22,6 +22,7 @@ _STRING = r'"(?:[^"\\]++|\\.)*+"'
 # Each passes over all that can end neither a nested value nor an item.
 _UP_TO_A_BRACKET = re.compile(rf'(?:[^"\[\]{{}}]++|{_STRING})*+').match
 _UP_TO_A_COMMA = re.compile(rf'(?:[^"\[\]{{}},]++|{_STRING})*+').match
+_NON_NUMBER = re.compile(r"\b(NaN|Infinity)\b")  # which Python's own json module writes
 _TOO_LONG = f"is longer than {LONGEST // MIB} MiB"
 
 _skim = msgspec.json.Decoder(msgspec.Raw).decode
@@ -160,6 +161,8 @@ def _event(number: int, text: str, where: str, remedy: str) -> Event:
         cause = str(error).removeprefix("JSON is malformed: ")
         if "\0" in text:
             cause, remedy = "it has NUL bytes, as UTF-16 does", "save the file as UTF-8"
+        elif _NON_NUMBER.search(re.sub(f"{_STRING}?", "", text)):
+            cause, remedy = "it has NaN or Infinity", "write null instead"
         return Event(number, b"", f"{where} is not JSON: {cause}; {remedy}")
     return Event(number, msgspec.json.format(body, indent=-1) if "\n" in text else body)
 
