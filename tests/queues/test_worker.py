@@ -404,3 +404,39 @@ async def test_a_worker_with_no_handler_says_so(queue):
 def test_a_wrong_setting_is_named(settings):
     with pytest.raises(ConfigurationError, match=next(iter(settings))):
         WorkerSettings(**settings)
+
+
+class OneByOne(FakeHandler):
+    max_batch_messages = 1
+
+    async def send_batch(self, messages, channel):
+        await anyio.sleep(100 if messages[0].payload == "slow" else 0)
+        return await super().send_batch(messages, channel)
+
+
+async def test_slow_work_for_a_handler_of_one_message_is_leased_one_at_a_time(queue):
+    await queue.publish(["slow"] * 10, "events")
+    async with running(make_worker(queue, OneByOne())):
+        for _ in range(3):
+            await anyio.sleep(0.01)
+            assert (await queue.length("events")).in_progress == 3
+            await anyio.sleep(100)
+
+
+async def test_quick_work_shares_leases_and_never_waits_behind_a_slow_message(queue):
+    await queue.publish([*range(300), "slow", *range(300, 600)], "events")
+    handler = OneByOne()
+    handler.fail(7)
+    async with running(make_worker(queue, handler, concurrency=2)) as worker:
+        await anyio.sleep(1)
+        assert sorted(handler.payloads) == list(range(600))
+        assert await queue.length("events") == Length(0, 1, 0)
+        assert sum(worker.stats().series["events"].batch_size.counts) < 60
+    assert max(map(len, handler.batches)) == 1
+
+
+async def test_an_expired_message_is_logged_and_counted(queue, sink, caplog):
+    await queue.publish(["a"], "events", ttl=1)
+    await anyio.sleep(2)
+    assert (await drain(queue, sink)).stats().failed == 1
+    assert "set 1 message(s) aside as failed: its time to live ran out" in caplog.text

@@ -13,6 +13,12 @@ CREATE TABLE holders ( -- a sender's messages of one channel, or a worker's leas
 INSERT INTO "holders" VALUES(1,'events',2,NULL);
 INSERT INTO "holders" VALUES(2,'events',2,NULL);
 CREATE TABLE marks (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+CREATE TABLE members ( -- of groups of jobs, those that are done
+        name TEXT NOT NULL,
+        member INTEGER NOT NULL,
+        result BLOB NOT NULL,
+        PRIMARY KEY (name, member)
+    );
 CREATE TABLE messages (
         seq INTEGER PRIMARY KEY AUTOINCREMENT,
         channel TEXT NOT NULL,
@@ -30,11 +36,11 @@ CREATE TABLE messages (
         last_error TEXT,
         body BLOB NOT NULL
     );
-INSERT INTO "messages" VALUES(1,'events',1,0,'4a6da65248a886573705-1','k',X'81A16801','application/octet-stream',NULL,1.79870235945346260071e+09,NULL,NULL,4,'down',X'00FF');
-INSERT INTO "messages" VALUES(2,'events',1,0,'4a6da65248a886573705-2',NULL,NULL,'text/plain; charset=utf-8',NULL,1.79870235945364785194e+09,NULL,NULL,4,'down',X'74657874');
-INSERT INTO "messages" VALUES(3,'events',1,0,'4a6da65248a886573705-3',NULL,NULL,'application/json',NULL,1.79870235945364785194e+09,NULL,NULL,4,'down',X'7B2261223A5B315D7D');
-INSERT INTO "messages" VALUES(4,'events',-1,0,'4a6da65248a886573705-4',NULL,NULL,'text/plain; charset=utf-8',NULL,1.79870235945364785194e+09,NULL,NULL,1,'no good',X'626164');
-INSERT INTO "messages" VALUES(5,'events',2,0,'4a6da65248a886573705-5',NULL,NULL,'application/json','gzip',1.79870235996306228638e+09,NULL,NULL,1,'down',X'1F8B0800000000000003AB56AACA2C28484D51B22A292A4DAD05008428BC080F000000');
+INSERT INTO "messages" VALUES(1,'events',1,0,'9cdb36ae16f119d2e453-1','k',X'81A16801','application/octet-stream',NULL,1.79870403655890965462e+09,NULL,NULL,4,'down',X'00FF');
+INSERT INTO "messages" VALUES(2,'events',1,0,'9cdb36ae16f119d2e453-2',NULL,NULL,'text/plain; charset=utf-8',NULL,1.79870403656053161621e+09,NULL,NULL,4,'down',X'74657874');
+INSERT INTO "messages" VALUES(3,'events',1,0,'9cdb36ae16f119d2e453-3',NULL,NULL,'application/json',NULL,1.79870403656053161621e+09,NULL,NULL,4,'down',X'7B2261223A5B315D7D');
+INSERT INTO "messages" VALUES(4,'events',-1,0,'9cdb36ae16f119d2e453-4',NULL,NULL,'text/plain; charset=utf-8',NULL,1.79870403656053161621e+09,NULL,NULL,1,'no good',X'626164');
+INSERT INTO "messages" VALUES(5,'events',2,0,'9cdb36ae16f119d2e453-5',NULL,NULL,'application/json','gzip',1.79870403708728384972e+09,NULL,NULL,0,NULL,X'1F8B0800000000000003AB56AACA2C28484D51B22A292A4DAD05008428BC080F000000');
 CREATE TABLE owners (id INTEGER PRIMARY KEY AUTOINCREMENT);
 INSERT INTO "owners" VALUES(2);
 CREATE INDEX messages_by_holder ON messages (channel, holder, priority DESC);

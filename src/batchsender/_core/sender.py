@@ -184,16 +184,18 @@ class QueueMessageSender(Lifecycle):
 
         `timeout` bounds only the wait for room. Cancelling after that leaves delivery as it was.
         """
+        route = self._route_for(channel)
+        await self._send(route, route.wrap(payload, channel, key, headers), timeout)
+
+    async def _send(self, route: Route, message: Message, timeout: float | None) -> None:
         if deadlock := self._why_waiting_cannot_end("send()"):
             raise deadlock
-        route = self._route_for(channel)
-        message = route.wrap(payload, channel, key, headers)
         waiter, receipts = Waiter(), self._state.ledger.receipts
         receipt = receipts[message] = Receipt(waiter.wake)
         try:
             await self._put(route, message, timeout)
             if self.settings.linger:
-                self._change(self._state.end_linger, channel)
+                self._change(self._state.end_linger, message.channel)
             await waiter.wait()
         finally:
             receipts.pop(message, None)

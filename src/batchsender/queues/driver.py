@@ -91,6 +91,20 @@ class Driver(ABC):
     async def set_aside(self, channel: str, envelopes: list[Envelope]) -> None:
         """Make them failed, with the `attempts` and `last_error` that they now have."""
 
+    # Groups, which only a service with transactions can keep.
+
+    has_groups = False
+
+    async def join(self, group: str, member: int, size: int, result: bytes) -> list[bytes] | None:
+        """Record, atomically, that this member is done; a second time changes nothing.
+
+        If all `size` are then done, return their results in the members' order.
+        """
+        raise NotImplementedError
+
+    async def forget(self, group: str) -> None:
+        raise NotImplementedError
+
     # Looking after it.
 
     @abstractmethod

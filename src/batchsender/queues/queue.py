@@ -14,6 +14,7 @@ from .._core.message import as_last_error
 from .connection import Connection
 from .driver import Driver, Length, State
 from .envelope import Envelope
+from .errors import Unsupported
 from .publishing import DeadLetters, Publisher
 
 EXPIRED = "its time to live ran out"
@@ -52,35 +53,47 @@ class Queue(Publisher):
 
     # Consuming.
 
-    async def lease(self, channel: str, count: int = 1, seconds: float = 30) -> list[Envelope]:
+    async def lease(
+        self,
+        channel: str,
+        count: int = 1,
+        seconds: float = 30,
+        *,
+        unfit: list[Envelope] | None = None,
+    ) -> list[Envelope]:
         """Take up to `count` messages that are due, and hide them from others for `seconds`.
 
-        It does not wait. Those that have expired or cannot be read are set aside on the way.
+        It does not wait. Those that have expired or cannot be read are set aside on the way, or
+        added to `unfit`, with the reason, for the caller to set aside.
         """
         name, count = self._name_of(channel), min(count, self.max_batch_messages)
         _check_seconds("seconds", seconds, least=0.001)
         while count > 0 and (leased := await self._call(lambda d: d.lease(name, count, seconds))):
-            odd = [each for each in leased if each.damage or each.due_at or each.expires_at]
-            if odd and (unfit := await self._put_away_the_unfit(channel, odd)):
-                leased = [each for each in leased if each not in unfit]
-            if leased:
+            if any(each.damage or each.due_at or each.expires_at for each in leased):
+                leased, failed = await self._sort_out(channel, leased)
+                if unfit is None:
+                    await self.set_aside(channel, failed)
+                else:
+                    unfit += failed
+            if leased or unfit:
                 return leased
         return []
 
-    async def _put_away_the_unfit(self, channel: str, envelopes: list[Envelope]) -> set[Envelope]:
-        now, failed, early = time.time(), [], []
-        for each in envelopes:
+    async def _sort_out(
+        self, channel: str, leased: list[Envelope]
+    ) -> tuple[list[Envelope], list[Envelope]]:
+        """Release those that are not due. Return the fit and the unfit."""
+        now, fit, unfit = time.time(), [], []
+        for each in leased:
             if each.damage or (each.expires_at or inf) <= now:
-                each.last_error = each.damage or EXPIRED
-                failed.append(each)
+                each.attempts, each.last_error = each.attempts - 1, each.damage or EXPIRED
+                unfit.append(each)
             elif each.due_at is not None and each.due_at > now + CLOCK_SLACK:
-                early.append((each, each.due_at - now))
-        for each in [*failed, *(each for each, _ in early)]:
-            each.attempts -= 1
-        await self.set_aside(channel, failed)
-        for each, delay in early:
-            await self.release(channel, [each], delay=delay)
-        return {*failed, *(each for each, _ in early)}
+                each.attempts -= 1
+                await self.release(channel, [each], delay=each.due_at - now)
+            else:
+                fit.append(each)
+        return fit, unfit
 
     # The next four take what `lease` returned. They change nothing that has passed to another.
 
@@ -117,6 +130,22 @@ class Queue(Publisher):
         name = self._name_of(channel)
         for batch in self._in_batches(envelopes):
             await self._call(lambda d: method(d)(name, batch))  # noqa: B023
+
+    # For jobs that wait for a group.
+
+    def _check_groups(self) -> None:
+        if not self._driver.has_groups:
+            raise Unsupported(
+                f"a {self._connection.scheme} queue cannot count a group's members atomically; "
+                "use a chain, or a SQLite, Redis or SQL queue"
+            )
+
+    async def _join(self, group: str, member: int, size: int, result: bytes) -> list[bytes] | None:
+        self._check_groups()
+        return await self._call(lambda d: d.join(self.prefix + group, member, size, result))
+
+    async def _forget(self, group: str) -> None:
+        await self._call(lambda d: d.forget(self.prefix + group))
 
     # Looking after it.
 

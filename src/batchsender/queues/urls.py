@@ -7,6 +7,7 @@ from typing import Any
 from .._core.codec import DEFAULT_CODEC, MAX_UNPACKED_BYTES, Codec
 from .._core.errors import ConfigurationError
 from .driver import Driver
+from .errors import Unsupported
 from .queue import Queue
 
 DEFAULT_URL = "sqlite:///queue.db"
@@ -52,6 +53,8 @@ def open_queue(
 def _driver_for(url: str) -> Any:
     scheme, separator, _ = url.partition("://") if isinstance(url, str) else ("", "", "")
     scheme = scheme.lower()
+    if scheme == "sync":
+        raise Unsupported("sync:// runs each job as it is dispatched, so there is no stored queue")
     target = _BUILT_IN.get(scheme)
     if target is None:
         plugins = {each.name: each.value for each in entry_points(group=ENTRY_POINT_GROUP)}

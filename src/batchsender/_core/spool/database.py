@@ -53,6 +53,12 @@ SCHEMA = (
         expires_at REAL -- only for a lease
     )""",
     "CREATE TABLE owners (id INTEGER PRIMARY KEY AUTOINCREMENT) -- each locks FILE-owner<id>",
+    """CREATE TABLE members ( -- of groups of jobs, those that are done
+        name TEXT NOT NULL,
+        member INTEGER NOT NULL,
+        result BLOB NOT NULL,
+        PRIMARY KEY (name, member)
+    )""",
     "CREATE TABLE marks (name TEXT PRIMARY KEY, value TEXT NOT NULL) -- such as the last restart",
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {VERSION}",

@@ -52,6 +52,7 @@ class _Store:
         self.lock = threading.Lock()  # no method waits while it holds this
         self.channels: dict[str, _Channel] = {}
         self.marks: dict[str, str] = {}
+        self.groups: dict[str, dict[int, bytes]] = {}
         self.numbers = count()
 
 
@@ -60,6 +61,7 @@ _named: dict[str, _Store] = {}
 
 class MemoryDriver(Driver):
     poll_seconds = 0.02
+    has_groups = True
 
     def __init__(self, url: str) -> None:
         name = url.partition("://")[2]
@@ -119,6 +121,15 @@ class MemoryDriver(Driver):
         with self._lock:
             source = self._channel(channel)
             source.failed.update(source.take_back(envelopes))
+
+    async def join(self, group: str, member: int, size: int, result: bytes) -> list[bytes] | None:
+        with self._lock:
+            results = self._store.groups.setdefault(group, {})
+            results.setdefault(member, result)
+            return [results[each] for each in sorted(results)] if len(results) >= size else None
+
+    async def forget(self, group: str) -> None:
+        self._store.groups.pop(group, None)
 
     async def channels(self) -> list[str]:
         return list(self._store.channels)

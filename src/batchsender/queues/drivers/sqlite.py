@@ -54,6 +54,7 @@ _HOLDERS_OF: dict[State, str] = {
 class SQLiteDriver(Driver):
     max_batch_messages = MOST_ROWS
     poll_seconds = 0.05
+    has_groups = True
 
     def __init__(self, url: str) -> None:
         host, _, path = url.partition("://")[2].partition("/")
@@ -179,6 +180,21 @@ class SQLiteDriver(Driver):
                 _drop_if_empty(connection, channel, holder)
 
         await self._write(settle)
+
+    async def join(self, group: str, member: int, size: int, result: bytes) -> list[bytes] | None:
+        def join(connection: sqlite3.Connection) -> list[bytes] | None:
+            insert = "INSERT OR IGNORE INTO members VALUES (?, ?, ?)"
+            connection.execute(insert, [group, member, result])
+            members = "FROM members WHERE name = ?"
+            if connection.execute(f"SELECT count(*) {members}", [group]).fetchone()[0] < size:
+                return None
+            rows = connection.execute(f"SELECT result {members} ORDER BY member", [group])
+            return [each for [each] in rows]
+
+        return await self._write(join)
+
+    async def forget(self, group: str) -> None:
+        await self._run(lambda c: c.execute("DELETE FROM members WHERE name = ?", [group]).close())
 
     async def channels(self) -> list[str]:
         return await self._run(channels_of) if os.path.lexists(self.sqlite_file) else []

@@ -2,27 +2,22 @@
 
 from collections import defaultdict
 from copy import deepcopy
+from itertools import chain
 
 from ..._core.codec import JsonCodec, decode, decompress, format_of
 from ..._core.handler import Outcome, describe
 from ..._core.message import History, Message, as_last_error, explain_giving_up, history_of
 from ..._core.route import Route
 from ..envelope import ABANDONED, Envelope
+from .lane import Lane
 from .settings import WorkerSettings
 
 ALONE_AFTER_DEATHS = 2
 
 
-def may_be_deadly(envelope: Envelope, tries: int) -> bool:
-    """It runs with nothing else in its process, so that it takes no other's tries with it."""
-    return envelope.last_error == ABANDONED and envelope.attempts > min(
-        ALONE_AFTER_DEATHS, tries - 1
-    )
-
-
 class Batch:
-    def __init__(self, channel: str, leased: list[Envelope], settings: WorkerSettings) -> None:
-        self.channel = channel
+    def __init__(self, lane: Lane, leased: list[Envelope], settings: WorkerSettings) -> None:
+        self._lane = lane
         self._settings = settings
         self.held = dict.fromkeys(leased)  # until the queue has heard of them
         self.running: dict[Message, Envelope] = {}
@@ -31,16 +26,17 @@ class Batch:
         self.failed: list[Envelope] = []
         self.released: defaultdict[float, list[Envelope]] = defaultdict(list)  # by delay
 
-    def choose(self, route: Route, max_unpacked_bytes: int, now: float) -> None:
+    def choose(self, max_unpacked_bytes: int, now: float) -> None:
         """Fill `running` with as many as one call may have."""
-        envelopes, most = list(self.held), route.batch_size
+        route, most, unfit = self._lane.route, self._lane.most, set(self.failed)
+        envelopes = [each for each in self.held if each not in unfit]
         if any(each.attempts > 1 for each in envelopes):
             envelopes = sorted(filter(self._has_a_try_left, envelopes), key=self._largest_company)
             most = min(most, self._largest_company(envelopes[0])) if envelopes else 0
         room = min(route.batch_bytes, max_unpacked_bytes)
         for position, envelope in enumerate(envelopes):
             try:
-                message = _message_of(envelope, self.channel, route, max_unpacked_bytes)
+                message = _message_of(envelope, self._lane.name, route, max_unpacked_bytes)
             except Exception as error:
                 self._set_aside_untried(envelope, f"its handler cannot take it: {_why(error)}")
                 continue
@@ -51,8 +47,18 @@ class Batch:
             message._accepted_at = now
             self.running[message] = envelope
 
+    def _tries_of(self, envelope: Envelope) -> int:
+        advisor = self._lane.advisor
+        return (advisor and advisor.tries_of(envelope)) or self._settings.tries
+
+    def may_be_deadly(self, envelope: Envelope) -> bool:
+        """It runs with nothing else in its process, so that it takes no other's tries with it."""
+        if envelope.last_error != ABANDONED:
+            return False
+        return envelope.attempts > min(ALONE_AFTER_DEATHS, self._tries_of(envelope) - 1)
+
     def _has_a_try_left(self, envelope: Envelope) -> bool:
-        if envelope.attempts <= self._settings.tries:
+        if envelope.attempts <= self._tries_of(envelope):
             return True
         why = f"failed {envelope.attempts - 1} attempt(s); last error: {envelope.last_error}"
         self._set_aside_untried(envelope, why)
@@ -60,8 +66,8 @@ class Batch:
 
     def _largest_company(self, envelope: Envelope) -> int:
         """Batches shrink with each attempt, so that one bad message dooms no other."""
-        attempts, tries = envelope.attempts, self._settings.tries
-        if may_be_deadly(envelope, tries):
+        attempts, tries = envelope.attempts, self._tries_of(envelope)
+        if self.may_be_deadly(envelope):
             return 0
         if attempts == tries > 1:
             return 1
@@ -71,6 +77,9 @@ class Batch:
         envelope.attempts -= 1
         envelope.last_error = as_last_error(why)
         self.failed.append(envelope)
+
+    def unreported(self) -> list[Envelope]:
+        return [*self.running.values(), *self.done, *self.failed, *chain(*self.released.values())]
 
     def give_back(self, envelopes: list[Envelope], delay: float = 0) -> None:
         """Release them, with this attempt not counted."""
@@ -91,7 +100,7 @@ class Batch:
             envelope.last_error = message.last_error or envelope.last_error
             if history_of(message).verdict != "failed":
                 continue
-            if envelope.attempts < self._settings.tries:
+            if envelope.attempts < self._tries_of(envelope):
                 self.released[self._settings.retry.delay(envelope.attempts, jitter)].append(
                     envelope
                 )

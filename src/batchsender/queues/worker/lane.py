@@ -1,23 +1,39 @@
 """What a worker knows of one channel: when to look at it next, and how much to take."""
 
 from math import inf
+from typing import Protocol, runtime_checkable
 
 from ..._core.fairness import Share
 from ..._core.route import Route
 from ..._core.stats import Series, Tally
+from ..envelope import Envelope
 
 SHORTEST_POLL = 0.005
 
 
+@runtime_checkable
+class Advisor(Protocol):
+    """A handler that knows more about its messages than the worker does, as that of jobs does."""
+
+    def tries_of(self, envelope: Envelope) -> int | None: ...
+
+    async def before_set_aside(self, channel: str, envelopes: list[Envelope]) -> None:
+        """It may reword their `last_error`. After a QueueError it is called again."""
+
+
 class Lane:
-    def __init__(self, name: str, route: Route, series: Series) -> None:
+    def __init__(self, name: str, route: Route, series: Series, batch_size: int) -> None:
         self.name = name
         self.route = route
         self.series = series
         self.tally = Tally()
         self.tallies = (self.tally, series.tally)
         self.share = Share(self)
-        self.count = route.batch_size  # to ask for in the next lease
+        self.advisor = route.handler if isinstance(route.handler, Advisor) else None
+        # Such a handler still gets several from one lease, for as long as it is very quick.
+        self.is_one_by_one = route.batch_size == 1
+        self.most = batch_size if self.is_one_by_one else min(batch_size, route.batch_size)
+        self.count = 1 if self.is_one_by_one else self.most  # to ask for in the next lease
         self.rests_until = self.timer_at = self.looked_in_vain_at = self.found_work_at = -inf
         self.is_looking = False  # one lease at a time is enough to learn that it is still empty
         self.has_backlog = False
@@ -39,7 +55,7 @@ class Lane:
 
     def used(self, count: int, leased: int) -> None:
         """What is leased and cannot start goes back, so ask for less until it all can."""
-        self.count = max(1, count) if count < leased else min(2 * self.count, self.route.batch_size)
+        self.count = max(1, count) if count < leased else min(2 * self.count, self.most)
 
     def rest(self, seconds: float, now: float) -> None:
         self.rests_until, self.has_backlog = max(self.rests_until, now + seconds), False

@@ -160,9 +160,12 @@ class Shift:
         self._group.start_soon(self._run_turn, turn)
 
     def note_lease(self, turn: Turn, used: int) -> None:
-        self._budget += turn.count - used
+        self.refund(turn.count - used)
         self._review(turn.lane, anyio.current_time())
         self.wake()
+
+    def refund(self, count: int) -> None:
+        self._budget += count
 
     async def wait_if_alone(self, turn: Turn) -> None:
         while self.alone is turn and len(self.turns) > 1:

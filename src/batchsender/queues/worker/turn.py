@@ -5,21 +5,20 @@ from __future__ import annotations
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from math import inf
 from typing import TYPE_CHECKING
 
 import anyio
 
 from ..._core import trouble
-from ..._core.handler import Outcome, read_outcome
-from ..._core.message import Message, history_of, total_size
+from ..._core.handler import Outcome
+from ..._core.message import history_of, total_size
 from ..._core.pace import QUANTUM
 from ..._core.stats import Load
-from ..._core.tasks import Task
 from ..envelope import Envelope
 from ..errors import QueueError
 from . import topics
-from .batch import Batch, may_be_deadly
+from .batch import Batch
+from .call import SLICE_SECONDS, Call
 from .lane import Lane
 
 if TYPE_CHECKING:
@@ -36,11 +35,11 @@ class Turn:
         self.lane = lane
         self.count = count  # of messages that it may hand to the handler
         self.started_at = self._renewed_at = anyio.current_time()
-        self.batch = Batch(lane.name, [], self._settings)
+        self.batch = Batch(lane, [], self._settings)
         self._queue_is_ours = anyio.Lock(fast_acquire=True)  # renewing can change the receipts
         self._scope = anyio.CancelScope(shield=True)
         self._call_scope = anyio.CancelScope()
-        self._task: Task | None = None
+        self._call: Call | None = None
         self._is_aborted = self.found_work = False
         self._system_started_at = time.monotonic()  # which other threads can compare
 
@@ -48,11 +47,6 @@ class Turn:
         """Nothing cancels it but `abort`, since its lease must end in good order."""
         with self._scope:
             leased = await self._lease()
-            self.batch, self.found_work = (
-                Batch(self.lane.name, leased, self._settings),
-                bool(leased),
-            )
-            self._choose(leased)
             self._shift.note_lease(self, len(self.batch.running))
             if len(self.batch.running) < len(leased):
                 await self._report()
@@ -67,33 +61,41 @@ class Turn:
     def abort(self) -> None:
         if not self._is_aborted:
             self._is_aborted = True
-            if self._task is not None:
-                self._task.cancel()
+            if self._call is not None:
+                self._call.task.cancel()
             self._call_scope.deadline = anyio.current_time() + UNWIND_SECONDS
             self._scope.deadline = self._call_scope.deadline + RELEASE_SECONDS
 
     async def _lease(self) -> list[Envelope]:
-        lane, leased = self.lane, []
+        lane, leased, unfit = self.lane, [], list[Envelope]()
         try:
-            leased = await self._queue.lease(lane.name, self.count, self._settings.lease)
+            leased = await self._queue.lease(
+                lane.name, self.count, self._settings.lease, unfit=unfit
+            )
             self._shift.note_queue(None)
             lane.failed_leases = 0
         except QueueError as error:
             self._shift.note_queue(error)
             lane.failed_leases = self._back_off(lane.failed_leases)
-        lane.found(len(leased), self.count, anyio.current_time(), self._queue.poll_seconds)
-        if not leased:
+        count = len(leased) + len(unfit)
+        lane.found(count, self.count, anyio.current_time(), self._queue.poll_seconds)
+        if count:
+            self.batch, self.found_work = Batch(lane, leased + unfit, self._settings), True
+            self.batch.failed += unfit
+            self._choose(leased)
+        else:
             lane.looked_in_vain_at = self.started_at
-        return leased
+        return leased + unfit
 
     def _choose(self, leased: list[Envelope]) -> None:
         batch, shift, lane = self.batch, self._shift, self.lane
         if shift.is_stopping or shift.alone is not None:
             batch.give_back(leased)
-        elif leased:
-            batch.choose(lane.route, self._queue.max_unpacked_bytes, anyio.current_time())
-            lane.used(len(batch.running) + len(batch.failed), len(leased))
-            if any(may_be_deadly(each, self._settings.tries) for each in batch.running.values()):
+        else:
+            batch.choose(self._queue.max_unpacked_bytes, anyio.current_time())
+            if batch.released or not lane.is_one_by_one:
+                lane.used(len(batch.running) + len(batch.failed), len(batch.held))
+            if any(map(batch.may_be_deadly, batch.running.values())):
                 shift.alone = self
         self._count(enqueued=len(batch.running) + len(batch.failed), failed=len(batch.failed))
         if batch.failed:
@@ -102,8 +104,10 @@ class Turn:
     async def _handle(self) -> None:
         """Call again at once for what the handler postpones, as Kinesis does to pace a shard."""
         batch, lane, moved_at = self.batch, self.lane, anyio.current_time()
-        while not self._is_aborted and (outcome := await self._call(list(batch.running))):
-            self._judge(outcome)
+        while not self._is_aborted:
+            outcome = await self._call_the_handler()
+            if self._is_aborted:
+                return
             if outcome.sent or not batch.running:
                 lane.deferred_calls, moved_at = 0, anyio.current_time()
             is_deferred = len(batch.running) > len(outcome.postponed)
@@ -119,22 +123,35 @@ class Turn:
                 history.verdict = history.pace = None
             await anyio.sleep(0 if outcome.sent else QUANTUM)
 
-    async def _call(self, messages: list[Message]) -> Outcome | None:
-        """None if the call was aborted."""
-        outcomes, is_over, began_at = [], anyio.Event(), anyio.current_time()
-
-        def end(task: Task) -> None:
-            if not task.is_cancelled or task.result is not None:
-                outcomes.append(read_outcome(messages, task.result, task.error))
-            is_over.set()
-
-        shift, lane, timeout = self._shift, self.lane, self._settings.handler_timeout or inf
-        send = partial(shift.destinations.send, lane.route.handler, messages, lane.name)
-        self._task = shift.tasks.spawn(send, timeout, end, outwaits_threads=True)
-        await is_over.wait()
+    async def _call_the_handler(self) -> Outcome:
+        shift, lane, messages = self._shift, self.lane, list(self.batch.running)
+        timeout = self._settings.handler_timeout
+        call = self._call = Call(shift.tasks, shift.destinations, lane, messages, timeout)
+        try:
+            if lane.is_one_by_one and len(messages) > 1 and not await call.wait(SLICE_SECONDS):
+                lane.count = 1
+                self._take_progress(call)  # none should wait for the slow one, to start or to end
+                await self._report()
+            await call.wait()
+        finally:
+            outcome = self._take_progress(call)
+        seconds = anyio.current_time() - call.began_at
+        if lane.is_one_by_one:
+            lane.used(
+                len(messages) if seconds < SLICE_SECONDS / 2 else len(messages) // 2, len(messages)
+            )
         lane.series.batch_size.observe(len(messages))
-        lane.series.handler_seconds.observe(anyio.current_time() - began_at)
-        return outcomes[0] if outcomes else None
+        lane.series.handler_seconds.observe(seconds)
+        return outcome
+
+    def _take_progress(self, call: Call) -> Outcome:
+        outcome, unstarted = call.take_progress()
+        self._judge(outcome)
+        if unstarted:
+            self.batch.give_back([self.batch.running.pop(message) for message in unstarted])
+            self._count(retried=len(unstarted))
+            self._shift.refund(len(unstarted))
+        return outcome
 
     def _judge(self, outcome: Outcome) -> None:
         log, lane, before = self._shift.log, self.lane, len(self.batch.running)
@@ -176,13 +193,16 @@ class Turn:
         batch.done, batch.failed = [], []
         batch.released.clear()
         await self._insist(queue.acknowledge, done)
-        await self._insist(queue.set_aside, failed)
+        advisor = self.lane.advisor
+        if advisor is None or await self._insist(advisor.before_set_aside, failed):
+            await self._insist(queue.set_aside, failed)
         for delay, envelopes in released:
             await self._insist(partial(queue.release, delay=delay), envelopes)
+        batch.held = dict.fromkeys(batch.running.values())
 
     async def _insist(
         self, tell: Callable[[str, list[Envelope]], Awaitable[None]], envelopes: list[Envelope]
-    ) -> None:
+    ) -> bool:
         """Until the lease is over. The queue then gives the messages out again by itself."""
         failures = 0
         while envelopes:
@@ -194,11 +214,10 @@ class Turn:
                 self._shift.note_queue(error)
                 if anyio.current_time() > self._renewed_at + self._settings.lease:
                     self._shift.log.count(topics.UNREPORTED, self.lane, len(envelopes), str(error))
-                    break
+                    return False
             failures += 1
             await anyio.sleep(self._delay(failures))
-        for envelope in envelopes:
-            del self.batch.held[envelope]
+        return True
 
     @property
     def needs_renewing(self) -> bool:
@@ -207,12 +226,12 @@ class Turn:
 
     async def renew(self) -> None:
         asked_at = anyio.current_time()
-        if self._task is not None and self._task.is_overdue and self._task.is_in_a_thread:
+        if self._call and self._call.task.is_overdue and self._call.task.is_in_a_thread:
             self._shift.log.count(topics.OVERDUE, self.lane, 1, "a thread cannot be interrupted")
         try:
             async with self._queue_is_ours:
                 await self._queue.extend(
-                    self.lane.name, list(self.batch.held), self._settings.lease
+                    self.lane.name, self.batch.unreported(), self._settings.lease
                 )
             self._renewed_at = asked_at
         except QueueError as error:

@@ -160,7 +160,7 @@ class Worker:
         self.queue._name_of(name)
         handler = self._handlers.get(name) or self._handlers[None]
         batch_size = min(self.settings.batch_size, self.queue.max_batch_messages)
-        return Lane(name, Route(handler, batch_size=batch_size), self._labels.claim(name))
+        return Lane(name, Route(handler), self._labels.claim(name), batch_size)
 
     def _is_past_its_memory(self) -> bool:
         limit = self.settings.max_memory

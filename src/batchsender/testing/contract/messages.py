@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from ... import GzipCodec, InvalidMessage, MessageTooLarge, QueueMessageSender
-from ...queues import ABANDONED, Queue, delivery
+from ...queues import ABANDONED, Queue, Unsupported, delivery
 from .base import PATIENCE_SECONDS, Base
 
 PAYLOADS = [b"", b"\x00\xff", "", "é\x00\uffff\r\n<&'\"", '{"batchsender":1}', {"a": [1, None]}, 0]
@@ -169,6 +169,29 @@ class MessageTests(Base):
         [second] = await self.take(queue, 1)
         assert first.body == second.body == text.encode()
         assert (second.id, second.attempts) == (first.id, 2)
+
+    async def test_exactly_one_member_completes_a_group_or_groups_are_refused(
+        self, queue: Queue, connect: Callable[..., Queue]
+    ) -> None:
+        answers: list[list[bytes] | None] = []
+
+        async def join(member: int) -> None:
+            async with connect() as own:
+                answers.append(await own._join("g", member, 5, b"\xff%d" % member))
+
+        if not queue._driver.has_groups:
+            with pytest.raises(Unsupported):
+                await join(0)
+            return
+        await join(3)
+        async with anyio.create_task_group() as tasks:
+            for member in (0, 1, 2, 4):
+                tasks.start_soon(join, member)
+        await join(3)  # as after a crash, when what follows the group may not have been stored
+        results = [b"\xff%d" % member for member in range(5)]
+        assert [answer for answer in answers if answer] == [results, results]
+        await queue._forget("g")
+        assert await queue._join("g", 0, 2, b"") is None
 
     async def test_a_stale_lease_ends_and_its_holder_can_change_nothing(
         self, queue: Queue, connect: Callable[..., Queue]
