@@ -57,7 +57,7 @@ class Task:
             self.error = TimeoutError(f"{why}: outcome unknown")
         except BaseException as error:
             self.error = error
-            if isinstance(error, (KeyboardInterrupt, GeneratorExit)) or _is_a_signals_exit(error):
+            if isinstance(error, (KeyboardInterrupt, GeneratorExit)) or is_a_signals_exit(error):
                 raise
         finally:
             self.is_done = True
@@ -79,7 +79,7 @@ class Task:
         self.is_cancelled, self._outwaits_threads = True, False
 
 
-def _is_a_signals_exit(error: BaseException) -> bool:
+def is_a_signals_exit(error: BaseException) -> bool:
     """A handler's own `sys.exit()` only fails its call, but one on SIGTERM must end the program."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     return isinstance(error, SystemExit) and has_a_signal_handler(frames)

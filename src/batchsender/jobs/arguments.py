@@ -1,0 +1,150 @@
+"""A function's arguments to JSON, and back to their annotated types."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from inspect import Parameter
+from typing import Any, get_type_hints
+
+import msgspec
+
+from .._core.errors import ConfigurationError, InvalidMessage
+
+_MANY = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+class Arguments:
+    def __init__(self, function: Callable[..., object], job: str) -> None:
+        self._function, self._job = function, job
+        self._signature = inspect.signature(function)
+        parameters = self._signature.parameters.values()
+        self.required = [p.name for p in parameters if p.default is p.empty and p.kind not in _MANY]
+        self._are_keywords = all(
+            p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters
+        )
+
+    @cached_property
+    def types(self) -> dict[str, Any]:
+        """Found when first needed, since an annotation may name a class that is defined later."""
+        try:
+            hints = get_type_hints(_annotated_part(self._function), include_extras=True)
+        except NameError as error:
+            raise ConfigurationError(
+                f"job {self._job!r}: an annotation cannot be resolved, since {error}; "
+                "import that name at the top of its module"
+            ) from None
+        types = {}
+        for name, parameter in self._signature.parameters.items():
+            kind: Any = hints.get(name, Any)
+            if parameter.kind in _MANY:
+                kind = tuple[kind, ...] if parameter.kind is _MANY[0] else dict[str, kind]
+            types[name] = kind
+        return types
+
+    @cached_property
+    def _decoders(self) -> dict[str, Callable[[msgspec.Raw], Any]]:
+        decoders: dict[str, Callable[[msgspec.Raw], Any]] = {}
+        for name, kind in self.types.items():
+            try:
+                decoders[name] = msgspec.json.Decoder(kind, dec_hook=_to_model).decode
+            except TypeError as error:
+                raise ConfigurationError(
+                    f"job {self._job!r}: parameter {name!r} could not be read from JSON: {error}"
+                ) from None
+        return decoders
+
+    def by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            return self._signature.bind_partial(*args, **kwargs).arguments
+        except TypeError as error:
+            raise InvalidMessage(f"job {self._job!r}: {error}") from None
+
+    def encode(self, name: str, value: Any) -> msgspec.Raw:
+        """Raises unless the job would get this very value back."""
+        data = to_json(value, f"job {self._job!r}: argument {name!r}")
+        if not _is_the_same(value, self.decode_one(name, data)):
+            raise InvalidMessage(
+                f"job {self._job!r}: argument {name!r}, a {type(value).__name__}, would not come "
+                "back equal; annotate the parameter with its exact type, or pass JSON data"
+            )
+        return data
+
+    def decode_one(self, name: str, data: msgspec.Raw) -> Any:
+        if name not in self._decoders:
+            raise InvalidMessage(f"job {self._job!r} has no parameter {name!r}")
+        try:
+            return self._decoders[name](data)
+        except (ValueError, RecursionError) as error:
+            raise InvalidMessage(f"job {self._job!r}: argument {name!r}: {error}") from None
+
+    def decode(self, stored: Mapping[str, msgspec.Raw]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        values = {name: self.decode_one(name, data) for name, data in stored.items()}
+        self.check_complete(values)
+        if self._are_keywords:
+            return (), values
+        bound = self._signature.bind_partial()
+        bound.arguments.update(values)
+        bound.apply_defaults()
+        return bound.args, bound.kwargs
+
+    def check_complete(self, given: Mapping[str, object]) -> None:
+        for name in self.required:
+            if name not in given:
+                raise InvalidMessage(f"job {self._job!r}: argument {name!r} is missing")
+
+
+def to_json(value: Any, what: str) -> msgspec.Raw:
+    try:
+        return msgspec.Raw(_encode(value))
+    except Exception:  # an encoder's own words may quote the value
+        raise InvalidMessage(
+            f"{what}, a {type(value).__name__}, has no JSON form; use JSON data, datetimes, "
+            "dataclasses or pydantic models"
+        ) from None
+
+
+def _from_model(value: Any) -> Any:
+    return value.model_dump(mode="json", by_alias=True, round_trip=True)
+
+
+def _to_model(kind: Any, data: Any) -> Any:
+    if not hasattr(kind, "model_validate_json"):
+        raise TypeError(f"a {getattr(kind, '__name__', kind)} cannot be made from JSON")
+    try:
+        return kind.model_validate_json(_encode(data))
+    except ValueError as error:  # pydantic's own words quote the values
+        problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()]  # type: ignore[attr-defined]
+        raise ValueError("; ".join(problems)) from None
+
+
+_encode = msgspec.json.Encoder(enc_hook=_from_model).encode
+
+
+def _is_the_same(given: Any, back: Any) -> bool:
+    """JSON data may stand for any type that it fits, as it does on the command line."""
+    if given == back or is_json_data(given):
+        return True
+    if isinstance(given, list | tuple) and isinstance(back, list | tuple):
+        return all(map(_is_the_same, given, back))
+    if isinstance(given, dict) and isinstance(back, dict):
+        return given.keys() == back.keys() and all(_is_the_same(given[k], back[k]) for k in given)
+    has_no_equality = not any("__eq__" in vars(kind) for kind in type(given).__mro__[:-1])
+    return type(given) is type(back) and has_no_equality
+
+
+def is_json_data(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(is_json_data, value))
+    if type(value) is dict:
+        return all(type(key) is str and is_json_data(each) for key, each in value.items())
+    return (
+        value is None
+        or type(value) in (str, int, bool)
+        or (type(value) is float and value - value == 0)
+    )
+
+
+def _annotated_part(function: Any) -> Any:
+    while hasattr(function, "func"):  # a functools.partial
+        function = function.func
+    return function if inspect.isroutine(function) else function.__call__

@@ -1,0 +1,41 @@
+"""Jobs that wait for other jobs."""
+
+from .._core.errors import ConfigurationError
+from .job import BoundJob, Dispatchable
+
+
+class Chain(Dispatchable):
+    def __repr__(self) -> str:
+        return f"<Chain of {len(self._stages)} steps>"
+
+
+class Group(Dispatchable):
+    def __repr__(self) -> str:
+        return "<Group>"
+
+
+def chain(*steps: BoundJob | Group | Chain, on_failure: BoundJob | None = None) -> Chain:
+    """Each step is dispatched when the one before has succeeded.
+
+    `on_failure` is dispatched when a step is set aside. An argument left open gets the Failure.
+    """
+    _check("chain", [*steps, *([on_failure] if on_failure else [])] if steps else [], Dispatchable)
+    if on_failure is not None and not isinstance(on_failure, BoundJob):
+        raise ConfigurationError("on_failure must be one job; pass job.bind(...)")
+    if any(step._on_failure for step in steps):
+        raise ConfigurationError("a chain within a chain cannot have an on_failure; move it out")
+    stages = [stage for step in steps for stage in step._stages]
+    return Chain(steps[0]._jobs, stages, on_failure._step if on_failure else None)
+
+
+def group(*members: BoundJob) -> Group:
+    """They run side by side. A chain's next step waits for all, and can take their results."""
+    _check("group", list(members), BoundJob)
+    return Group(members[0]._jobs, [[member._step for member in members]])
+
+
+def _check(what: str, parts: list[Dispatchable], kind: type[Dispatchable]) -> None:
+    if not parts or not all(isinstance(part, kind) for part in parts):
+        raise ConfigurationError(f"a {what} takes one or more of job.bind(...)")
+    if any(part._jobs is not parts[0]._jobs for part in parts):
+        raise ConfigurationError(f"the jobs of a {what} must be registered with the same Jobs")

@@ -1,0 +1,18 @@
+import pytest
+
+from batchsender.jobs import Jobs
+
+from ..support.helpers import backend_options
+
+
+@pytest.fixture(params=["asyncio"])
+def anyio_backend(request):
+    """Real time, since dispatching goes through a thread."""
+    return backend_options(request.param)
+
+
+@pytest.fixture
+def jobs():
+    jobs = Jobs("memory://")
+    yield jobs
+    jobs.close()

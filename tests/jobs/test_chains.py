@@ -1,0 +1,217 @@
+import subprocess
+import sys
+from datetime import date
+
+import anyio
+import pytest
+
+from batchsender import ConfigurationError, InvalidMessage
+from batchsender.jobs import PREVIOUS, Failure, Jobs, chain, current_job, group
+from batchsender.queues import Unsupported
+
+from .support import errors, work
+
+pytestmark = pytest.mark.anyio
+
+
+class Steps:
+    def __init__(self, jobs):
+        self.ran, self.is_broken = [], True
+
+        @jobs.job(name="note")
+        async def note(word: str) -> str:
+            self.ran.append(word)
+            return word.upper()
+
+        @jobs.job(name="fragile", tries=2, channel="slow")
+        def fragile(word: str) -> str:
+            if self.is_broken:
+                raise ValueError("broken")
+            return f"{word}!"
+
+        @jobs.job(name="alert")
+        async def alert(failure: Failure) -> None:
+            assert current_job().failure == failure
+            self.ran.append(failure)
+
+        @jobs.job(name="collect")
+        async def collect(words: list[str]) -> None:
+            self.ran.append(words)
+
+        @jobs.job(name="stop")
+        async def stop() -> str:
+            current_job().end_chain()
+            return ""
+
+        self.note, self.fragile, self.alert = note, fragile, alert
+        self.collect, self.stop = collect, stop
+
+
+@pytest.fixture
+def steps(jobs):
+    return Steps(jobs)
+
+
+async def test_steps_run_in_order_and_take_a_result_only_where_one_is_left_open(jobs, steps):
+    steps.is_broken, note = False, steps.note
+    inner = chain(steps.fragile.bind(), note.bind(PREVIOUS))
+    await chain(note.bind("a"), inner, note.bind("z")).dispatch()
+    await work(jobs)
+    assert steps.ran == ["a", "A!", "z"]
+
+
+async def test_a_result_arrives_as_the_type_that_the_next_step_names(jobs):
+    ran = []
+
+    @jobs.job
+    async def take(label: str, day: date):
+        ran.append((label, day))
+
+    await chain(jobs.job(lambda: date(2030, 1, 2), name="give").bind(), take.bind("x")).dispatch()
+    await work(jobs)
+    assert ran == [("x", date(2030, 1, 2))]
+
+
+async def test_a_result_that_nobody_takes_need_not_be_json(jobs, steps):
+    await chain(jobs.job(lambda: object(), name="odd").bind(), steps.note.bind("z")).dispatch()
+    await work(jobs)
+    assert steps.ran == ["z"]
+
+
+async def test_a_result_that_does_not_fit_stops_the_chain_with_the_reason(jobs, steps):
+    await chain(jobs.job(lambda: 1, name="one").bind(), steps.note.bind()).dispatch()
+    await work(jobs)
+    [error] = await errors(jobs)
+    assert error.startswith("step 1 of 2, one: it ran, but its chain cannot go on: job 'note'")
+
+
+async def test_a_step_can_end_the_chain(jobs, steps):
+    alert = steps.alert.bind()
+    await chain(steps.stop.bind(), steps.note.bind("z"), on_failure=alert).dispatch()
+    await work(jobs)
+    assert (steps.ran, await errors(jobs)) == ([], [])
+
+
+async def test_a_failure_stops_the_chain_is_told_and_a_retry_resumes_there(jobs, steps):
+    parts = steps.note.bind("a"), steps.fragile.bind(), steps.note.bind()
+    chain_id = await chain(*parts, on_failure=steps.alert.bind()).dispatch()
+    await work(jobs)
+    error = "failed 2 attempt(s); last error: ValueError: broken"
+    assert steps.ran == ["a", Failure(2, "fragile", f"{chain_id}-2", error)]
+    assert await errors(jobs, "slow") == [f"step 2 of 3, fragile: {error}"]
+
+    steps.is_broken = False
+    await jobs.queue.retry("slow", [steps.ran[1].id])
+    await work(jobs)
+    assert steps.ran[2:] == ["A!"]
+
+
+async def test_a_step_that_expires_is_a_failure_too(jobs, steps):
+    await chain(steps.note.bind("a").options(ttl=0.01), on_failure=steps.alert.bind()).dispatch()
+    await anyio.sleep(0.02)
+    await work(jobs)
+    assert [failure.error for failure in steps.ran] == ["its time to live ran out"]
+
+
+async def test_a_chain_that_could_not_run_is_refused_whole(jobs, steps):
+    with pytest.raises(InvalidMessage, match="argument 'word' is missing"):
+        await chain(steps.note.bind(), steps.note.bind("a")).dispatch()
+    with pytest.raises(ConfigurationError, match=r"job\.bind"):
+        chain(steps.note.bind("a"), steps.note)
+    assert await jobs.queue.channels() == []
+
+
+async def test_a_job_waits_for_its_whole_group_and_gets_the_results_in_order(jobs, steps):
+    members = group(steps.fragile.bind(), *(steps.note.bind(word) for word in "bc"))
+    await chain(steps.note.bind("a"), members, steps.collect.bind()).dispatch()
+    await work(jobs)
+    assert sorted(steps.ran) == ["a", "b", "c"]
+
+    steps.is_broken = False
+    await jobs.queue.retry("slow")
+    await work(jobs)
+    assert steps.ran[3:] == [["A!", "B", "C"]]
+
+
+async def test_a_member_can_end_the_chain_of_its_group(jobs, steps):
+    await chain(group(steps.stop.bind(), steps.note.bind("a")), steps.collect.bind()).dispatch()
+    await work(jobs)
+    assert steps.ran == ["a"]
+
+
+async def test_waiting_for_a_group_is_refused_where_it_is_not_atomic(tmp_path):
+    steps = Steps(Jobs(f"file://{tmp_path}"))
+    with pytest.raises(Unsupported, match="atomically"):
+        await chain(group(steps.note.bind("a")), steps.collect.bind()).dispatch()
+
+
+async def test_with_sync_a_chain_runs_at_once_and_tells_of_its_failure_once():
+    steps = Steps(Jobs("sync://"))
+    members = group(steps.note.bind("a"), steps.note.bind("b"))
+    parts = members, steps.collect.bind(), steps.fragile.bind("x"), steps.note.bind("z")
+    with pytest.raises(ValueError, match="broken"):
+        await chain(*parts, on_failure=steps.alert.bind()).dispatch()
+    assert steps.ran[:3] == ["a", "b", ["A", "B"]]
+    assert [(failure.step, failure.error) for failure in steps.ran[3:]] == [
+        (3, "ValueError: broken")
+    ]
+
+
+async def test_a_job_of_format_1_still_runs(jobs, steps):
+    stored = {
+        "version": 1,
+        "job": "note",
+        "args": {"word": "a"},
+        "transaction_id": "t",
+        "tries": 2,
+        "timeout": 5.0,
+        "chain": {
+            "id": "c",
+            "step": 1,
+            "rest": [
+                [{"job": "note", "takes": "word", "options": {"priority": 1}}],
+                {"job": "collect", "takes": "words"},
+                {"job": "fragile", "args": {"word": "x"}, "options": {"channel": "slow"}},
+            ],
+            "on_failure": {"job": "alert", "takes": "failure"},
+        },
+    }
+    await jobs.queue.publish([stored], "default")
+    await work(jobs)
+    assert (steps.ran[:3], steps.ran[3].step) == (["a", "A", ["A"]], 4)
+
+
+APP = """
+import asyncio, os, sys
+from batchsender.jobs import Jobs, chain
+from batchsender.queues import Queue, WorkerSettings
+
+jobs = Jobs()
+
+@jobs.job
+async def step(number: int):
+    print(number, flush=True)
+
+async def die(*args, **options):
+    os.kill(os.getpid(), 9)
+
+if sys.argv[1] == "dispatch":
+    chain(*(step.bind(number) for number in range(3))).dispatch_blocking()
+else:
+    if sys.argv[1] == "before the next is stored":
+        Queue.send_batch = die
+    elif sys.argv[1] == "before the acknowledgement":
+        Queue.acknowledge = die
+    asyncio.run(jobs.worker(WorkerSettings(lease=0.2, max_idle=0.5)).run())
+"""
+
+
+@pytest.mark.parametrize("moment", ["before the next is stored", "before the acknowledgement"])
+def test_a_crash_between_steps_loses_none(tmp_path, moment):
+    (tmp_path / "app.py").write_text(APP)
+    results = [
+        subprocess.run([sys.executable, "app.py", mode], cwd=tmp_path, capture_output=True)
+        for mode in ("dispatch", moment, "to the end")
+    ]
+    assert [each.returncode for each in results] == [0, -9, 0]
+    assert set(b"".join(each.stdout for each in results).split()) == {b"0", b"1", b"2"}
