@@ -1,5 +1,6 @@
 """A queue's drivers, one for each event loop, and the bounds on every call of them."""
 
+import asyncio
 import re
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -55,6 +56,8 @@ class Connection:
     async def call(self, request: Callable[[Driver], Awaitable[T]]) -> T:
         loop = _this_loop()
         if loop not in self._drivers:
+            if not (self.model.runs_on_trio or isinstance(loop, asyncio.AbstractEventLoop)):
+                raise ConfigurationError(f"a {self.scheme} queue needs asyncio, and this is trio")
             self._drivers[loop] = self.model.for_a_loop()
         try:
             with anyio.move_on_after(CALL_SECONDS):

@@ -14,7 +14,7 @@ State = Literal["pending", "in_progress", "failed"]
 
 
 class Length(msgspec.Struct, frozen=True):
-    """`pending` includes messages that are delayed. A count that the service hides is None."""
+    """`pending` includes messages that are delayed. Where the service hides `in_progress`, it is None."""
 
     pending: int
     in_progress: int | None
@@ -40,6 +40,7 @@ class Driver(ABC):
     #: Of `pack(envelope)` with its longest `last_error`.
     max_envelope_bytes = NO_LIMIT
     has_priority = True
+    runs_on_trio = False
     #: The longest pause between two looks at a channel that is empty.
     poll_seconds = 0.1
     #: Text that no error may show. The URL's password is known without this.

@@ -61,7 +61,7 @@ _named: dict[str, _Store] = {}
 
 class MemoryDriver(Driver):
     poll_seconds = 0.02
-    has_groups = True
+    has_groups = runs_on_trio = True
 
     def __init__(self, url: str) -> None:
         name = url.partition("://")[2]

@@ -54,7 +54,7 @@ _HOLDERS_OF: dict[State, str] = {
 class SQLiteDriver(Driver):
     max_batch_messages = MOST_ROWS
     poll_seconds = 0.05
-    has_groups = True
+    has_groups = runs_on_trio = True
 
     def __init__(self, url: str) -> None:
         host, _, path = url.partition("://")[2].partition("/")
