@@ -14,7 +14,9 @@ State = Literal["pending", "in_progress", "failed"]
 
 
 class Length(msgspec.Struct, frozen=True):
-    """`pending` includes messages that are delayed. Where the service hides `in_progress`, it is None."""
+    """`pending` includes the delayed. Where the service hides `in_progress`, that is None, and
+    those messages may count as pending.
+    """
 
     pending: int
     in_progress: int | None

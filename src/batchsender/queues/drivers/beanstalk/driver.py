@@ -27,6 +27,7 @@ _RANGES = {"max_job_bytes": (4096, 2**30), "ttr": (1, 86400)}
 
 class BeanstalkDriver(Driver):
     max_batch_messages = 100  # each is a round trip
+    runs_on_trio = True
 
     def __init__(self, url: str, *, max_job_bytes: int = 65535, ttr: int = 60) -> None:
         try:

@@ -24,6 +24,7 @@ SWEEP_SECONDS = 0.1  # between looks for dropped files
 
 class FileDriver(Driver):
     max_batch_messages = 250  # each is synced to the disk
+    runs_on_trio = True
 
     def __init__(self, url: str, *, quiet_seconds: float = 2) -> None:
         address, _, query = url.partition("://")[2].partition("?")
