@@ -78,7 +78,7 @@ def test_a_bad_line_is_named_and_ends_it(cli, text, complaint, sent, rest):
     assert result.code == 1
     assert complaint in result.err
     assert result.out.startswith(f"Sent {sent} message")
-    assert result.out.endswith(f"Not sent: {rest} to the end.\n")
+    assert result.out.endswith(f"Not sent: {rest.replace(' ', 's ')} to the end.\n")
     assert len(bodies()) == sent
 
 

@@ -49,10 +49,18 @@ def test_a_line_that_the_destination_refuses_is_named(cli):
 def test_a_dead_destination_ends_it_and_shows_no_password(cli, scheme):
     url = f"{scheme}://user:hunter2@127.0.0.1:{free_ports(1)[0]}/"
     result = cli("send", "-", "--url", url, "--timeout", 0.3, stdin=numbers(6000))
-    assert (result.code, result.out) == (3, "Sent 0 messages.\nNot sent: line 1 to the end.\n")
+    assert (result.code, result.out) == (3, "Sent 0 messages.\nNot sent: lines 1 to the end.\n")
     assert "took nothing for 0.3 s" in result.err
     assert "hunter2" not in result.err
     assert "Traceback" not in result.err
+    assert result.err.splitlines()[-1].startswith("Error: ")
+
+
+def test_a_file_that_is_no_queue_ends_it_at_once(cli, tmp_path):
+    (tmp_path / "queue.db").write_text("notes" * 100)
+    result = cli("send", "-", "--timeout", 600, stdin=numbers(3))
+    assert (result.code, result.err.count("\n")) == (2, 1)
+    assert "is not a batchsender spool or queue" in result.err
 
 
 def test_a_request_with_no_answer_is_neither_sent_nor_unsent(cli):
@@ -72,7 +80,7 @@ def test_a_pipes_lines_are_sent_as_they_come_until_a_signal(start, number, code)
         wait_until(lambda: len(bodies()) == count)  # noqa: B023
     process.send_signal(number)
     assert process.wait(30) == code
-    assert process.communicate() == ("Sent 2 messages.\nNot sent: line 3 to the end.\n", "")
+    assert process.communicate() == ("Sent 2 messages.\nNot sent: lines 3 to the end.\n", "")
 
 
 def test_a_signal_amid_a_file_leaves_an_exact_summary(start, tmp_path):

@@ -7,6 +7,7 @@ import time
 from base64 import b64encode
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from rich.table import Table
 
 PAGE = 500  # messages in memory at once
-LONGEST_CELL = 1000
+LONGEST_CELL = 200  # on a terminal
 
 Lengths = dict[str, Length]
 Rates = dict[str, tuple[float, float]]  # of pending and of failed
@@ -146,23 +147,24 @@ async def peek(
         raise click.UsageError(f"--to {stop} is before --from {start}.")
     asked: dict[State, bool] = {"pending": pending, "in_progress": in_progress, "failed": failed}
     states: list[State] = [state for state in asked if asked[state]] or ["pending"]
-    rows = []
+    has_shown_any = False
     async with config.open_queue() as queue:
         _mention_a_missing_file(queue)
-        for channel in await chosen_channels(config, queue):
-            for state in states:
-                async for envelope in _page_through(queue, channel, state, start, stop):
-                    payload = _as_json(envelope, queue.max_unpacked_bytes)
-                    if config.as_json:
-                        say_json(_record(channel, state, envelope, payload))
-                    else:
-                        rows.append(_row(channel, state, envelope, payload))
-    if rows:
-        headings = ["Channel", "State", "Id", "Attempts", "Payload", "Last error"]
-        shown = table(headings, rows, right=["Attempts"])
-        shown.columns[2].no_wrap = True  # an id is there to be copied
-        say_table(shown)
-    elif not config.as_json:
+        for channel, state in product(await chosen_channels(config, queue), states):
+            rows = []
+            async for envelope in _page_through(queue, channel, state, start, stop):
+                payload = _as_json(envelope, queue.max_unpacked_bytes)
+                if config.as_json:
+                    say_json(_record(channel, state, envelope, payload))
+                else:
+                    rows.append(_row(envelope, payload))
+            if rows:
+                if has_shown_any:
+                    say("")
+                say(f"{state.replace('_', ' ').capitalize()} in {channel}:")
+                say_table(_table_of_messages(rows))
+                has_shown_any = True
+    if not (has_shown_any or config.as_json):
         kinds = " or ".join(states).replace("_", "-")
         say(f"No {kinds} messages{f' from {start} on' if start else ''}.")
 
@@ -208,9 +210,16 @@ def _record(channel: str, state: State, envelope: Envelope, payload: bytes | Non
     return record
 
 
-def _row(channel: str, state: State, envelope: Envelope, payload: bytes | None) -> list[str]:
+def _row(envelope: Envelope, payload: bytes | None) -> list[str]:
     shown = repr(envelope.body) if payload is None else payload.decode()
-    if len(shown) > LONGEST_CELL:
+    if len(shown) > LONGEST_CELL and sys.stdout.isatty():
         shown = f"{shown[:LONGEST_CELL]}... (--json shows all)"
-    attempts, error = str(envelope.attempts), envelope.last_error or ""
-    return [channel, state.replace("_", " "), envelope.id, attempts, shown, error]
+    row = [envelope.id, str(envelope.attempts), shown]
+    return [*row, envelope.last_error] if envelope.last_error else row
+
+
+def _table_of_messages(rows: list[list[str]]) -> "Table":
+    headings = ["Id", "Attempts", "Payload", "Last error"][: max(map(len, rows))]
+    result = table(headings, rows, right=["Attempts"])
+    result.columns[0].no_wrap = max(len(row[0]) for row in rows) <= 40  # to be copied whole
+    return result

@@ -151,6 +151,6 @@ def _say_summary(summary: Summary) -> None:
 
 def _in_words(spans: list[Span], unit: str) -> str:
     return ", ".join(
-        f"{unit} {first}" + ("" if last == first else f" to {last or 'the end'}")
+        f"{unit} {first}" if last == first else f"{unit}s {first} to {last or 'the end'}"
         for first, last in spans
     )

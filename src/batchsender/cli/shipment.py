@@ -1,6 +1,7 @@
 """Sends a stream of events, and knows at any moment which of them have arrived."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -9,11 +10,12 @@ from typing import Any, NamedTuple, cast
 
 import msgspec
 
-from .._core.errors import DestinationError, InvalidMessage, SenderClosed
+from .._core.errors import ConfigurationError, DestinationError, InvalidMessage, SenderClosed
 from .._core.handler import MessageHandler, describe, read_outcome
 from .._core.message import Message
 from .._core.sender import QueueMessageSender
 from .._core.settings import MIB, RetryPolicy, SenderSettings
+from .._core.trouble import GIVEN_UP
 from .events import Events, key_of
 from .exits import Exit
 from .terminal import complain
@@ -48,6 +50,7 @@ class Books:
         self.unanswered: set[Message] = set()
         self.sent = self.calls = 0
         self.is_shut = False
+        self.mistake: ConfigurationError | None = None  # which no waiting will cure
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._handler, name)
@@ -65,8 +68,10 @@ class Books:
         self.calls += 1
         try:
             failed = list(await self._handler.send_batch(messages, channel))
-        except Exception:
+        except Exception as error:
             self.unanswered -= new
+            if isinstance(error, ConfigurationError):
+                self.mistake, self.is_shut = error, True
             raise
         finally:
             self.calls -= 1
@@ -105,7 +110,11 @@ class Shipment:
             handler_timeout=timeout + 2 * LAST_SECONDS,
             retry=RetryPolicy(max_delay=1),
         )
-        self._sender = QueueMessageSender(settings, name="send", on_failure=self._note_given_up)
+        # What is given up, or left at the end, is reported here by its line instead.
+        logger = logging.Logger("batchsender.send", logging.WARNING)
+        logger.parent = logging.root
+        logger.addFilter(lambda line: not self._books.is_shut and line.msg != GIVEN_UP.text)
+        self._sender = QueueMessageSender(settings, on_failure=self._note_given_up, logger=logger)
         self._sender.add_message_handler(
             cast(MessageHandler, self._books), channel, ordered=ordered
         )
@@ -126,6 +135,10 @@ class Shipment:
                 sent, moved_at = books.sent, time.monotonic()
             if self.exit in (Exit.INTERRUPTED, Exit.TERMINATED):
                 await self._sender.wait_for_idle(LAST_SECONDS)
+                break
+            if books.mistake is not None:
+                complain(f"Error: {books.mistake}")
+                self.exit = Exit.INCOMPLETE if books.sent else Exit.MISUSE
                 break
             if time.monotonic() - moved_at > self._timeout:
                 self._give_up()
