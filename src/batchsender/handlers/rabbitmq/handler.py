@@ -51,7 +51,7 @@ class RabbitMQHandler(MessageHandler):
 
     max_batch_bytes = 4 * MIB
     ordering = "resend_after_failure"
-    _link_type = Link
+    _link_type: type[Link] = Link
 
     def __init__(
         self,

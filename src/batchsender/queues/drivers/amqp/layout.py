@@ -1,0 +1,170 @@
+"""What the driver's queues are called, and how an envelope becomes an AMQP message and back."""
+
+import os
+from typing import Annotated, Any
+
+import msgspec
+from pamqp.decode import field_table
+
+from ...._core.codec import BINARY, Format, format_of
+from ...._core.message import Message
+from ....handlers.rabbitmq.wire import ForeignFormat
+from ...envelope import Envelope, pack, unpack
+
+VERSION = 1
+
+INFIX = ".batchsender."  # between a channel's name and the role of a queue that serves it
+FAILED, AGAIN, WAIT = f"{INFIX}failed", f"{INFIX}again", f"{INFIX}wait."
+WAIT_HEADER = "batchsender-wait-"
+
+_VERSION_HEADER = "batchsender-version"
+_WRAPPED = Format("application/vnd.batchsender.envelope+json")
+_DELIVERY_COUNT = "x-delivery-count"  # from a quorum queue
+_TRACES_OF_WAITING = (WAIT_HEADER, "x-death", "x-first-death-", "x-last-death-")
+
+
+class _Notes(
+    msgspec.Struct, omit_defaults=True, rename=lambda name: f"batchsender-{name}".replace("_", "-")
+):
+    """The headers that hold what AMQP has no property for."""
+
+    version: int
+    key: str | None = None
+    attempts: Annotated[int, msgspec.Meta(ge=0, lt=2**62)] = 0
+    last_error: str | None = None
+    due_at: float | None = None
+    expires_at: float | None = None
+    cc: Any = None  # under its own name, it would send out copies again
+
+
+_NOTES = frozenset(_Notes.__struct_encode_fields__)
+
+
+def is_reserved(header: str) -> bool:
+    return header in _NOTES or header.startswith(WAIT_HEADER)
+
+
+# Writing.
+
+
+def as_message(envelope: Envelope) -> Message:
+    """One that could not be read goes back with the headers that it came with."""
+    headers = dict(envelope.headers or ())
+    notes = _Notes(
+        VERSION,
+        envelope.key,
+        envelope.attempts,
+        envelope.last_error,
+        envelope.due_at,
+        envelope.expires_at,
+        headers.pop("CC", None),
+    )
+    if notes != _Notes(VERSION) and envelope.damage is None:
+        headers.update(msgspec.to_builtins(notes, builtin_types=(bytes,)))
+    body_format = (envelope.receipt and envelope.receipt.foreign_format) or envelope.format
+    return Message(envelope.body, "", None, headers, body_format, _id=envelope.id)
+
+
+def as_wrapped_message(envelope: Envelope) -> Message:
+    """For another program's message whose headers leave no room in a frame for ours."""
+    return Message(pack(envelope), "", None, {}, _WRAPPED, _id=envelope.id)
+
+
+# Reading.
+
+# A content header has the properties whose flags are set, from bit 15 down.
+_PROPERTIES = (
+    *("content_type", "content_encoding", "headers", "delivery_mode", "priority"),
+    *("correlation_id", "reply_to", "expiration", "message_id", "timestamp", "type", "user_id"),
+    "app_id",
+)
+_FLAGS = {name: 1 << 15 - position for position, name in enumerate(_PROPERTIES)}
+_FIXED_SIZES = {"delivery_mode": 1, "priority": 1, "timestamp": 8}
+# Not kept: `expiration` would delete a failed message, and `user_id` must name who publishes.
+_BEFORE_ID, _AFTER_ID = ("priority", "correlation_id", "reply_to"), ("timestamp", "type", "app_id")
+_KEPT = sum(_FLAGS[name] for name in _BEFORE_ID + _AFTER_ID)
+
+
+def read(properties: bytes, body: bytes, receipt: Any) -> Envelope:
+    """Never raises. `properties` is a content header from its flags on."""
+    flags, fields = _split(properties)
+    body_format = format_of(
+        _text(fields.get("content_type")) or BINARY.content_type,
+        _text(fields.get("content_encoding")),
+    )
+    if flags & _KEPT:
+        receipt.foreign_format = ForeignFormat(
+            body_format.content_type,
+            body_format.content_encoding,
+            flags & _KEPT,
+            *(b"".join(fields.get(name, b"") for name in run) for run in (_BEFORE_ID, _AFTER_ID)),
+        )
+    message_id = _text(fields.get("message_id")) or os.urandom(16).hex()
+    envelope = Envelope(id=message_id, body=body, format=body_format)
+    if "headers" in fields:
+        _read_headers(envelope, fields["headers"], receipt)
+    if body_format == _WRAPPED:
+        envelope = unpack(body, message_id)
+        envelope.format = _WRAPPED if envelope.damage else envelope.format
+        receipt.foreign_format = None
+    envelope.receipt = receipt
+    return envelope
+
+
+def _split(properties: bytes) -> tuple[int, dict[str, bytes]]:
+    flags, fields, start = int.from_bytes(properties[:2]), {}, 2
+    for name, flag in _FLAGS.items():
+        if flags & flag:
+            if name == "headers":
+                size = 4 + int.from_bytes(properties[start : start + 4])
+            else:
+                size = _FIXED_SIZES.get(name) or 1 + properties[start]
+            fields[name] = properties[start : start + size]
+            start += size
+    return flags, fields
+
+
+def _text(field: bytes | None) -> str | None:
+    try:
+        return field[1:].decode() if field else None
+    except UnicodeDecodeError:
+        return field[1:128].hex() if field else None
+
+
+def _read_headers(envelope: Envelope, table: bytes, receipt: Any) -> None:
+    try:
+        headers = _with_bytes(field_table(table)[1])
+    except Exception:
+        envelope.headers = {"batchsender-unread-headers": table}
+        envelope.damage = "its headers cannot be read"
+        return
+    receipt.is_counted_by_the_broker = headers.pop(_DELIVERY_COUNT, None) is not None
+    if f"{WAIT_HEADER}0" in headers:
+        headers = {n: value for n, value in headers.items() if not n.startswith(_TRACES_OF_WAITING)}
+    envelope.headers = headers or None
+    if (version := headers.get(_VERSION_HEADER)) is None:
+        return
+    if isinstance(version, int) and version > VERSION:
+        envelope.damage = (
+            f"its headers have format version {version}; upgrade batchsender, and retry it"
+        )
+        return
+    try:
+        notes = msgspec.convert(headers, _Notes)
+    except msgspec.ValidationError:
+        envelope.damage = "its batchsender- headers are damaged"
+        return
+    envelope.key, envelope.attempts = notes.key, notes.attempts
+    envelope.last_error = notes.last_error
+    envelope.due_at, envelope.expires_at = notes.due_at, notes.expires_at
+    headers = {name: value for name, value in headers.items() if name not in _NOTES}
+    envelope.headers = (headers if notes.cc is None else {**headers, "CC": notes.cc}) or None
+
+
+def _with_bytes(value: Any) -> Any:
+    """In the place of pamqp's bytearrays."""
+    if isinstance(value, dict):
+        return {name: _with_bytes(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_bytes, value))
+    return bytes(value) if isinstance(value, bytearray) else value

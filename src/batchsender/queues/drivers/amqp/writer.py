@@ -1,0 +1,117 @@
+"""Stores envelopes through the RabbitMQ handler, at once or by way of a ladder of delays.
+
+RabbitMQ expires only the head of a queue, so each rung of the ladder is a queue with one fixed time
+to live: 1, 1, 2, 4, 8... ticks. A message stays on rung 0 and on those that its headers name, which
+add up to its delay. The broker moves it down by itself, and from rung 0 to its channel's queue.
+"""
+
+import math
+import time
+
+from ...._core.errors import DestinationError, InvalidMessage
+from ...._core.message import Message, history_of
+from ....handlers.rabbitmq.handler import RabbitMQHandler, check_headers
+from ...delivery import LONGEST_SECONDS
+from ...driver import Refusal
+from ...envelope import Envelope
+from .layout import WAIT, WAIT_HEADER, as_message, as_wrapped_message
+
+TICK_MILLISECONDS = 100
+
+
+class Writer(RabbitMQHandler):
+    """To store returns the envelopes that are not stored."""
+
+    async def store(self, queue: str, envelopes: list[Envelope]) -> list[Refusal]:
+        if not envelopes:
+            return []
+        messages = await self._messages_for(envelopes)
+        await self.send_batch(messages, queue)
+        return _refusals(envelopes, messages)
+
+    async def store_later(self, queue: str, due_at: dict[Envelope, float]) -> list[Refusal]:
+        if not due_at:
+            return []
+        height = _rungs_for(max(due_at.values())).bit_length()
+        with self._blaming_the_broker():
+            await self._build_ladder(queue, height)
+        messages = await self._messages_for(list(due_at))
+        for message, moment in zip(messages, due_at.values(), strict=True):
+            rungs = _rungs_for(moment)
+            stops = {f"{WAIT_HEADER}{rung}": True for rung in range(height) if rungs >> rung & 1}
+            message.headers = {**(message.headers or {}), **stops}
+        await self._publish(messages, f"{queue}{WAIT}{height - 1}", "")
+        return _refusals(list(due_at), messages)
+
+    async def announce(self, exchange: str, text: str) -> None:
+        """To whichever queues are bound to the exchange, which may be none."""
+        message = as_message(Envelope(id=text, body=b""))
+        await self._publish([message], exchange, "")
+        if message.last_error and not message.last_error.startswith("unroutable"):
+            raise DestinationError(message.last_error)
+
+    async def _messages_for(self, envelopes: list[Envelope]) -> list[Message]:
+        messages = list(map(as_message, envelopes))
+        if any(each.receipt and each.headers for each in envelopes):
+            with self._blaming_the_broker():
+                async with (await self._ready_link()).publisher() as publisher:
+                    frame_max = publisher.frame_max
+            for position, envelope in enumerate(envelopes):
+                try:
+                    check_room(messages[position], frame_max)
+                except InvalidMessage:
+                    messages[position] = as_wrapped_message(envelope)
+        return messages
+
+    async def _build_ladder(self, queue: str, height: int) -> None:
+        """From the bottom, so that whatever is there is whole."""
+        link = await self._ready_link()
+        await link.declare("", queue)
+        for rung in range(height):
+            name, below = f"{queue}{WAIT}{rung}", f"{queue}{WAIT}{rung - 1}" if rung else ""
+            if name in link.declared:
+                continue
+            async with link.publisher() as publisher:
+                await publisher.channel.exchange_declare(
+                    name,
+                    exchange_type="headers",
+                    durable=True,
+                    arguments={"alternate-exchange": below} if below else {},
+                )
+                await publisher.channel.queue_declare(
+                    name,
+                    durable=True,
+                    arguments={
+                        "x-message-ttl": TICK_MILLISECONDS << max(0, rung - 1),
+                        "x-dead-letter-exchange": below,
+                        "x-dead-letter-routing-key": queue,
+                        # Only with these three does it keep a message until the next queue has it.
+                        "x-queue-type": "quorum",
+                        "x-dead-letter-strategy": "at-least-once",
+                        "x-overflow": "reject-publish",
+                    },
+                )
+                await publisher.channel.queue_bind(
+                    name, name, arguments={"x-match": "all", f"{WAIT_HEADER}{rung}": True}
+                )
+            link.declared.add(name)
+
+
+def check_room(message: Message, frame_max: int) -> None:
+    """An eighth of the frame stays free, for the notes that each rung adds."""
+    if message.headers:
+        check_headers(message.headers, frame_max - frame_max // 8)
+
+
+def _rungs_for(due_at: float) -> int:
+    """A bit for each rung to stay on."""
+    ticks = math.ceil(min(due_at - time.time(), LONGEST_SECONDS) * 1000 / TICK_MILLISECONDS)
+    return max(0, ticks - 1) << 1 | 1
+
+
+def _refusals(envelopes: list[Envelope], messages: list[Message]) -> list[Refusal]:
+    return [
+        Refusal(envelope, message.last_error, history_of(message).verdict == "rejected")
+        for envelope, message in zip(envelopes, messages, strict=True)
+        if message.last_error
+    ]
