@@ -354,7 +354,7 @@ def test_a_bad_url_is_refused_without_its_password(url, reason):
 
 async def test_a_channel_too_long_for_the_index_is_refused(url):
     with pytest.raises(InvalidMessage, match="1000 bytes"):
-        await open_queue(url, prefix="é" * 500).publish(["a"], "events")
+        await open_queue(url, prefix="é" * 500 + "-").publish(["a"], "events")
 
 
 def test_the_ddl_needs_no_server_and_suits_the_database():

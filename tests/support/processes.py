@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import time
+from contextlib import suppress
 
 
 def free_ports(count):
@@ -53,6 +54,12 @@ class Server:
         raise RuntimeError(f"{self.process.args[0]} did not start:\n{log.read_text()[-3000:]}")
 
     def kill(self):
-        if self.process.poll() is None:
+        if was_running := self.process.poll() is None:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
+        # Its children may hold the port a moment longer, and pass for a restarted server.
+        deadline = time.monotonic() + 5
+        with suppress(OSError):
+            while was_running and time.monotonic() < deadline:
+                socket.create_connection(("127.0.0.1", self.port), timeout=1).close()
+                time.sleep(0.01)

@@ -71,10 +71,10 @@ class Seconds(click.FloatRange):
         return seconds
 
 
-async def chosen_channels(config: Config, queue: Queue) -> list[str]:
-    """Those that were named, or else every one."""
+async def chosen_channels(config: Config, queue: Queue, *, only_looks: bool = False) -> list[str]:
+    """Those that were named, or else every one. Other environments' may be seen, not changed."""
     try:
-        return config.channels or await queue.channels()
+        return config.channels or await queue.channels(of_longer_prefixes=only_looks)
     except Unsupported as error:
         raise without_a_list_of_channels(error) from None
 

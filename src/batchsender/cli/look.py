@@ -51,7 +51,10 @@ def length(config: Config, watch: bool, interval: float) -> None:
 async def _show_lengths(config: Config) -> None:
     async with config.open_queue() as queue:
         _mention_a_missing_file(queue)
-        lengths = {name: await queue.length(name) for name in await chosen_channels(config, queue)}
+        lengths = {
+            name: await queue.length(name)
+            for name in await chosen_channels(config, queue, only_looks=True)
+        }
     if config.as_json:
         say_json(lengths)
     elif lengths:
@@ -85,7 +88,7 @@ async def _readings(config: Config, interval: float) -> AsyncIterator[tuple[Leng
         _mention_a_missing_file(queue)
         while True:
             # A channel that has just run empty may be listed no more.
-            names = sorted({*earlier, *await chosen_channels(config, queue)})
+            names = sorted({*earlier, *await chosen_channels(config, queue, only_looks=True)})
             lengths, now = {name: await queue.length(name) for name in names}, time.monotonic()
             rates: Rates = {}
             if earlier_at is not None:
@@ -150,7 +153,9 @@ async def peek(
     has_shown_any = False
     async with config.open_queue() as queue:
         _mention_a_missing_file(queue)
-        for channel, state in product(await chosen_channels(config, queue), states):
+        for channel, state in product(
+            await chosen_channels(config, queue, only_looks=True), states
+        ):
             rows = []
             async for envelope in _page_through(queue, channel, state, start, stop):
                 payload = _as_json(envelope, queue.max_unpacked_bytes)

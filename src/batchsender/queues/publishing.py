@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from .._core.codec import Codec, pack_headers
-from .._core.errors import ConfigurationError, InvalidMessage, MessageTooLarge
+from .._core.errors import InvalidMessage, MessageTooLarge
 from .._core.handler import NO_LIMIT, MessageHandler
 from .._core.message import MAX_ERROR_LENGTH, Message, count_within, ids_of, is_unicode
 from .._core.route import Route
@@ -12,6 +12,7 @@ from .connection import Connection
 from .delivery import Seconds, delivery, envelope_of, fix_the_times
 from .envelope import pack
 from .errors import QueueError
+from .prefixes import Prefix
 
 T = TypeVar("T")
 
@@ -24,8 +25,7 @@ class Publisher(MessageHandler):
     _stores_as_failed = False
 
     def __init__(self, connection: Connection, prefix: str, codec: Codec) -> None:
-        if not isinstance(prefix, str):
-            raise ConfigurationError(f"prefix={prefix!r} is not valid; use text, as in 'staging-'")
+        self._prefix = Prefix(prefix, connection)
         self._connection = connection
         self._driver = connection.model
         self.prefix = prefix
@@ -82,6 +82,7 @@ class Publisher(MessageHandler):
         envelopes = list(map(envelope_of, messages))
         for envelope, message in zip(envelopes, messages, strict=True) if failed else ():
             envelope.attempts, envelope.last_error = message.retry_count + 1, message.last_error
+        await self._prefix.leave_a_mark()
         refusals = await self._connection.call(lambda d: d.put(name, envelopes, failed=failed))
         by_envelope = dict(zip(envelopes, messages, strict=True)) if refusals else {}
         return [

@@ -149,11 +149,10 @@ class Queue(Publisher):
 
     # Looking after it.
 
-    async def channels(self) -> list[str]:
+    async def channels(self, *, of_longer_prefixes: bool = False) -> list[str]:
         """Those that hold messages, and on some services those that once did."""
         names = await self._call(lambda d: d.channels())
-        ours = {name.removeprefix(self.prefix) for name in names if name.startswith(self.prefix)}
-        return sorted(ours - {""})
+        return await self._prefix.channels_among(names, of_longer_prefixes=of_longer_prefixes)
 
     async def length(self, channel: str) -> Length:
         name = self._name_of(channel)

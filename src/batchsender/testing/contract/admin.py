@@ -30,6 +30,16 @@ class AdminTests(Base):
         else:
             assert await queue.channels() == ["delayed", "events", "leased"]
 
+    async def test_the_channels_of_a_longer_prefix_are_not_ours(
+        self, queue: Queue, connect: Callable[..., Queue], prefix: str
+    ) -> None:
+        async with connect(prefix=f"{prefix}staging-") as staging:
+            await staging.publish(["a"], "events")
+        await queue.publish(["a"], "our-events")
+        if "channels" not in self.lacks:
+            assert await queue.channels() == ["our-events"]
+            assert "staging-events" in await queue.channels(of_longer_prefixes=True)
+
     @pytest.mark.parametrize("state", ["pending", "in_progress", "failed"])
     async def test_peeking_changes_nothing_or_is_refused(self, queue: Queue, state: State) -> None:
         await queue.publish(range(5), "events")
