@@ -5,7 +5,6 @@ import inspect
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from copy import copy
 from dataclasses import replace
 from typing import Any, cast
 
@@ -130,9 +129,7 @@ def _queue_instead_of(own: Queue, config: Config) -> Queue:
         return replace(config, prefix=prefix, options=kept | config.options).open_queue()
     if config.options:
         raise ConfigurationError("[options] cannot change a Worker's own queue; set url as well")
-    queue = copy(own)
-    queue.prefix = prefix
-    return queue
+    return own.with_prefix(prefix)
 
 
 def _as_handler(found: Any, target: str) -> MessageHandler:

@@ -30,16 +30,20 @@ class Queue(Publisher):
     """
 
     def __init__(
-        self, driver: Driver, url: str, prefix: str, codec: Codec, max_unpacked_bytes: int
+        self, connection: Connection, prefix: str, codec: Codec, max_unpacked_bytes: int
     ) -> None:
         if type(max_unpacked_bytes) is not int or max_unpacked_bytes < 1:
             raise ConfigurationError(f"{max_unpacked_bytes=} is not valid; use 1 or more")
-        super().__init__(Connection(driver, url), prefix, codec)
+        super().__init__(connection, prefix, codec)
         self._call = self._connection.call
         self.max_unpacked_bytes = max_unpacked_bytes
-        self.poll_seconds = driver.poll_seconds
+        self.poll_seconds = self._driver.poll_seconds
         self.as_on_failure = DeadLetters(self._connection, prefix, codec)
-        self.sqlite_file: str | None = getattr(driver, "sqlite_file", None)
+        self.sqlite_file: str | None = getattr(self._driver, "sqlite_file", None)
+
+    def with_prefix(self, prefix: str) -> "Queue":
+        """The same service, for another environment."""
+        return Queue(self._connection, prefix, self.codec, self.max_unpacked_bytes)
 
     async def __aenter__(self) -> Self:
         await self.open()

@@ -6,6 +6,7 @@ from typing import Any
 
 from .._core.codec import DEFAULT_CODEC, MAX_UNPACKED_BYTES, Codec
 from .._core.errors import ConfigurationError
+from .connection import Connection
 from .driver import Driver
 from .errors import Unsupported
 from .queue import Queue
@@ -47,7 +48,7 @@ def open_queue(
         inspect.signature(driver_type).bind(url, **options)
     except TypeError as error:
         raise ConfigurationError(f"{driver_type.__name__} {error}; see docs/queues.md") from None
-    return Queue(driver_type(url, **options), url, prefix, codec, max_unpacked_bytes)
+    return Queue(Connection(driver_type(url, **options), url), prefix, codec, max_unpacked_bytes)
 
 
 def _driver_for(url: str) -> Any:
