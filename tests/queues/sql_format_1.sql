@@ -25,6 +25,13 @@ CREATE TABLE batchsender_queue_marks (
     value VARCHAR(100) NOT NULL,
     batchsender_format_1 SMALLINT
 );
+CREATE TABLE batchsender_queue_groups (
+    name TEXT COLLATE "C",
+    member INTEGER,
+    result BYTEA NOT NULL,
+    batchsender_format_1 SMALLINT,
+    PRIMARY KEY (name, member)
+);
 
 INSERT INTO batchsender_queue (channel, state, due, lease, content_type, body) VALUES
     ('events', 1, 9e9, NULL, 'text/plain; charset=utf-8', 'delayed'),
@@ -35,3 +42,4 @@ INSERT INTO batchsender_queue
     (channel, id, priority, attempts, expires_at, message_key, last_error, headers, content_type, body)
     VALUES ('events', 'one', 5, 2, 9e9, '\x6b00', '\xc3a9', '\x81a16801', 'application/json', '{"a":1}');
 INSERT INTO batchsender_queue_marks VALUES ('restart', 'abc');
+INSERT INTO batchsender_queue_groups VALUES ('g', -1, ''), ('g', 1, 'second');

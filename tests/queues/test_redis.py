@@ -13,6 +13,7 @@ from ..support.helpers import backend_options, make_sender, until
 from ..support.processes import free_ports
 from ..support.proxy import Proxy
 from ..support.redis import RedisServer
+from .groups import squares_from_a_group
 
 pytestmark = pytest.mark.anyio
 
@@ -187,6 +188,7 @@ async def test_a_full_server_takes_nothing_new_and_can_still_be_drained(server, 
     await queue.set_aside("events", leased[1:])
     await queue.retry("events", limit=1)
     await queue.request_restart()
+    assert await queue._join("g", 0, 1, b"done") == [b"done"]
     assert await queue.purge_failed("events") == 1
     await queue.acknowledge("events", again := await queue.lease("events", 9))
     assert payloads(again) == [0, 1]
@@ -263,7 +265,9 @@ async def test_the_first_layout_opens_whole(server, queue):
     client.hset(key("errors"), "1000000000000000005", "no good")
     client.hset(key("retried"), "1000000000000000001", 1)
     client.rpush(key("inbox"), "bare!")
+    client.hset(key("group", "g"), 1, "second")
 
+    assert await queue._join("g", 0, 2, b"first") == [b"first", b"second"]
     assert (await queue.channels(), await queue.restart_mark()) == (["events"], "m")
     assert await queue.length("events") == Length(5, 0, 1)
     assert await queue.retry("events", ["bad"]) == ["bad"]
@@ -288,6 +292,11 @@ async def test_a_drained_channel_leaves_no_key_and_other_data_is_untouched(serve
     await worker.run()
     assert sink.payloads == [0, 2]
     assert contents(server).keys() == {b"events", b"{batchsender}:meta"}
+
+
+async def test_a_chain_waits_for_its_group_and_leaves_no_key(server, queue):
+    assert await squares_from_a_group(queue, 12) == [[n * n for n in range(12)]]
+    assert contents(server).keys() == {b"{batchsender}:meta"}
 
 
 async def test_bare_bytes_keep_their_order_and_their_attempts(server, queue):

@@ -8,7 +8,7 @@ import anyio
 import asyncpg
 import pytest
 
-from batchsender import ConfigurationError, InvalidMessage, QueueMessageSender
+from batchsender import ConfigurationError, InvalidMessage, MessageTooLarge, QueueMessageSender
 from batchsender.queues import ABANDONED, Length, QueueError, open_queue
 from batchsender.queues.drivers.sql import leasing
 from batchsender.testing import QueueContract
@@ -16,6 +16,7 @@ from batchsender.testing import QueueContract
 from ..support.helpers import backend_options
 from ..support.proxy import Proxy
 from ..support.sql import PASSWORD, PostgreSQL
+from .groups import squares_from_a_group
 
 pytestmark = pytest.mark.anyio
 
@@ -89,11 +90,12 @@ async def test_many_clients_can_make_the_tables_at_once(url, name):
 
 
 async def test_names_come_from_options_or_the_url(server, url, name):
-    async with open_queue(f"{url}&schema={name}&table=Order", marks_table="my-marks") as queue:
+    url += f"&schema={name}&table=Order&groups_table=group"
+    async with open_queue(url, marks_table="my-marks") as queue:
         await queue.publish(["a"], "events")
         assert payloads(await queue.lease("events")) == ["a"]
     tables = await server.query("SELECT tablename FROM pg_tables WHERE schemaname = $1", name)
-    assert sorted(tables) == [("Order",), ("my-marks",)]
+    assert sorted(tables) == [("Order",), ("group",), ("my-marks",)]
 
 
 async def test_a_role_that_cannot_create_tables_uses_those_from_the_ddl(server, name):
@@ -108,10 +110,11 @@ async def test_a_role_that_cannot_create_tables_uses_those_from_the_ddl(server, 
         await queue.migrate()
         await queue.publish(["b"], "events")
         await queue.request_restart()
+        assert await queue._join("g", 0, 1, b"done") == [b"done"]
         assert payloads(await queue.lease("events", 5)) == ["b"]
 
 
-@pytest.mark.parametrize("option", ["table", "marks_table"])
+@pytest.mark.parametrize("option", ["table", "marks_table", "groups_table"])
 async def test_another_programs_table_is_refused_and_left_alone(server, url, name, option):
     await server.run(f"CREATE SCHEMA {name}; CREATE TABLE {name}.theirs AS SELECT 7 AS seq")
     async with open_queue(url, schema=name, **{option: "theirs"}) as queue:
@@ -136,6 +139,7 @@ async def test_format_1_opens_whole(server, url):
     async with open_queue(url, schema="format_1") as queue:
         assert await queue.length("events") == Length(3, 1, 1)
         assert await queue.restart_mark() == "abc"
+        assert await queue._join("g", 0, 2, b"first") == [b"first", b"second"]
         assert payloads(await queue.peek("events", "failed")) == ["failed"]
         full, abandoned = await queue.lease("events", 10)
     assert (full.id, full.payload, full.key, full.headers) == ("one", {"a": 1}, "k\0", {"h": 1})
@@ -281,6 +285,25 @@ async def test_a_row_that_comes_back_need_not_wait_for_the_backlog(queue, slow_h
     assert payloads(await queue.lease("events")) == [0]
 
 
+# Groups.
+
+
+async def test_a_chain_waits_for_its_group_and_leaves_no_row(server, name, queue):
+    assert await squares_from_a_group(queue, 12) == [[n * n for n in range(12)]]
+    assert await server.query(f"SELECT * FROM {name}_groups") == []
+
+
+async def test_of_members_that_end_together_just_one_completes_the_group(queue):
+    for group in "abcde":
+        answers = await asyncio.gather(*(queue._join(group, n, 6, b"") for n in range(6)))
+        assert [each for each in answers if each] == [[b""] * 6]
+
+
+async def test_a_result_that_the_database_could_never_take_is_refused():
+    with pytest.raises(MessageTooLarge, match="a result may have"):
+        await open_queue("mariadb://127.0.0.1:1/db")._join("g", 0, 2, bytes(8 * 2**20))
+
+
 # Connections.
 
 
@@ -343,7 +366,7 @@ async def test_tls_a_password_and_libpq_options(server, name):
         ("no+such://me:s3cret@127.0.0.1/db", "asyncio client"),
         ("sqlite+aiosqlite://", "names no file"),
         ("postgresql://me:s3cret@127.0.0.1/db?table=a.b", "table='a.b' is not valid"),
-        ("postgresql://me:s3cret@127.0.0.1/db?table=a&marks_table=a", "two names"),
+        ("postgresql://me:s3cret@127.0.0.1/db?table=a&marks_table=a", "different names"),
     ],
 )
 def test_a_bad_url_is_refused_without_its_password(url, reason):

@@ -31,6 +31,8 @@ _decode_rows = msgspec.msgpack.Decoder(list[_Row]).decode
 
 
 class RedisDriver(Driver):
+    has_groups = True
+
     _server: Server
 
     def __init__(self, url: str, *, password: str | None = None) -> None:
@@ -82,6 +84,15 @@ class RedisDriver(Driver):
     async def set_aside(self, channel: str, envelopes: list[Envelope]) -> None:
         rows = [(each.receipt, each.attempts, each.last_error, each.id) for each in envelopes]
         await self._server.run("settle", channel, rows, 0)
+
+    async def join(self, group: str, member: int, size: int, result: bytes) -> list[bytes] | None:
+        if (found := await self._server.run_on_group("join", group, member, size, result)) is None:
+            return None
+        results = dict(zip(map(int, found[::2]), found[1::2], strict=True))
+        return [results[each] for each in sorted(results)]
+
+    async def forget(self, group: str) -> None:
+        await self._server.run_on_group("forget", group)
 
     async def channels(self) -> list[str]:
         return [name.decode(errors="replace") for name in await self._server.run("channels", None)]

@@ -46,12 +46,17 @@ class Server:
 
     async def run(self, step: str, channel: str | None, *arguments: object) -> Any:
         """The arguments go as one value, because the client spends microseconds on each."""
-        keys = [f"{_NAMESPACE}:{name}" for name in _SHARED_KEYS]
-        if channel is not None:
-            keys += [f"{_NAMESPACE}:{name}:{channel}" for name in _CHANNEL_KEYS]
+        keys = [] if channel is None else [f"{name}:{channel}" for name in _CHANNEL_KEYS]
+        return await self._run(keys, step, channel or "", msgspec.msgpack.encode(arguments))
+
+    async def run_on_group(self, step: str, group: str, *arguments: int | bytes) -> Any:
+        """The arguments go one by one, because the server's MessagePack has no bytes."""
+        return await self._run([f"group:{group}"], step, group, *arguments)
+
+    async def _run(self, keys: list[str], *arguments: str | int | bytes) -> Any:
         try:
             return await self._script(
-                keys, [step, channel or "", msgspec.msgpack.encode(arguments)]
+                [f"{_NAMESPACE}:{key}" for key in (*_SHARED_KEYS, *keys)], arguments
             )
         except OutOfMemoryError:
             raise DestinationError(

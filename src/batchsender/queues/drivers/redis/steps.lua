@@ -1,4 +1,5 @@
 -- Every step of a queue. ARGV has the step's name, the channel, and its arguments in MessagePack.
+-- A step of a group has the group in place of the channel, and its arguments one by one.
 -- docs/drivers/redis.md describes the keys.
 --
 -- A message is known by its ticket: 100 less its priority, then a rising number, so that tickets
@@ -15,6 +16,8 @@ local meta, channels, inbox, ready, delayed, leased, failed, failed_ids, message
 local TYPES = {
   'hash', 'set', 'list', 'zset', 'zset', 'zset', 'zset', 'zset', 'hash', 'hash', 'hash', 'hash',
 }
+local group = #KEYS == 3 and KEYS[3] -- its one key stands in place of a channel's ten
+if group then TYPES[3] = 'hash' end
 
 for position, key in ipairs(KEYS) do
   local found = call('TYPE', key).ok
@@ -198,6 +201,16 @@ function steps.settle(rows, delay)
   end
 end
 
+function steps.join(member, size, result)
+  go_on_even_if_full()
+  call('HSETNX', group, member, result)
+  return call('HLEN', group) >= tonumber(size) and call('HGETALL', group)
+end
+
+function steps.forget()
+  call('DEL', group)
+end
+
 function steps.channels()
   return call('SMEMBERS', channels)
 end
@@ -303,4 +316,5 @@ function steps.get_mark(name)
   return call('HGET', meta, 'mark:' .. name)
 end
 
-return steps[ARGV[1]](unpack(cmsgpack.unpack(ARGV[3])))
+local arguments = group and { unpack(ARGV, 3) } or cmsgpack.unpack(ARGV[3])
+return steps[ARGV[1]](unpack(arguments))

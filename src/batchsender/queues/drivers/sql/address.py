@@ -23,7 +23,7 @@ _FULL_SCHEMES = {
     "mariadb": "mariadb+asyncmy",
 }
 _EXTRAS = {"asyncpg": "postgresql", "asyncmy": "mysql"}
-_TABLE_OPTIONS = ("table", "marks_table", "schema")
+_TABLE_OPTIONS = ("table", "marks_table", "groups_table", "schema")
 # Options of libpq that asyncpg lacks, and would send to the server as settings.
 _HINTS = ("keepalives", "tcp_user_timeout", "fallback_application_name")
 _SAFEGUARDS = ("channel_binding", "gssencmode")

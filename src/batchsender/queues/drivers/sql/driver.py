@@ -8,22 +8,23 @@ from typing import Any, Self
 from sqlalchemy import Connection, Executable
 from sqlalchemy.exc import DataError, DBAPIError, IntegrityError
 
-from ...._core.errors import ConfigurationError, InvalidMessage
+from ...._core.errors import ConfigurationError, InvalidMessage, MessageTooLarge
 from ...driver import Driver, Length, Refusal, State
 from ...envelope import Envelope
 from .address import Address
-from .database import Database
+from .database import Database, T, Work
 from .dialects import kind_of
 from .leasing import Leasing
 from .rows import as_bytes, bare_rows_among, envelope_of, id_of, row_of
 from .statements import Statements
-from .tables import DELAYED, FAILED, LONGEST_CHANNEL_BYTES, READY, Tables, reason_of
+from .tables import DELAYED, FAILED, HEAD, LONGEST_CHANNEL_BYTES, READY, Tables, reason_of
 
 CHECK_VIOLATION = "23514"
 
 
 class SqlDriver(Driver):
     poll_seconds = 0.25
+    has_groups = True
 
     _database: Database
     _leasing: Leasing
@@ -34,11 +35,13 @@ class SqlDriver(Driver):
         *,
         table: str | None = None,
         marks_table: str | None = None,
+        groups_table: str | None = None,
         schema: str | None = None,
     ) -> None:
         self._address = Address(url)
         names = self._address.table_options
-        for option, name in {"table": table, "marks_table": marks_table, "schema": schema}.items():
+        tables = {"table": table, "marks_table": marks_table, "groups_table": groups_table}
+        for option, name in {**tables, "schema": schema}.items():
             if name is not None and names.setdefault(option, name) != name:
                 raise ConfigurationError(f"{option}={name!r} differs from the URL's; give only one")
         self._tables = Tables(**names)
@@ -123,6 +126,34 @@ class SqlDriver(Driver):
 
         await self._database.run(settle)
 
+    async def join(self, group: str, member: int, size: int, result: bytes) -> list[bytes] | None:
+        if len(result) > self.max_envelope_bytes:
+            raise MessageTooLarge(
+                f"a result may have {self.max_envelope_bytes} bytes; store it, and return its name"
+            )
+        sql, here = self._sql, {"group": group}
+
+        def join(connection: Connection, now: float) -> list[bytes] | None:
+            # In turn, or the last two members could each miss the other.
+            if not connection.execute(sql.lock_group, here).rowcount:
+                connection.execute(sql.add_member, {"name": group, "member": HEAD, "result": b""})
+            done = set(connection.scalars(sql.members, here))
+            if member not in done:
+                row = {"name": group, "member": member, "result": result}
+                connection.execute(sql.add_member, row)
+            if len(done | {member}) < size:
+                return None
+            return list(connection.scalars(sql.results, here))
+
+        return await self._change_or_add(join)
+
+    async def forget(self, group: str) -> None:
+        def forget(connection: Connection, now: float) -> None:
+            for statement in (self._sql.lock_group, self._sql.forget):  # not while one joins
+                connection.execute(statement, {"group": group})
+
+        await self._database.run(forget)
+
     async def channels(self) -> list[str]:
         return await self._database.run(lambda c, now: list(c.scalars(self._sql.channels)))
 
@@ -168,10 +199,13 @@ class SqlDriver(Driver):
             if not changed.rowcount:
                 connection.execute(self._sql.add_mark, {"name": name, "value": value})
 
+        await self._change_or_add(set_mark)
+
+    async def _change_or_add(self, work: Work[T]) -> T:
         try:
-            await self._database.run(set_mark)
-        except IntegrityError:  # another process added it first, so now it can be changed
-            await self._database.run(set_mark)
+            return await self._database.run(work)
+        except IntegrityError:  # another process added the row first, so now it can be changed
+            return await self._database.run(work)
 
     async def get_mark(self, name: str) -> str | None:
         mark = await self._database.run(lambda c, now: c.scalar(self._sql.get_mark, {"mark": name}))

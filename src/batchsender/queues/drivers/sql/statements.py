@@ -13,7 +13,7 @@ from ...driver import State
 from ...envelope import ABANDONED
 from .dialects import AnyDatabase
 from .rows import COLUMNS
-from .tables import DELAYED, FAILED, LEASED, READY, Tables
+from .tables import DELAYED, FAILED, HEAD, LEASED, READY, Tables
 
 
 class Statements:
@@ -99,6 +99,14 @@ class Statements:
         self.get_mark = select(marks.c.value).where(is_the_mark)
         self.change_mark = marks.update().where(is_the_mark)
         self.add_mark = marks.insert()
+
+        groups, member = tables.groups, tables.groups.c.member
+        in_group = groups.c.name == bindparam("group")
+        self.lock_group = groups.update().where(in_group, member == HEAD).values(result=b"")
+        self.members = select(member).where(in_group, member != HEAD)
+        self.results = self.members.with_only_columns(groups.c.result).order_by(member)
+        self.add_member = groups.insert()
+        self.forget = groups.delete().where(in_group)
 
     @property
     def _in_channel(self) -> ColumnElement[bool]:

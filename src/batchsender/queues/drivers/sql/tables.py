@@ -17,6 +17,7 @@ from ...errors import QueueError
 VERSION = 1
 READY, DELAYED, LEASED, FAILED = range(4)
 LONGEST_CHANNEL_BYTES = 1000  # which fits in an index
+HEAD = -1  # in place of a member's number, for the row that a group's members lock in turn
 
 # An empty column's name holds the version. Unlike a row or a comment, it comes into being with its
 # table on every database, and outlasts TRUNCATE and every kind of dump.
@@ -61,15 +62,21 @@ class Tables:
         self,
         table: str = "batchsender_queue",
         marks_table: str | None = None,
+        groups_table: str | None = None,
         schema: str | None = None,
     ) -> None:
-        _check_name("table", table, 57)  # PostgreSQL cuts names at 63, and two are made from this
+        _check_name("table", table, 56)  # PostgreSQL cuts names at 63, and more are made from this
         marks_table = f"{table}_marks" if marks_table is None else marks_table
         _check_name("marks_table", marks_table, 63)
+        groups_table = f"{table}_groups" if groups_table is None else groups_table
+        _check_name("groups_table", groups_table, 63)
         if schema is not None:
             _check_name("schema", schema, 63)
-        if marks_table == table:
-            raise ConfigurationError(f"table and marks_table are both {table!r}; use two names")
+        if len({table, marks_table, groups_table}) < 3:
+            raise ConfigurationError(
+                f"the tables are named {table!r}, {marks_table!r} and {groups_table!r}; "
+                "use three different names"
+            )
         metadata, zero = sa.MetaData(schema=schema), sa.text("0")
         self._schema = schema
         self.messages = Table(
@@ -107,6 +114,15 @@ class Tables:
             Column(f"{_MARKER}{VERSION}", sa.SmallInteger),
             **_TRANSACTIONAL,
         )
+        self.groups = Table(
+            groups_table,
+            metadata,
+            Column("name", _CHANNEL, primary_key=True),
+            Column("member", sa.Integer, primary_key=True, autoincrement=False),
+            Column("result", _BYTES, nullable=False),
+            Column(f"{_MARKER}{VERSION}", sa.SmallInteger),
+            **_TRANSACTIONAL,
+        )
 
     def ddl(self, dialect: Dialect) -> str:
         statements: list[ExecutableDDLElement] = [
@@ -114,12 +130,14 @@ class Tables:
             CreateTable(self.messages),
             CreateIndex(self.index),
             CreateTable(self.marks),
+            CreateTable(self.groups),
         ]
         return "".join(f"{str(each.compile(dialect=dialect)).strip()};\n" for each in statements)
 
     def prepare(self, connection: Connection) -> None:
         """Make only what is missing, so that a role that may create nothing can use the rest."""
-        missing = [each for each in (self.messages, self.marks) if not _exists(connection, each)]
+        tables = (self.messages, self.marks, self.groups)
+        missing = [each for each in tables if not _exists(connection, each)]
         if missing and (schema := self._schema):
             _make(
                 connection,
@@ -163,7 +181,7 @@ def _exists(connection: Connection, table: Table) -> bool:
     if not columns.issuperset(table.c.keys()):
         raise ConfigurationError(
             f"table {table.fullname} is not batchsender's, and was left alone; "
-            "choose another name with the option table, marks_table or schema"
+            "choose another name with the option table, marks_table, groups_table or schema"
         )
     return True
 
