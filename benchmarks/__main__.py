@@ -4,7 +4,7 @@ import argparse
 import os
 import platform
 
-from . import chart, endurance, growth, in_memory, kinesis, rabbitmq, spool, worker
+from . import chart, endurance, growth, in_memory, jobs, kinesis, rabbitmq, spool, worker
 
 SUITES = {
     suite.__name__: suite
@@ -17,6 +17,7 @@ SUITES = {
         kinesis.throttling,
         spool.spool,
         worker.worker,
+        jobs.jobs,
         growth.growth,
         growth.memory,
         growth.stall,

@@ -42,6 +42,19 @@ def new_sqlite():
         yield f"sqlite:///{path}"
 
 
+PLACES = {"Redis": new_redis, "SQLite": new_sqlite}
+PEERS = {
+    "Redis": {
+        "taskiq, stream broker": (new_redis, peers.taskiq_on_redis, PEER_COUNT),
+        "saq": (new_redis, peers.saq_on_redis, PEER_COUNT),
+    },
+    "SQLite": {
+        "huey, with no acknowledgements": (new_file, peers.huey_on_sqlite, PEER_COUNT),
+        "huey, also with fsync=False": (new_file, peers.huey_on_sqlite, PEER_COUNT, False),
+    },
+}
+
+
 async def drain(queue, payloads, **settings):
     """Payloads are decoded, as for a peer's task. Timed up to the last acknowledgement."""
 
@@ -87,21 +100,13 @@ def run(contestant):
 
 
 def worker(rounds):
-    on_redis = {
-        "batchsender": (new_redis, ours, COUNT),
-        "taskiq, stream broker": (new_redis, peers.taskiq_on_redis, PEER_COUNT),
-        "saq": (new_redis, peers.saq_on_redis, PEER_COUNT),
-    }
-    on_sqlite = {
-        "batchsender": (new_sqlite, ours, COUNT),
-        "huey, with no acknowledgements": (new_file, peers.huey_on_sqlite, PEER_COUNT),
-        "huey, also with fsync=False": (new_file, peers.huey_on_sqlite, PEER_COUNT, False),
-    }
-    comparisons = compare("Worker on Redis", on_redis, rounds, run)
-    comparisons |= compare("Worker on SQLite", on_sqlite, rounds, run)
+    comparisons = {}
+    for name, new_place in PLACES.items():
+        contestants = {"batchsender": (new_place, ours, COUNT), **PEERS[name]}
+        comparisons |= compare(f"Worker on {name}", contestants, rounds, run)
 
     rows = []
-    for name, new_place in ("Redis", new_redis), ("SQLite", new_sqlite):
+    for name, new_place in PLACES.items():
         results = medians({depth: (new_place, at_depth, depth) for depth in DEPTHS}, rounds, run)
         for figure, label in ("wall", "elapsed"), ("cpu", "worker's CPU"):
             rows.append((f"{name}, {label}", *(f"{results[each][figure]:.1f}" for each in DEPTHS)))
