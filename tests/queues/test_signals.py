@@ -7,6 +7,8 @@ import pytest
 
 from batchsender.queues import open_queue
 
+from ..support.helpers import run_program
+
 PROGRAM = """
 import asyncio, signal, sys
 from batchsender import GlobalMessageHandler
@@ -72,3 +74,34 @@ def test_a_second_signal_releases_it_and_the_program_hears_both(url, start):
         assert worker.stdout.readline() == "heard\n"
     assert worker.stdout.readline() == "signal\n"
     assert [each.attempts for each in on(url, lambda queue: queue.peek("events"))] == [0]
+
+
+def test_a_process_that_a_handler_forks_can_be_terminated():
+    program = """
+        import asyncio, multiprocessing, time
+        from batchsender import GlobalMessageHandler
+        from batchsender.queues import Worker, WorkerSettings, open_queue
+
+        context = multiprocessing.get_context("fork")
+
+        def wait(has_begun):
+            has_begun.set()
+            time.sleep(5)
+
+        async def forks(messages):
+            child = context.Process(target=wait, args=[has_begun := context.Event()])
+            child.start()
+            has_begun.wait()
+            child.terminate()
+            child.join()
+            print(child.exitcode)
+
+        async def main():
+            worker = Worker(open_queue("memory://"), WorkerSettings(max_messages=1))
+            worker.add_message_handler(GlobalMessageHandler(forks))
+            await worker.queue.publish(["a"], "events")
+            await worker.run()
+
+        asyncio.run(main())
+    """
+    assert run_program(program).stdout == f"{-signal.SIGTERM}\n"

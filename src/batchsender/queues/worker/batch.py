@@ -1,8 +1,8 @@
 """One lease: which of its messages go to the handler, and what becomes of each. It never waits."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from copy import deepcopy
-from itertools import chain
 
 from ..._core.codec import JsonCodec, decode, decompress, format_of
 from ..._core.handler import Outcome, describe
@@ -13,13 +13,17 @@ from .lane import Lane
 from .settings import WorkerSettings
 
 ALONE_AFTER_DEATHS = 2
+SCATTERED_PARTS = 4
 
 
 class Batch:
     def __init__(self, lane: Lane, leased: list[Envelope], settings: WorkerSettings) -> None:
         self._lane = lane
         self._settings = settings
-        self.held = dict.fromkeys(leased)  # until the queue has heard of them
+        self.held = dict.fromkeys(leased)  # and renewed, until the queue has heard of them
+        self.has_failed_before = any(each.last_error for each in leased)
+        self._tries = {each: lane.tries_of(each) or settings.tries for each in leased}
+        self.may_be_larger = True
         self.running: dict[Message, Envelope] = {}
         # What the queue is yet to hear.
         self.done: list[Envelope] = []
@@ -30,9 +34,10 @@ class Batch:
         """Fill `running` with as many as one call may have."""
         route, most, unfit = self._lane.route, self._lane.most, set(self.failed)
         envelopes = [each for each in self.held if each not in unfit]
-        if any(each.attempts > 1 for each in envelopes):
+        if self._lane.is_one_by_one or any(each.attempts > 1 for each in envelopes):
             envelopes = sorted(filter(self._has_a_try_left, envelopes), key=self._largest_company)
             most = min(most, self._largest_company(envelopes[0])) if envelopes else 0
+            self.may_be_larger = most > 1
         room = min(route.batch_bytes, max_unpacked_bytes)
         for position, envelope in enumerate(envelopes):
             try:
@@ -47,18 +52,14 @@ class Batch:
             message._accepted_at = now
             self.running[message] = envelope
 
-    def _tries_of(self, envelope: Envelope) -> int:
-        advisor = self._lane.advisor
-        return (advisor and advisor.tries_of(envelope)) or self._settings.tries
-
     def may_be_deadly(self, envelope: Envelope) -> bool:
         """It runs with nothing else in its process, so that it takes no other's tries with it."""
         if envelope.last_error != ABANDONED:
             return False
-        return envelope.attempts > min(ALONE_AFTER_DEATHS, self._tries_of(envelope) - 1)
+        return envelope.attempts > min(ALONE_AFTER_DEATHS, self._tries[envelope] - 1)
 
     def _has_a_try_left(self, envelope: Envelope) -> bool:
-        if envelope.attempts <= self._tries_of(envelope):
+        if envelope.attempts <= self._tries[envelope]:
             return True
         why = f"failed {envelope.attempts - 1} attempt(s); last error: {envelope.last_error}"
         self._set_aside_untried(envelope, why)
@@ -66,10 +67,11 @@ class Batch:
 
     def _largest_company(self, envelope: Envelope) -> int:
         """Batches shrink with each attempt, so that one bad message dooms no other."""
-        attempts, tries = envelope.attempts, self._tries_of(envelope)
+        attempts, tries = envelope.attempts, self._tries[envelope]
         if self.may_be_deadly(envelope):
             return 0
-        if attempts == tries > 1:
+        # Those with a single try may share a call, but must not wait where another can kill them.
+        if attempts == tries and (tries > 1 or self._lane.is_one_by_one):
             return 1
         return max(1, self._settings.batch_size >> 2 * (attempts - 1))
 
@@ -77,9 +79,6 @@ class Batch:
         envelope.attempts -= 1
         envelope.last_error = as_last_error(why)
         self.failed.append(envelope)
-
-    def unreported(self) -> list[Envelope]:
-        return [*self.running.values(), *self.done, *self.failed, *chain(*self.released.values())]
 
     def give_back(self, envelopes: list[Envelope], delay: float = 0) -> None:
         """Release them, with this attempt not counted."""
@@ -91,6 +90,13 @@ class Batch:
         self.give_back(list(self.running.values()), delay)
         self.running.clear()
 
+    def scatter_the_rest(self, random: Callable[[], float]) -> None:
+        """Give them back to return at different times, in case one breaks the destination."""
+        step = self._settings.retry.max_delay / SCATTERED_PARTS
+        for envelope in self.running.values():
+            self.give_back([envelope], step * (1 + int(random() * SCATTERED_PARTS)))
+        self.running.clear()
+
     def judge(self, outcome: Outcome, jitter: float) -> list[Message]:
         """Return those that are given up. What was postponed or deferred stays in `running`."""
         self.done += map(self.running.pop, outcome.sent)
@@ -100,11 +106,9 @@ class Batch:
             envelope.last_error = message.last_error or envelope.last_error
             if history_of(message).verdict != "failed":
                 continue
-            if envelope.attempts < self._tries_of(envelope):
-                self.released[self._settings.retry.delay(envelope.attempts, jitter)].append(
-                    envelope
-                )
-                del self.running[message]
+            if envelope.attempts < self._tries[envelope]:
+                delay = self._settings.retry.delay(envelope.attempts, jitter)
+                self.released[delay].append(self.running.pop(message))
             else:
                 explain_giving_up([message], f"failed {envelope.attempts} attempt(s)")
                 given_up.append(message)

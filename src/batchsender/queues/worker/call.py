@@ -1,15 +1,20 @@
 """The handler's part of a turn, in a task of its own."""
 
+from __future__ import annotations
+
 from collections import deque
 from math import inf
+from typing import TYPE_CHECKING
 
 import anyio
 
-from ..._core.destinations import Destinations
 from ..._core.handler import Outcome, read_outcome
 from ..._core.message import Message, history_of
-from ..._core.tasks import Task, Tasks
+from ..._core.tasks import Task
 from .lane import Lane
+
+if TYPE_CHECKING:
+    from .shift import Shift
 
 #: How long messages that a handler takes one by one may wait behind each other.
 SLICE_SECONDS = 0.05
@@ -18,36 +23,28 @@ SLICE_SECONDS = 0.05
 class Call:
     """The whole batch at once or, for a handler that takes one message, each in turn."""
 
-    def __init__(
-        self,
-        tasks: Tasks,
-        destinations: Destinations,
-        lane: Lane,
-        messages: list[Message],
-        timeout: float | None,
-    ) -> None:
-        self._destinations, self._lane = destinations, lane
-        self._clock = tasks.loop.time
-        self.began_at = self._clock()
+    def __init__(self, shift: Shift, lane: Lane, messages: list[Message]) -> None:
+        self._shift, self._lane = shift, lane
+        self.began_at = shift.loop.time()
         self._current, self._unstarted = messages, deque[Message]()
         if lane.is_one_by_one:
             self._current, self._unstarted = messages[:1], deque(messages[1:])
         self._outcome = Outcome([], [], [], [])
         self._is_over = anyio.Event()
-        self.task = tasks.spawn(self._work, timeout or inf, self._end, outwaits_threads=True)
+        timeout = shift.settings.handler_timeout or inf
+        self.task = shift.tasks.spawn(self._work, timeout, self._end, outwaits_threads=True)
 
     async def _work(self) -> object:
-        send, handler, channel = self._destinations.send, self._lane.route.handler, self._lane.name
+        shift, handler, channel = self._shift, self._lane.route.handler, self._lane.name
+        send, ends_at = shift.destinations.send, self.began_at + SLICE_SECONDS
         while self._unstarted:
             try:
                 returned, error = await send(handler, self._current, channel), None
             except Exception as raised:
                 returned, error = None, raised
             goes_on = self._add(read_outcome(self._current, returned, error))
-            is_in_time = (
-                self._clock() < self.began_at + SLICE_SECONDS and not self.task.is_cancelled
-            )
-            if not (goes_on and is_in_time and self._unstarted):
+            is_over = shift.is_stopping or shift.loop.time() >= ends_at
+            if is_over or not (goes_on and self._unstarted):
                 self._current = []
                 return []
             self._current = [self._unstarted.popleft()]

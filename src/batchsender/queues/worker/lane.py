@@ -7,6 +7,7 @@ from ..._core.fairness import Share
 from ..._core.route import Route
 from ..._core.stats import Series, Tally
 from ..envelope import Envelope
+from ..errors import QueueError
 
 SHORTEST_POLL = 0.005
 
@@ -38,10 +39,16 @@ class Lane:
         self.is_looking = False  # one lease at a time is enough to learn that it is still empty
         self.has_backlog = False
         self.failed_leases = self.deferred_calls = 0  # in a row
+        self.lease_error: QueueError | None = None
+        self.backs_off_until = -inf  # for either of those, and not for being empty
         self._poll_seconds = SHORTEST_POLL
 
+    def tries_of(self, envelope: Envelope) -> int | None:
+        return self.advisor.tries_of(envelope) if self.advisor else None
+
     def is_ready(self, now: float) -> bool:
-        if self.deferred_calls and self.share.running_since:
+        started = self.share.running_since
+        if self.deferred_calls and started and started[-1] >= self.backs_off_until:
             return False  # one call at a time finds out whether the destination is back
         return now >= self.rests_until and (self.has_backlog or not self.is_looking)
 
@@ -50,12 +57,16 @@ class Lane:
         if count:
             self._poll_seconds, self.found_work_at = SHORTEST_POLL, now
         else:
-            self.rest(self._poll_seconds, now)
+            self._rest(self._poll_seconds, now)
             self._poll_seconds = min(2 * self._poll_seconds, longest_poll)
 
     def used(self, count: int, leased: int) -> None:
         """What is leased and cannot start goes back, so ask for less until it all can."""
         self.count = max(1, count) if count < leased else min(2 * self.count, self.most)
 
-    def rest(self, seconds: float, now: float) -> None:
+    def back_off(self, seconds: float, now: float) -> None:
+        self.backs_off_until = max(self.backs_off_until, now + seconds)
+        self._rest(seconds, now)
+
+    def _rest(self, seconds: float, now: float) -> None:
         self.rests_until, self.has_backlog = max(self.rests_until, now + seconds), False

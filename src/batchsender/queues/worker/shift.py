@@ -54,7 +54,7 @@ class Shift:
         self._budget = self.settings.max_messages or inf  # less what turns may still use
         self._idle_since = anyio.current_time()
         self._watched_at = -inf
-        self._queue_error: QueueError | None = None
+        self._watch_error: QueueError | None = None
         self._fatal: Exception | None = None
 
     @property
@@ -88,8 +88,9 @@ class Shift:
                 await self._clean_up()
         if self._fatal is not None:
             raise self._fatal
-        if self.reason == "max_idle" and self._queue_error is not None:
-            raise self._queue_error  # it was not idle, but cut off
+        errors = [self._watch_error, *(lane.lease_error for lane in self.lanes.values())]
+        if self.reason == "max_idle" and (error := next(filter(None, errors), None)):
+            raise error  # it was not idle, but cut off
         assert self.reason is not None
         return self.reason
 
@@ -195,10 +196,8 @@ class Shift:
         self._fatal = self._fatal or error
         self.stop("stopped")
 
-    def note_queue(self, error: QueueError | None) -> None:
-        if error is not None:
-            self.log.count(topics.QUEUE_FAILING, self, 1, str(error))
-        self._queue_error = error
+    def note_trouble(self, error: QueueError) -> None:
+        self.log.count(topics.QUEUE_FAILING, self, 1, str(error))
 
     # In the background.
 
@@ -208,14 +207,15 @@ class Shift:
             while True:
                 began_at = anyio.current_time()
                 try:
-                    marks.add(await self.queue.restart_mark())
-                    if len(marks) > 1:
+                    marks.add(mark := await self.queue.restart_mark())
+                    if len(marks) > 1 and mark is not None:  # to lose the mark asks for nothing
                         self.stop("restart")
                     elif self._worker._serves_every_channel:
                         self._follow(await self.queue.channels())
-                    self.note_queue(None)
+                    self._watch_error = None
                 except QueueError as error:
-                    self.note_queue(error)
+                    self.note_trouble(error)
+                    self._watch_error = error
                 except Exception as error:
                     self._fail(error)
                 self._watched_at = began_at

@@ -1,5 +1,6 @@
 """SIGTERM and SIGINT, for as long as any worker in the main thread listens."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -22,10 +23,17 @@ def on_each_signal(listener: Callable[[], None]) -> Iterator[None]:
     try:
         yield
     finally:
-        _listeners.remove(listener)
-        for number, earlier in () if _listeners else _earlier.items():
-            if signal.getsignal(number) is _tell:
-                signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+        if listener in _listeners:  # not in a forked child
+            _listeners.remove(listener)
+        if not _listeners:
+            _stop_listening()
+
+
+def _stop_listening() -> None:
+    _listeners.clear()
+    for number, earlier in _earlier.items():
+        if signal.getsignal(number) is _tell:
+            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
 
 
 def _tell(number: int, frame: FrameType | None) -> None:
@@ -34,3 +42,7 @@ def _tell(number: int, frame: FrameType | None) -> None:
     # A program that handles SIGTERM itself, as a web server does, must go on hearing of both.
     if callable(_earlier[signal.SIGTERM]) and callable(_earlier[number]):
         _earlier[number](number, frame)
+
+
+if hasattr(os, "register_at_fork"):  # or a process that a handler forks would ignore SIGTERM
+    os.register_at_fork(after_in_child=_stop_listening)

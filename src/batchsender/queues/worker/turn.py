@@ -24,6 +24,8 @@ from .lane import Lane
 if TYPE_CHECKING:
     from .shift import Shift
 
+Request = Callable[[str, list[Envelope]], Awaitable[None]]
+
 UNWIND_SECONDS = 1.0  # for a cancelled handler, before its messages go to someone else
 RELEASE_SECONDS = 5.0
 PACING_SECONDS = 2.0  # that a handler may postpone everything before the messages go back
@@ -46,14 +48,14 @@ class Turn:
     async def run(self) -> None:
         """Nothing cancels it but `abort`, since its lease must end in good order."""
         with self._scope:
-            leased = await self._lease()
+            await self._lease()
             self._shift.note_lease(self, len(self.batch.running))
-            if len(self.batch.running) < len(leased):
-                await self._report()
+            await self._report()  # on those that cannot start
             if self.batch.running:
                 with self._call_scope:
                     await self._shift.wait_if_alone(self)
-                    await self._handle()
+                    if not self._shift.is_stopping:
+                        await self._handle()
                 self._count(retried=len(self.batch.running))
                 self.batch.give_back_the_rest()
                 await self._report()
@@ -66,17 +68,16 @@ class Turn:
             self._call_scope.deadline = anyio.current_time() + UNWIND_SECONDS
             self._scope.deadline = self._call_scope.deadline + RELEASE_SECONDS
 
-    async def _lease(self) -> list[Envelope]:
+    async def _lease(self) -> None:
         lane, leased, unfit = self.lane, [], list[Envelope]()
         try:
             leased = await self._queue.lease(
                 lane.name, self.count, self._settings.lease, unfit=unfit
             )
-            self._shift.note_queue(None)
-            lane.failed_leases = 0
+            lane.failed_leases, lane.lease_error = 0, None
         except QueueError as error:
-            self._shift.note_queue(error)
-            lane.failed_leases = self._back_off(lane.failed_leases)
+            self._shift.note_trouble(error)
+            lane.failed_leases, lane.lease_error = self._back_off(lane.failed_leases), error
         count = len(leased) + len(unfit)
         lane.found(count, self.count, anyio.current_time(), self._queue.poll_seconds)
         if count:
@@ -85,7 +86,6 @@ class Turn:
             self._choose(leased)
         else:
             lane.looked_in_vain_at = self.started_at
-        return leased + unfit
 
     def _choose(self, leased: list[Envelope]) -> None:
         batch, shift, lane = self.batch, self._shift, self.lane
@@ -116,7 +116,10 @@ class Turn:
                 self._count(retried=len(batch.running))
                 if not outcome.sent:
                     lane.deferred_calls = self._back_off(lane.deferred_calls)
-                batch.give_back_the_rest(self._delay(lane.deferred_calls))
+                if batch.has_failed_before and not outcome.sent:
+                    batch.scatter_the_rest(self._shift.jitter)
+                else:
+                    batch.give_back_the_rest(self._delay(lane.deferred_calls))
             if not batch.running:
                 return
             for history in map(history_of, batch.running):
@@ -124,9 +127,8 @@ class Turn:
             await anyio.sleep(0 if outcome.sent else QUANTUM)
 
     async def _call_the_handler(self) -> Outcome:
-        shift, lane, messages = self._shift, self.lane, list(self.batch.running)
-        timeout = self._settings.handler_timeout
-        call = self._call = Call(shift.tasks, shift.destinations, lane, messages, timeout)
+        lane, messages = self.lane, list(self.batch.running)
+        call = self._call = Call(self._shift, lane, messages)
         try:
             if lane.is_one_by_one and len(messages) > 1 and not await call.wait(SLICE_SECONDS):
                 lane.count = 1
@@ -137,9 +139,8 @@ class Turn:
             outcome = self._take_progress(call)
         seconds = anyio.current_time() - call.began_at
         if lane.is_one_by_one:
-            lane.used(
-                len(messages) if seconds < SLICE_SECONDS / 2 else len(messages) // 2, len(messages)
-            )
+            may_grow = seconds < SLICE_SECONDS / 2 and self.batch.may_be_larger
+            lane.used(len(messages) if may_grow else len(messages) // 2, len(messages))
         lane.series.batch_size.observe(len(messages))
         lane.series.handler_seconds.observe(seconds)
         return outcome
@@ -180,8 +181,8 @@ class Turn:
     def _back_off(self, failures: int) -> int:
         """Rest the channel, and return the new count. Turns that fail together count once."""
         now = anyio.current_time()
-        failures += now >= self.lane.rests_until
-        self.lane.rest(self._delay(failures), now)
+        failures += now >= self.lane.backs_off_until
+        self.lane.back_off(self._delay(failures), now)
         return failures
 
     def _delay(self, failures: int) -> float:
@@ -192,27 +193,33 @@ class Turn:
         done, failed, released = batch.done, batch.failed, list(batch.released.items())
         batch.done, batch.failed = [], []
         batch.released.clear()
-        await self._insist(queue.acknowledge, done)
         advisor = self.lane.advisor
+        await self._settle(queue.acknowledge, done)
         if advisor is None or await self._insist(advisor.before_set_aside, failed):
-            await self._insist(queue.set_aside, failed)
+            await self._settle(queue.set_aside, failed)
         for delay, envelopes in released:
-            await self._insist(partial(queue.release, delay=delay), envelopes)
-        batch.held = dict.fromkeys(batch.running.values())
+            await self._settle(partial(queue.release, delay=delay), envelopes)
+        batch.held = dict.fromkeys(batch.running.values())  # any others are left to lapse
 
-    async def _insist(
-        self, tell: Callable[[str, list[Envelope]], Awaitable[None]], envelopes: list[Envelope]
-    ) -> bool:
-        """Until the lease is over. The queue then gives the messages out again by itself."""
-        failures = 0
+    async def _settle(self, request: Request, envelopes: list[Envelope]) -> None:
+        async def between_renewals(channel: str, envelopes: list[Envelope]) -> None:
+            async with self._queue_is_ours:
+                await request(channel, envelopes)
+                for envelope in envelopes:
+                    del self.batch.held[envelope]
+
+        await self._insist(between_renewals, envelopes)
+
+    async def _insist(self, request: Request, envelopes: list[Envelope]) -> bool:
+        """For the length of a lease. The queue then gives the messages out again by itself."""
+        failures, deadline = 0, self._renewed_at + self._settings.lease
         while envelopes:
             try:
-                async with self._queue_is_ours:
-                    await tell(self.lane.name, envelopes)
-                    break
+                await request(self.lane.name, envelopes)
+                break
             except QueueError as error:
-                self._shift.note_queue(error)
-                if anyio.current_time() > self._renewed_at + self._settings.lease:
+                self._shift.note_trouble(error)
+                if anyio.current_time() > deadline:
                     self._shift.log.count(topics.UNREPORTED, self.lane, len(envelopes), str(error))
                     return False
             failures += 1
@@ -222,7 +229,7 @@ class Turn:
     @property
     def needs_renewing(self) -> bool:
         is_due = anyio.current_time() - self._renewed_at > self._settings.lease / 4
-        return is_due and bool(self.batch.running) and not self._queue_is_ours.locked()
+        return is_due and bool(self.batch.held) and not self._queue_is_ours.locked()
 
     async def renew(self) -> None:
         asked_at = anyio.current_time()
@@ -230,12 +237,10 @@ class Turn:
             self._shift.log.count(topics.OVERDUE, self.lane, 1, "a thread cannot be interrupted")
         try:
             async with self._queue_is_ours:
-                await self._queue.extend(
-                    self.lane.name, self.batch.unreported(), self._settings.lease
-                )
+                await self._queue.extend(self.lane.name, [*self.batch.held], self._settings.lease)
             self._renewed_at = asked_at
         except QueueError as error:
-            self._shift.note_queue(error)
+            self._shift.note_trouble(error)
 
     def load(self, now: float) -> Load:
         messages = list(self.batch.running)
