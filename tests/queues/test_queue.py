@@ -1,13 +1,15 @@
 """What `Queue` does for every driver."""
 
+import gc
 import sys
 from datetime import timedelta
 
 import anyio
+import psutil
 import pytest
 
 from batchsender import ConfigurationError, EncodeError, InvalidMessage
-from batchsender.queues import QueueError, delivery, open_queue
+from batchsender.queues import Length, QueueError, delivery, open_queue
 from batchsender.queues.drivers.memory import MemoryDriver
 from batchsender.queues.envelope import unpack
 
@@ -96,3 +98,52 @@ def test_an_envelope_of_format_1_opens_whole():
     assert (each.id, each.payload, each.key, each.headers) == ("i", [], "k", {"h": b"\xff"})
     assert (each.attempts, each.last_error, each.priority) == (2, "e", 3)
     assert (each.due_at, each.expires_at) == (4.5, 6.5)
+
+
+def test_an_envelope_with_impossible_attempts_is_damaged():
+    stored = b'{"batchsender":1,"id":"i","content_type":"text/plain","attempts":-3}'
+    assert unpack(stored, "bare").damage == "its envelope is damaged"
+
+
+async def with_failures(count):
+    queue = open_queue("memory://")
+    await queue.publish(range(count), "events")
+    while leased := await queue.lease("events", 1000):
+        await queue.set_aside("events", leased)
+    return queue
+
+
+@pytest.fixture
+def lagging_counts(monkeypatch):
+    async def length(self, channel):
+        return Length(0, 0, 0)
+
+    monkeypatch.setattr(MemoryDriver, "length", length)
+    monkeypatch.setattr(MemoryDriver, "has_exact_length", False)
+
+
+async def test_a_count_that_lags_hides_no_failed_message(lagging_counts):
+    assert len(await (await with_failures(2500)).retry("events")) == 2500
+    assert len(await (await with_failures(2500)).retry("events", limit=1200)) == 1200
+    assert await (await with_failures(2500)).purge_failed("events") == 2500
+
+
+async def test_a_retry_ends_though_its_messages_fail_again_at_once(lagging_counts, monkeypatch):
+    queue, retry = await with_failures(5), MemoryDriver.retry
+
+    async def retry_and_fail(self, channel, ids, limit):
+        retried = await retry(self, channel, ids, limit)
+        await queue.set_aside(channel, await queue.lease(channel, limit))
+        return retried
+
+    monkeypatch.setattr(MemoryDriver, "retry", retry_and_fail)
+    assert len(await queue.retry("events")) == 5
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_queue_keeps_nothing_open_for_loops_that_have_ended(tmp_path, backend):
+    queue = open_queue(f"sqlite:///{tmp_path}/queue.db")
+    for _ in range(10):
+        anyio.run(queue.publish, ["a"], "events", backend=backend)
+        gc.collect()
+    assert sum(str(tmp_path) in each.path for each in psutil.Process().open_files()) < 10

@@ -9,7 +9,7 @@ from typing import TypeVar
 from urllib.parse import unquote
 
 import anyio
-import anyio.lowlevel
+from anyio.lowlevel import EventLoopToken, current_token
 
 from .._core.errors import BatchSenderError, ConfigurationError, DestinationError, SpoolError
 from .._core.forks import keep_inherited, renew_after_fork
@@ -33,8 +33,8 @@ class Connection:
         self.scheme = url.partition("://")[0].lower()
         found = [text for match in _SECRET.findall(url) for text in match if text]
         self._secrets = sorted({*found, *map(unquote, found), *driver.secrets} - {""}, key=len)
-        self._drivers: dict[object, Driver] = {}
-        self._users: Counter[object] = Counter()
+        self._drivers: dict[EventLoopToken, Driver] = {}
+        self._users: Counter[EventLoopToken] = Counter()
         renew_after_fork(self)
 
     def _after_fork(self) -> None:
@@ -42,10 +42,10 @@ class Connection:
         self._drivers, self._users = {}, Counter()
 
     def enter(self) -> None:
-        self._users[_this_loop()] += 1
+        self._users[current_token()] += 1
 
     async def leave(self) -> None:
-        loop = _this_loop()
+        loop = current_token()
         self._users[loop] -= 1
         if self._users[loop] <= 0:
             del self._users[loop]
@@ -54,14 +54,10 @@ class Connection:
                     await driver.aclose()
 
     async def call(self, request: Callable[[Driver], Awaitable[T]]) -> T:
-        loop = _this_loop()
-        if loop not in self._drivers:
-            if not (self.model.runs_on_trio or isinstance(loop, asyncio.AbstractEventLoop)):
-                raise ConfigurationError(f"a {self.scheme} queue needs asyncio, and this is trio")
-            self._drivers[loop] = self.model.for_a_loop()
+        driver = self._drivers.get(loop := current_token()) or self._new_driver(loop)
         try:
             with anyio.move_on_after(CALL_SECONDS):
-                return await request(self._drivers[loop])
+                return await request(driver)
             reason = f"no answer within {CALL_SECONDS:g} s"
         except ConfigurationError:
             raise
@@ -75,6 +71,20 @@ class Connection:
             reason = reason.replace(secret, "***")
         raise QueueError(f"the {self.scheme} queue: {reason}")
 
+    def _new_driver(self, loop: EventLoopToken) -> Driver:
+        is_asyncio = isinstance(loop.native_token, asyncio.AbstractEventLoop)
+        if not (is_asyncio or self.model.runs_on_trio):
+            raise ConfigurationError(f"a {self.scheme} queue needs asyncio, and this is trio")
+        # Or a program that calls `asyncio.run` for each request would run out of sockets.
+        for ended in filter(_has_ended, list(self._drivers)):
+            self._drivers.pop(ended, None)
+        driver = self._drivers[loop] = self.model.for_a_loop()
+        return driver
 
-def _this_loop() -> object:
-    return anyio.lowlevel.current_token().native_token
+
+def _has_ended(loop: EventLoopToken) -> bool:
+    try:
+        loop.try_run_sync_soon(lambda: None)
+    except anyio.RunFinishedError:
+        return True
+    return False

@@ -42,6 +42,8 @@ class Driver(ABC):
     #: Of `pack(envelope)` with its longest `last_error`.
     max_envelope_bytes = NO_LIMIT
     has_priority = True
+    #: False where `length` can lag behind what has just happened.
+    has_exact_length = True
     runs_on_trio = False
     #: The longest pause between two looks at a channel that is empty.
     poll_seconds = 0.1

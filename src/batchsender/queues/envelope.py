@@ -1,6 +1,6 @@
 """A message as a queue keeps it, and its one-piece form for services that store only a body."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -48,7 +48,7 @@ class _Packed(msgspec.Struct, omit_defaults=True, gc=False):
     key: str | None = None
     headers: dict[str, Any] | None = None
     headers_msgpack: bytes | None = None  # in base64, for those that JSON would change
-    attempts: int = 0
+    attempts: Annotated[int, msgspec.Meta(ge=0)] = 0
     last_error: str | None = None
     priority: int = 0
     due_at: float | None = None

@@ -80,8 +80,9 @@ class Publisher(MessageHandler):
         ids_of(messages)
         name, failed = self._name_of(channel), self._stores_as_failed
         envelopes = list(map(envelope_of, messages))
-        for envelope, message in zip(envelopes, messages, strict=True) if failed else ():
-            envelope.attempts, envelope.last_error = message.retry_count + 1, message.last_error
+        if failed:
+            for envelope, message in zip(envelopes, messages, strict=True):
+                envelope.attempts, envelope.last_error = message.retry_count + 1, message.last_error
         await self._prefix.leave_a_mark()
         refusals = await self._connection.call(lambda d: d.put(name, envelopes, failed=failed))
         by_envelope = dict(zip(envelopes, messages, strict=True)) if refusals else {}

@@ -9,7 +9,6 @@ from typing import Self, get_args
 
 from .._core.codec import Codec
 from .._core.errors import ConfigurationError
-from .._core.handler import NO_LIMIT
 from .._core.message import as_last_error
 from .connection import Connection
 from .driver import Driver, Length, State
@@ -19,6 +18,8 @@ from .publishing import DeadLetters, Publisher
 
 EXPIRED = "its time to live ran out"
 CLOCK_SLACK = 0.002  # between a driver's reading of a time and ours
+
+ALL = 2**31 - 1  # a limit that every service can hold
 
 _RESTART = "restart"
 
@@ -132,8 +133,12 @@ class Queue(Publisher):
         method: Callable[[Driver], Callable[[str, list[Envelope]], Awaitable[None]]],
     ) -> None:
         name = self._name_of(channel)
+
+        def tell(driver: Driver, batch: list[Envelope]) -> Awaitable[None]:
+            return method(driver)(name, batch)
+
         for batch in self._in_batches(envelopes):
-            await self._call(lambda d: method(d)(name, batch))  # noqa: B023
+            await self._call(partial(tell, batch=batch))
 
     # For jobs that wait for a group.
 
@@ -180,31 +185,42 @@ class Queue(Publisher):
         self, channel: str, ids: Iterable[str] | None = None, *, limit: int | None = None
     ) -> list[str]:
         """Make failed messages pending, with no attempts used. Return the ids of those found."""
-        name = self._name_of(channel)
+        name, limit = self._name_of(channel), ALL if limit is None else min(limit, ALL)
+        if ids is None:
+            return await self._retry_the_oldest(name, min(limit, await self._most_failed(channel)))
         retried: list[str] = []
-        if ids is not None:
-            for batch in self._in_batches([ids] if isinstance(ids, str) else list(ids)):
-                most = (NO_LIMIT >> 32 if limit is None else limit) - len(retried)
-                if most > 0:
-                    retried += await self._call(lambda d: d.retry(name, batch, most))  # noqa: B023
-            return retried
-        # No more than there are now, since a worker may fail them again as fast as they come.
-        failed = (await self.length(channel)).failed
-        wanted = failed if limit is None else min(failed, limit)
-        while (most := min(wanted - len(retried), self.max_batch_messages)) > 0:
-            if not (found := await self._call(lambda d: d.retry(name, None, most))):
-                break
-            retried += found
+        for batch in self._in_batches([ids] if isinstance(ids, str) else list(ids)):
+            retried += await self._retry(name, batch, limit - len(retried))
         return retried
+
+    async def _retry_the_oldest(self, name: str, limit: int) -> list[str]:
+        retried: list[str] = []
+        seen: set[str] = set()
+        while True:
+            found = await self._retry(
+                name, None, min(limit - len(retried), self.max_batch_messages)
+            )
+            new = [each for each in found if each not in seen]
+            if not new:  # a worker may fail them again as fast as they come
+                return retried
+            retried += new
+            seen.update(new)
+
+    async def _retry(self, name: str, ids: list[str] | None, limit: int) -> list[str]:
+        return await self._call(lambda d: d.retry(name, ids, limit)) if limit > 0 else []
 
     async def purge_failed(self, channel: str) -> int:
         """Delete the channel's failed messages for good, and return their number."""
-        name, purged, failed = self._name_of(channel), 0, (await self.length(channel)).failed
+        name, purged, failed = self._name_of(channel), 0, await self._most_failed(channel)
         while (most := min(failed - purged, self.max_batch_messages)) > 0:
             if not (count := await self._call(lambda d: d.purge_failed(name, most))):
                 break
             purged += count
         return purged
+
+    async def _most_failed(self, channel: str) -> int:
+        """Where it can be known, so that those that fail from now on are left alone."""
+        return (await self.length(channel)).failed if self._driver.has_exact_length else ALL
 
     async def request_restart(self) -> None:
         """Have each worker that now runs on this queue finish its work and stop."""
@@ -226,8 +242,9 @@ class Queue(Publisher):
 
 
 def _note(envelopes: list[Envelope], error: str | None) -> None:
-    for each in envelopes if error is not None else ():
-        each.last_error = as_last_error(error)
+    if error is not None:
+        for each in envelopes:
+            each.last_error = as_last_error(error)
 
 
 def _check_seconds(name: str, seconds: float, least: float) -> None:

@@ -68,7 +68,7 @@ class Outgoing(NamedTuple):
 
 class CloudDriver(Driver):
     max_batch_messages = 100
-    has_priority = False
+    has_priority = has_exact_length = False
     poll_seconds = 1.0  # each look is billed
 
     name_pattern: re.Pattern[str]
