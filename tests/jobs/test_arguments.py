@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, TypedDict
 from uuid import UUID
 
 import pydantic
@@ -45,6 +45,24 @@ class RushOrder(Order):
     by: date
 
 
+@dataclass
+class Note:
+    text: str = ""
+
+
+@dataclass(eq=False)
+class Box:
+    content: Any
+
+
+class Point(NamedTuple):
+    x: int
+
+
+class Row(TypedDict):
+    number: int
+
+
 CUSTOMER = Customer(fullName="Ada", since=NOW)
 
 
@@ -71,6 +89,7 @@ def taking(jobs, kind, received):
         (set[int], {1, 2}),
         (dict[int, tuple[str, date]], {1: ("a", NOW.date())}),
         (int, 2**80),
+        (Point, Point(1)),
         (str | None, None),
         (Any, {"a": [1, 2.5, None, "é"]}),
     ],
@@ -100,6 +119,14 @@ async def test_an_argument_comes_back_as_its_annotated_type(jobs, kind, value):
         (Any, {1: "keys that would become text"}),
         (Any, object()),
         (dict, {"at": NOW}),
+        (bytes, "text"),
+        (list[bytes], ["text"]),
+        (Size, "secret"),
+        (list[Literal["a"]], ["secret"]),
+        (Row, {"number": 1, "more": 2}),
+        (Note, {"txet": "misspelled"}),
+        (Box, Box(NOW)),
+        (Any, Point(1)),
     ],
 )
 async def test_an_argument_that_would_not_come_back_raises_at_dispatch(jobs, kind, value):
@@ -107,6 +134,23 @@ async def test_an_argument_that_would_not_come_back_raises_at_dispatch(jobs, kin
         await taking(jobs, kind, []).dispatch(value)
     assert "secret" not in str(raised.value)
     assert await jobs.queue.channels() == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "expected"),
+    [
+        (Note, {"text": "a"}, Note("a")),
+        (list[date], ("2030-01-02",), [NOW.date()]),
+        (dict[int, Size], {"1": "s"}, {1: Size.SMALL}),
+        (set[int], [1, 1], {1}),
+        (Point, [1], Point(1)),
+        (Customer, {"fullName": "Ada", "since": NOW.isoformat()}, CUSTOMER),
+    ],
+)
+async def test_json_data_stands_for_a_type_that_it_fits(jobs, kind, value, expected):
+    await taking(jobs, kind, received := []).dispatch(value)
+    await work(jobs)
+    assert received == [expected]
 
 
 async def test_every_kind_of_parameter_works(jobs):

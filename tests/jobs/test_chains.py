@@ -1,12 +1,13 @@
 import subprocess
 import sys
 from datetime import date
+from itertools import count
 
 import anyio
 import pytest
 
 from batchsender import ConfigurationError, InvalidMessage
-from batchsender.jobs import PREVIOUS, Failure, Jobs, chain, current_job, group
+from batchsender.jobs import PREVIOUS, Failure, Jobs, chain, current_job, group, runner
 from batchsender.queues import Unsupported
 
 from .support import errors, work
@@ -215,3 +216,65 @@ def test_a_crash_between_steps_loses_none(tmp_path, moment):
     ]
     assert [each.returncode for each in results] == [0, -9, 0]
     assert set(b"".join(each.stdout for each in results).split()) == {b"0", b"1", b"2"}
+
+
+def chain_to_a_queue_that_is_down(monkeypatch, *, for_writes):
+    """Return the jobs, the chain, and what has run."""
+    jobs, ran = Jobs("memory://", queues={"far": "memory://"}, dispatch_timeout=0.05), []
+    far, writes = jobs.queues["far"], count()
+    send_batch = far.send_batch
+
+    async def refuse(messages, channel):
+        if next(writes) < for_writes:
+            await anyio.sleep(1)
+        return await send_batch(messages, channel)
+
+    monkeypatch.setattr(far, "send_batch", refuse)
+    charge = jobs.job(lambda: ran.append("charged"), name="charge", tries=1)
+    ship = jobs.job(lambda: None, name="ship", queue="far")
+    return jobs, chain(charge.bind(), ship.bind()), ran
+
+
+async def test_a_step_does_not_run_again_because_the_next_is_slow_to_be_stored(monkeypatch):
+    monkeypatch.setattr(runner, "STORING_SECONDS", 20, raising=False)
+    jobs, steps, ran = chain_to_a_queue_that_is_down(monkeypatch, for_writes=1)
+    await steps.dispatch()
+    await work(jobs)
+    jobs.close()
+    assert (ran, (await jobs.queues["far"].length("default")).pending) == (["charged"], 1)
+
+
+async def test_a_step_whose_next_is_never_stored_runs_no_more_than_its_tries(monkeypatch):
+    monkeypatch.setattr(runner, "STORING_SECONDS", 0, raising=False)
+    jobs, steps, ran = chain_to_a_queue_that_is_down(monkeypatch, for_writes=20)
+    await steps.dispatch()
+    await work(jobs)
+    jobs.close()
+    assert ran == ["charged"]
+    assert "it ran, but its chain could not go on" in (await errors(jobs))[0]
+
+
+async def test_a_stored_chain_cannot_reach_any_channel_of_another_queue():
+    jobs = Jobs("memory://", queues={"far": "memory://"})
+    jobs.job(lambda: None, name="first")
+    rest = [{"job": "first", "options": {"queue": "far", "channel": "payments"}}]
+    stored = {"version": 1, "job": "first", "args": {}, "transaction_id": "t"}
+    await jobs.queue.publish([{**stored, "chain": {"id": "c", "step": 1, "rest": rest}}], "default")
+    await work(jobs)
+    jobs.close()
+    assert await jobs.queues["far"].channels() == []
+    assert "channel 'payments'" in (await errors(jobs))[0]
+
+
+async def test_with_sync_a_long_chain_runs_to_its_end():
+    steps = Steps(Jobs("sync://"))
+    await chain(*[steps.note.bind("a")] * 500).dispatch()
+    assert len(steps.ran) == 500
+
+
+async def test_with_sync_a_result_that_does_not_fit_is_a_failure_too():
+    steps = Steps(jobs := Jobs("sync://"))
+    parts = jobs.job(lambda: 1, name="one").bind(), steps.note.bind()
+    with pytest.raises(InvalidMessage, match="argument 'word'"):
+        await chain(*parts, on_failure=steps.alert.bind()).dispatch()
+    assert [failure.job for failure in steps.ran] == ["one"]

@@ -16,7 +16,7 @@ from batchsender import (
     InvalidMessage,
 )
 from batchsender.jobs import JobRejected, Jobs, current_job
-from batchsender.queues import Length, Unsupported, open_queue
+from batchsender.queues import Length, Unsupported, WorkerSettings, open_queue
 from batchsender.queues.drivers.memory import MemoryDriver
 
 from ..support.helpers import real_time, run_program
@@ -261,3 +261,35 @@ def test_importing_batchsender_loads_nothing_of_queues_jobs_or_the_spool():
     loaded = run_program("import sys, batchsender; print(*sys.modules)").stdout.split()
     unwanted = ("batchsender.queues", "batchsender.jobs", "batchsender.cli", "sqlite3", "click")
     assert [name for name in loaded if name.startswith(unwanted)] == []
+
+
+def test_with_sync_a_job_can_dispatch_another_in_the_blocking_form():
+    jobs, seen = Jobs("sync://"), []
+
+    @jobs.job
+    async def count_down(number: int):
+        seen.append(current_job().transaction_id)
+        if number:
+            count_down.dispatch_blocking(number - 1)
+
+    count_down.bind(2).dispatch_blocking(transaction_id="t")
+    assert seen == ["t"] * 3
+
+
+async def test_a_worker_serves_the_channel_of_a_job_that_is_registered_later(jobs):
+    worker, ran = jobs.worker(WorkerSettings(max_idle=0)), []
+    await jobs.job(lambda: ran.append(1), name="late", channel="new").dispatch()
+    await worker.run()
+    assert ran == [1]
+
+
+async def test_one_dispatch_can_lift_the_timeout():
+    jobs = Jobs("sync://", timeout=0.001)
+
+    @jobs.job
+    async def slow():
+        await anyio.sleep(0.02)
+
+    with pytest.raises(TimeoutError):
+        await slow.dispatch()
+    await slow.options(timeout=float("inf")).dispatch()

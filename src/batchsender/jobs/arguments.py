@@ -1,16 +1,19 @@
 """A function's arguments to JSON, and back to their annotated types."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from functools import cached_property
 from inspect import Parameter
-from typing import Any, get_type_hints
+from typing import Any, get_origin, get_type_hints
 
 import msgspec
 
 from .._core.errors import ConfigurationError, InvalidMessage
 
 _MANY = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_QUOTED_VALUE = re.compile(r"(?<=Invalid enum value) .*?(?= - at `\$[^`]*`$|$)")  # by msgspec
 
 
 class Arguments:
@@ -69,13 +72,20 @@ class Arguments:
             )
         return data
 
+    def check_item(self, name: str, item: Any) -> None:
+        """As `encode`, for one item of a list. Other types can be checked only when whole."""
+        kind = self.types.get(name)
+        if (get_origin(kind) or kind) in (list, Sequence, Any):
+            self.encode(name, [item])
+
     def decode_one(self, name: str, data: msgspec.Raw) -> Any:
         if name not in self._decoders:
             raise InvalidMessage(f"job {self._job!r} has no parameter {name!r}")
         try:
             return self._decoders[name](data)
         except (ValueError, RecursionError) as error:
-            raise InvalidMessage(f"job {self._job!r}: argument {name!r}: {error}") from None
+            reason = _QUOTED_VALUE.sub("", str(error))
+            raise InvalidMessage(f"job {self._job!r}: argument {name!r}: {reason}") from None
 
     def decode(self, stored: Mapping[str, msgspec.Raw]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         values = {name: self.decode_one(name, data) for name, data in stored.items()}
@@ -122,14 +132,25 @@ _encode = msgspec.json.Encoder(enc_hook=_from_model).encode
 
 def _is_the_same(given: Any, back: Any) -> bool:
     """JSON data may stand for any type that it fits, as it does on the command line."""
-    if given == back or is_json_data(given):
+    if given == back:
         return True
     if isinstance(given, list | tuple) and isinstance(back, list | tuple):
-        return all(map(_is_the_same, given, back))
+        return type(given) in (list, tuple, type(back)) and all(map(_is_the_same, given, back))
     if isinstance(given, dict) and isinstance(back, dict):
+        if all(type(key) is str for key in given):  # which may stand for numbers or dates
+            return len(given) == len(back) and all(map(_is_the_same, given.values(), back.values()))
         return given.keys() == back.keys() and all(_is_the_same(given[k], back[k]) for k in given)
+    if is_dataclass(back) and type(given) in (dict, type(back)):
+        parts, known = given if type(given) is dict else _fields_of(given), _fields_of(back)
+        return all(name in known and _is_the_same(parts[name], known[name]) for name in parts)
+    if is_json_data(given):
+        return not isinstance(back, bytes | bytearray)  # the text would be read as base64
     has_no_equality = not any("__eq__" in vars(kind) for kind in type(given).__mro__[:-1])
     return type(given) is type(back) and has_no_equality
+
+
+def _fields_of(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name, None) for field in fields(value)}
 
 
 def is_json_data(value: Any) -> bool:

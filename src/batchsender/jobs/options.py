@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from datetime import timedelta
+from math import inf
 from typing import Any, TypedDict
 
 import msgspec
 
 from .._core.errors import ConfigurationError, InvalidMessage
-from ..queues.delivery import Seconds, delivery
+from ..queues.delivery import LONGEST_SECONDS, Seconds, delivery
 from .arguments import is_json_data
 from .wire import Options
 
@@ -32,6 +33,8 @@ def changed(options: Options, changes: Mapping[str, Any]) -> Options:
             if not is_json_data(value):
                 raise ConfigurationError("a job's headers must be JSON data")
         values[name] = value.total_seconds() if isinstance(value, timedelta) else value
+    if values["timeout"] == inf:  # which JSON cannot hold
+        values["timeout"] = LONGEST_SECONDS
     try:
         result = msgspec.convert(values, Options)
         headers_of(result)
