@@ -236,7 +236,6 @@ def chain_to_a_queue_that_is_down(monkeypatch, *, for_writes):
 
 
 async def test_a_step_does_not_run_again_because_the_next_is_slow_to_be_stored(monkeypatch):
-    monkeypatch.setattr(runner, "STORING_SECONDS", 20, raising=False)
     jobs, steps, ran = chain_to_a_queue_that_is_down(monkeypatch, for_writes=1)
     await steps.dispatch()
     await work(jobs)
@@ -245,7 +244,7 @@ async def test_a_step_does_not_run_again_because_the_next_is_slow_to_be_stored(m
 
 
 async def test_a_step_whose_next_is_never_stored_runs_no_more_than_its_tries(monkeypatch):
-    monkeypatch.setattr(runner, "STORING_SECONDS", 0, raising=False)
+    monkeypatch.setattr(runner, "STORING_SECONDS", 0)
     jobs, steps, ran = chain_to_a_queue_that_is_down(monkeypatch, for_writes=20)
     await steps.dispatch()
     await work(jobs)
@@ -278,3 +277,22 @@ async def test_with_sync_a_result_that_does_not_fit_is_a_failure_too():
     with pytest.raises(InvalidMessage, match="argument 'word'"):
         await chain(*parts, on_failure=steps.alert.bind()).dispatch()
     assert [failure.job for failure in steps.ran] == ["one"]
+
+
+async def test_a_members_result_that_would_arrive_changed_stops_the_chain(jobs, steps):
+    member = jobs.job(lambda: b"bytes", name="read").bind()
+    await chain(group(member), steps.collect.bind()).dispatch()
+    await work(jobs)
+    assert steps.ran == []
+    assert "would not come back equal" in (await errors(jobs))[0]
+
+
+async def test_the_results_of_a_group_can_fill_a_tuple(jobs, steps):
+    @jobs.job
+    async def take(pair: tuple[date, str]):
+        steps.ran.append(pair)
+
+    members = jobs.job(lambda: date(2030, 1, 2), name="day").bind(), steps.note.bind("a")
+    await chain(group(*members), take.bind()).dispatch()
+    await work(jobs)
+    assert steps.ran == ["a", (date(2030, 1, 2), "A")]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +13,7 @@ import msgspec
 
 from .._core.blocking import BlockingSender
 from .._core.errors import InvalidMessage
+from .._core.loop_thread import LoopThread
 from .._core.message import Message
 from .._core.settings import RetryPolicy, SenderSettings
 from ..queues import Queue
@@ -86,6 +88,8 @@ class Dispatcher:
         failure: Failure | None = None,
     ) -> tuple[BlockingSender, Message]:
         options = step.options
+        if options.queue is not None:  # a stored chain must not reach just any channel there
+            self._jobs._checked(options)
         ticket = Ticket(
             VERSION,
             step.job,
@@ -112,8 +116,7 @@ class Dispatcher:
 
     async def send(self, outgoing: Outgoing) -> str:
         if self._jobs.is_sync:
-            for _, message in outgoing.messages:
-                await self._jobs._runner.run_now(message)
+            await self._jobs._runner.run_now(outgoing)
         elif len(outgoing.messages) == 1:
             await self._store(*outgoing.messages[0])
         else:
@@ -132,8 +135,13 @@ class Dispatcher:
         await sender._sender._send(route, message, self._settings.handler_timeout)
 
     def send_blocking(self, outgoing: Outgoing) -> str:
+        send = partial(self.send, outgoing)
+        if self._jobs.is_sync:  # on a loop of its own, since the job may block to dispatch another
+            return (
+                LoopThread("batchsender-job", lambda: False).submit(send, copy_context()).result()
+            )
         sender, _ = outgoing.messages[0]
-        return sender._wait_for("dispatch_blocking()", partial(self.send, outgoing))
+        return sender._wait_for("dispatch_blocking()", send)
 
     def close(self) -> None:
         while self._senders:

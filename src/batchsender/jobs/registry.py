@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
+from weakref import WeakSet
 
 import msgspec
 
@@ -52,6 +53,7 @@ class Jobs:
         self.queues = {name: _opened(each) for name, each in (queues or {}).items()}
         self.use(queue)
         self._registered: dict[str, Job[..., Any]] = {}
+        self._workers: WeakSet[Worker] = WeakSet()
         self._before: list[Hook] = []
         self._after: list[Hook] = []
         self._dispatcher = Dispatcher(self, dispatch_timeout)
@@ -112,8 +114,10 @@ class Jobs:
             job = Job(self, function, name or _dotted_path(function), chosen, before, after)
             if job.name in self._registered:
                 raise ConfigurationError(f"two jobs are named {job.name!r}; give one a name=")
-            if chosen.channel is not None:
-                self.channels.setdefault(chosen.channel, 1)
+            if chosen.channel is not None and chosen.channel not in self.channels:
+                self.channels[chosen.channel] = 1
+                for worker in self._workers:
+                    worker.add_message_handler(self._runner, chosen.channel)
             self._checked(chosen)
             self._registered[job.name] = job
             return job
@@ -167,6 +171,7 @@ class Jobs:
         for channel, weight in self.channels.items():
             worker.add_message_handler(self._runner, channel)
             worker.set_channel_weight(channel, weight)
+        self._workers.add(worker)
         return worker
 
     def close(self) -> None:

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import anyio
 import msgspec
 
 from .._core.codec import DEFAULT_CODEC, decompress
-from .._core.errors import BatchSenderError, ConfigurationError, DeliveryFailed, InvalidMessage
+from .._core.errors import (
+    BatchSenderError,
+    BufferFull,
+    ConfigurationError,
+    DeliveryFailed,
+    InvalidMessage,
+    SenderClosed,
+)
 from .._core.handler import MessageHandler, describe
 from .._core.message import Message, as_last_error
 from ..queues import Envelope, QueueError
@@ -17,11 +27,18 @@ from ..queues.delivery import NAMES
 from .arguments import to_json
 from .attempt import attempt
 from .context import JobRejected, RunningJob
-from .dispatcher import steps_of
+from .dispatcher import Outgoing, steps_of
 from .wire import Failure, Place, Stage, Step, Ticket, read_ticket
 
 if TYPE_CHECKING:
     from .registry import Jobs
+
+#: How long a step that has run waits for the next to be stored, before it uses a try.
+STORING_SECONDS = 60.0
+STORING_PAUSE = 0.5
+
+_MAY_PASS = (DeliveryFailed, QueueError, BufferFull, SenderClosed)
+_ENDED = object()
 
 
 class Runner(MessageHandler):
@@ -47,26 +64,34 @@ class Runner(MessageHandler):
             raise
         if ticket.chain is not None:
             try:
-                await self._go_on(ticket, ticket.chain, job)
-            except (DeliveryFailed, QueueError) as error:
-                return [message.defer(f"it ran, but its chain could not go on: {error}")]
+                await self._insist_on_going_on(ticket, ticket.chain, job)
+            except _MAY_PASS as error:
+                return [message.fail(f"it ran, but its chain could not go on: {error}")]
             except BatchSenderError as error:
                 return [message.reject(f"it ran, but its chain cannot go on: {error}")]
         return []
 
-    async def run_now(self, message: Message) -> None:
+    async def run_now(self, first: Outgoing) -> None:
         """For sync://, where there is one try and errors reach the caller."""
-        if message.headers:
-            message.headers = {n: v for n, v in message.headers.items() if n not in NAMES}
-        ticket = read_ticket(message.payload)
-        try:
-            job, run = self._prepare(ticket, message)
-            await run()
-        except Exception as error:
-            await self._tell_of_failure(ticket, message.id, describe(error))
-            raise
-        if ticket.chain is not None:
-            await self._go_on(ticket, ticket.chain, job)
+        waiting: deque[Message] = deque()
+
+        async def line_up(outgoing: Outgoing) -> None:
+            waiting.extend(message for _, message in outgoing.messages)
+
+        await line_up(first)
+        while waiting:
+            message = waiting.popleft()
+            if message.headers:
+                message.headers = {n: v for n, v in message.headers.items() if n not in NAMES}
+            ticket = read_ticket(message.payload)
+            try:
+                job, run = self._prepare(ticket, message)
+                await run()
+                if ticket.chain is not None:
+                    await self._go_on(ticket, ticket.chain, job, line_up)
+            except Exception as error:
+                await self._tell_of_failure(ticket, message.id, describe(error))
+                raise
 
     def _prepare(self, ticket: Ticket, message: Message) -> tuple[RunningJob, Any]:
         jobs = self._jobs
@@ -91,27 +116,49 @@ class Runner(MessageHandler):
 
     # Chains. A step is acknowledged only after the next is stored, so a crash loses none.
 
-    async def _go_on(self, ticket: Ticket, place: Place, job: RunningJob) -> None:
+    async def _insist_on_going_on(self, ticket: Ticket, place: Place, job: RunningJob) -> None:
+        """To give the step back would run it again."""
+        deadline = anyio.current_time() + STORING_SECONDS
+        while True:
+            try:
+                return await self._go_on(ticket, place, job, self._jobs._dispatcher.send)
+            except _MAY_PASS:
+                if anyio.current_time() >= deadline:
+                    raise
+            await anyio.sleep(STORING_PAUSE)
+
+    async def _go_on(
+        self,
+        ticket: Ticket,
+        place: Place,
+        job: RunningJob,
+        send: Callable[[Outgoing], Awaitable[object]],
+    ) -> None:
         if (job.ends_its_chain and place.member is None) or not place.rest:
             return
         following, *rest = place.rest
         result, store = job.result, self._jobs._queue_named(None)
         group = f"{place.id}-{place.step}"
         if place.member is not None:
-            is_wanted = any(step.takes for step in steps_of(following))
-            mine = bytes(to_json(result if is_wanted else None, "its result"))
-            results = await store._join(group, *place.member, b"" if job.ends_its_chain else mine)
+            mine = b"" if job.ends_its_chain else self._members_result(result, following)
+            results = await store._join(group, *place.member, mine)
             if results is None:
                 return
             result = msgspec.Raw(b"[%b]" % b",".join(results)) if all(results) else _ENDED
         if result is not _ENDED:
-            dispatcher = self._jobs._dispatcher
             onward = Place(place.id, place.step + 1, rest, place.on_failure)
             stage = self._given(following, result)
-            await dispatcher.send(dispatcher.stage(stage, onward, ticket.transaction_id))
+            await send(self._jobs._dispatcher.stage(stage, onward, ticket.transaction_id))
         if place.member is not None:
             with suppress(QueueError):  # a few stale rows are better than a second run
                 await store._forget(group)
+
+    def _members_result(self, result: Any, following: Stage) -> bytes:
+        open_ones = {(step.job, step.takes) for step in steps_of(following) if step.takes}
+        for name, parameter in open_ones:
+            if known := self._jobs._registered.get(name):
+                known._arguments.check_item(parameter, result)
+        return bytes(to_json(result if open_ones else None, "its result"))
 
     def _given(self, stage: Stage, value: Any) -> Any:
         """The stage, with `value` for each argument that was left open."""
@@ -148,7 +195,7 @@ class Runner(MessageHandler):
                 where = f"step {place.step} of {place.step + len(place.rest)}, {ticket.job}"
                 try:
                     await self._tell_of_failure(ticket, envelope.id, error)
-                except DeliveryFailed as trouble:
+                except _MAY_PASS as trouble:
                     raise QueueError(f"a chain's failure job was not stored: {trouble}") from None
                 except BatchSenderError as trouble:
                     error = f"{error}; its failure job cannot be dispatched: {trouble}"
@@ -163,6 +210,3 @@ class Runner(MessageHandler):
             return read_ticket(decompress(body, encoding, limit) if encoding else body)
         except Exception:  # the worker sets it aside, with the reason
             return None
-
-
-_ENDED = object()
