@@ -1,5 +1,6 @@
 """One attempt at one job, between its hooks."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any
 
 import anyio
 
+from .._core.errors import ConfigurationError
 from .._core.tasks import as_async, is_a_signals_exit
 from .context import RunningJob, running
 from .job import Hook
@@ -28,7 +30,7 @@ async def attempt(
     token = running.set(job)
     try:
         if before:
-            await _run_hooks(before, job)
+            await _run_hooks(before, job, has_run=False)
         if not after:
             job.result = await _within(timeout, as_async(call))
             return
@@ -37,8 +39,8 @@ async def attempt(
                 job.result = await _within(timeout, as_async(call))
             except Exception as error:
                 job.error = error
-        job.output = printed.getvalue() or (job.result if isinstance(job.result, str) else "")
-        await _run_hooks(after, job)
+        job.output = printed.text or printed.add(job.result if isinstance(job.result, str) else "")
+        await _run_hooks(after, job, has_run=True)
         if job.error is not None:
             raise job.error
     finally:
@@ -56,11 +58,27 @@ async def _within(seconds: float | None, work: Callable[[], Awaitable[Any]]) -> 
     raise TimeoutError(f"it did not end within {seconds:g} s")
 
 
-async def _run_hooks(hooks: Sequence[Hook], job: RunningJob) -> None:
-    result, error = job.result, job.error
+async def _run_hooks(hooks: Sequence[Hook], job: RunningJob, *, has_run: bool) -> None:
+    fate = job.result, job.error, job.ends_its_chain
     for hook in hooks:
         try:
+            if not has_run and getattr(hook, "needs_the_outcome", False):
+                raise ConfigurationError("this hook needs the job's outcome; register it as after")
             await _within(HOOK_SECONDS, partial(as_async(hook), job))
-        except Exception:
-            _logger.exception("job %s %s: a hook failed, and the job goes on", job.name, job.id)
-        job.result, job.error = result, error  # a hook cannot change what becomes of the job
+        except BaseException as error:
+            if _is_from_outside(error):
+                raise
+            _logger.exception("job %s %r: a hook failed, and the job goes on", job.name, job.id)
+        job.result, job.error, job.ends_its_chain = fate  # which no hook can change
+
+
+def _is_from_outside(error: BaseException) -> bool:
+    """Whether the worker or the caller is being stopped, which is no failure of a hook."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(_is_from_outside, error.exceptions))
+    cancelled = anyio.get_cancelled_exc_class()
+    if cancelled is asyncio.CancelledError and isinstance(error, cancelled):
+        task = asyncio.current_task()  # a hook also raises this if it awaits a cancelled task
+        return task is None or task.cancelling() > 0
+    stops = (cancelled, KeyboardInterrupt, GeneratorExit)
+    return isinstance(error, stops) or is_a_signals_exit(error)

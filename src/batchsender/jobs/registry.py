@@ -1,7 +1,7 @@
 """The jobs that a program has, and the queues that carry them."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
@@ -13,6 +13,7 @@ from .._core.adapters import check_function
 from .._core.errors import ConfigurationError, InvalidMessage
 from .._core.sender import check_weight
 from ..queues import DEFAULT_URL, Queue, Worker, WorkerSettings, open_queue
+from . import builtin
 from .dispatcher import Dispatcher
 from .job import BoundJob, Hook, Job
 from .options import JobOptions, changed
@@ -31,7 +32,8 @@ class Jobs:
     """Making one does no I/O. `queue` is a URL or a Queue; `sync://` runs each job at dispatch.
 
     `channels` gives each channel its weight, and its first is the default. `queues` names other
-    queues, for the `queue` option. `timeout` is for jobs that have none of their own.
+    queues, for the `queue` option. `timeout` is for jobs that have none of their own. `programs`
+    are all that the `exec` job may run.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class Jobs:
         queues: Mapping[str, str | Queue] | None = None,
         timeout: float | None = 600,
         dispatch_timeout: float = 10,
+        programs: Iterable[builtin.Program] = (),
     ) -> None:
         if not isinstance(channels, Mapping) or not channels:
             raise ConfigurationError("channels must give a weight to each, as in {'default': 1}")
@@ -58,6 +61,10 @@ class Jobs:
         self._after: list[Hook] = []
         self._dispatcher = Dispatcher(self, dispatch_timeout)
         self._runner = Runner(self)
+        self._programs = builtin.Programs()
+        self.programs = programs
+        self.echo = self.job(builtin.echo, name=f"{builtin.PREFIX}echo")
+        self.exec = self.job(self._programs.exec, name=f"{builtin.PREFIX}exec")
 
     def use(self, queue: str | Queue) -> None:
         """Replace the default queue, as with `sync://` in a test. Do it before any worker runs."""
@@ -68,6 +75,14 @@ class Jobs:
     def queue(self) -> Queue:
         """Raises Unsupported with `sync://`, which has none."""
         return open_queue(SYNC_URL) if self.is_sync else self._queue
+
+    @property
+    def programs(self) -> tuple[str, ...]:
+        return tuple(self._programs.allowed)
+
+    @programs.setter
+    def programs(self, programs: Iterable[builtin.Program]) -> None:
+        self._programs.allow_only(programs)
 
     # Registering.
 
@@ -143,9 +158,10 @@ class Jobs:
         if name in self._registered:
             return self._registered[name]
         similar = [each for each in self._registered if each.endswith(f".{name}")]
+        similar = [each for each in similar if each != builtin.PREFIX + name] or similar
         if len(similar) == 1:
             return self._registered[similar[0]]
-        choices = ", ".join(similar or self._registered) or "none"
+        choices = ", ".join(similar or self._registered)
         raise InvalidMessage(f"{len(similar) or 'no'} job(s) match {name!r}; use one of: {choices}")
 
     def from_json(self, text: str | bytes) -> BoundJob:
