@@ -1,0 +1,42 @@
+"""Tells a URL that a job begins or has ended."""
+
+from collections.abc import Mapping
+from ssl import SSLContext
+
+import msgspec
+
+from ..._core.errors import ConfigurationError, DestinationError
+from ..context import RunningJob
+from ..job import Hook
+from .when import Limited, When
+
+
+def ping(
+    url: str,
+    *,
+    when: When = "always",
+    headers: Mapping[str, str] | None = None,
+    ssl_context: SSLContext | None = None,
+) -> Hook:
+    """POST the job's name, id, attempt and type of error, once. Needs the `http` extra."""
+    from ...handlers.http.address import PLACEHOLDER, Address, checked_headers
+    from ...handlers.http.client import Client
+
+    address = Address(url)
+    if PLACEHOLDER in url:
+        raise ConfigurationError(f"a ping's URL is fixed; leave out {PLACEHOLDER}")
+    given = checked_headers(headers or {}, address.authorization)
+
+    async def post(job: RunningJob) -> None:
+        error = None if job.error is None else type(job.error).__name__  # its text may be private
+        facts = {"job": job.name, "id": job.id, "attempt": job.attempt, "error": error}
+        # A client for each ping, since with sync:// each job may have a loop of its own.
+        client = Client({"Content-Type": "application/json", **given}, ssl_context)
+        try:
+            reply = await client.post(address.url_for(""), msgspec.json.encode(facts))
+        finally:
+            await client.aclose()
+        if not 200 <= reply.status < 300:
+            raise DestinationError(f"{address.origin} answered {reply} to a ping")
+
+    return Limited(post, when, reads_output=False)
