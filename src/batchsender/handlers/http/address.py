@@ -62,6 +62,15 @@ class Address:
             text = text.replace(PLACEHOLDER, quote(channel, safe=""))
         return URL(text, encoded=True)
 
+    def filled_with(self, values: list[str]) -> str:
+        """With one of `values` for each placeholder. Only their slashes are left as they are."""
+        for value in values:
+            # Some servers decode before they resolve, or take these characters for a slash.
+            if "" in value.split("/") or {".", ".."} & set(re.split(r"[/\\;]", value)):
+                raise InvalidMessage(f"{value[:100]!r} cannot stand in a URL, which it could leave")
+        first, *rest = self._template.split(PLACEHOLDER)
+        return first + "".join(quote(v) + text for v, text in zip(values, rest, strict=True))
+
 
 def checked_headers(headers: Mapping[str, str], authorization: str | None) -> dict[str, str]:
     """A copy with names in title case, and with the URL's `authorization` if it has one."""

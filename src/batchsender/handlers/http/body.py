@@ -86,7 +86,14 @@ class Body:
 
     def join(self, values: list[bytes]) -> bytes:
         body = b"%b\n" % b"\n".join(values) if self._is_lines else b"[%b]" % b",".join(values)
+        return self._compressed(body)
+
+    def _compressed(self, body: bytes) -> bytes:
         return self._compressor.encode(body, None)[0] if self._compressor else body
+
+    def headers_for(self, messages: list[Message]) -> dict[str, str] | None:
+        """Those of one request alone."""
+        return None
 
     def value_of(self, message: Message) -> bytes:
         """Raises InvalidMessage rather than leave out its headers or any of its payload."""

@@ -44,11 +44,14 @@ class Client:
         keep_inherited(self._session)
         self._session = None
 
-    async def post(self, url: URL, body: bytes) -> Reply:
+    async def post(self, url: URL, body: bytes, headers: Mapping[str, str] | None) -> Reply:
         """aiohttp repeats only idempotent requests, so it never repeats this one."""
         try:
             session = self._session = self._session or self._make_session()
-            async with session.post(url, data=io.BytesIO(body), allow_redirects=False) as response:
+            data = io.BytesIO(body)
+            async with session.post(
+                url, data=data, headers=headers, allow_redirects=False
+            ) as response:
                 await _discard_body(response)
                 return Reply(response.status, _read_retry_after(response.headers))
         except Exception as error:

@@ -22,6 +22,8 @@ class HttpHandler(MessageHandler):
     `envelope=True` wraps each payload in an object that has its id, channel, key and headers.
     """
 
+    _body_type = Body
+
     def __init__(
         self,
         url: str,
@@ -48,7 +50,7 @@ class HttpHandler(MessageHandler):
         self.max_batch_messages = max_batch_messages
         self.max_batch_bytes = max_batch_bytes
         self.max_message_bytes = max_message_bytes
-        self._body = Body(
+        self._body = self._body_type(
             format,
             envelope=envelope,
             accepts_headers=envelope or self.codec.carries_headers,

@@ -31,6 +31,7 @@ class RequestRefused(BatchSenderError):
 
 class Poster:
     def __init__(self, client: Client, body: Body, max_retry_after: float) -> None:
+        self.may_be_one_message = MAY_BE_ONE_MESSAGE
         self._client = client
         self._body = body
         self._max_retry_after = max_retry_after
@@ -58,7 +59,8 @@ class Poster:
         values = self._body.values_that_fit(pace.first_turn(messages) if pace else messages)
         part = list(values)
         while part:
-            reply = await self._client.post(url, self._body.join([values[m] for m in part]))
+            body = self._body.join([values[m] for m in part])
+            reply = await self._client.post(url, body, self._body.headers_for(part))
             is_invalid = self._blames_a_message(reply, part[0].channel)
             if len(part) == 1 and is_invalid and (len(values) > 1 or _was_refused(part[0])):
                 self._give_up(url, reply, part[0])  # never for one stray refusal
@@ -81,7 +83,7 @@ class Poster:
         if reply.status == TOO_LARGE:
             part[0].reject(f"{reason} to this message alone, of {len(part[0].payload):,} bytes")
             self._pace_for(url).stop_shrinking()  # it may have been the only cause
-        elif reply.status in MAY_BE_ONE_MESSAGE:
+        elif reply.status in self.may_be_one_message:
             if reply.status in INVALID:
                 self._pace_for(url).stop_shrinking()  # the search is over
             for message in _unmarked(batch):

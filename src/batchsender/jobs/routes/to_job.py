@@ -1,0 +1,108 @@
+"""A route to a job dispatches it, so the job's options hold as for any other dispatch."""
+
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from ..._core.codec import BINARY, DEFAULT_CODEC, kind_of
+from ..._core.errors import ConfigurationError, InvalidMessage
+from ..._core.handler import MessageHandler
+from ..._core.message import Message
+from .. import builtin
+from ..arguments import to_json
+from ..dispatcher import Outgoing
+from ..job import Job
+from ..registry import Jobs
+from ..texts import BYTES, Loose, as_json, bind_loosely, takes
+from .pattern import Parts, Pattern, Template
+from .route import MessageRoute
+from .targets import HOPS, Parcel, next_hop
+
+PAYLOAD = "payload"
+
+_read_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class ToJob:
+    def __init__(self, to: Job[..., Any] | Jobs, route: MessageRoute, pattern: Pattern) -> None:
+        if route.channel is not None:
+            raise ConfigurationError("a job has its own channel; set it where it is registered")
+        self._jobs = to if isinstance(to, Jobs) else to._jobs
+        self._at_once = _AtOnce(self._jobs)
+        self._job: Job[..., Any] | Template
+        if isinstance(to, Job):
+            self._job = to
+        else:
+            name = Template(route.job or "", "the job's name", pattern)
+            self._job = name if name.names else to.find(name.fill({}))
+
+    def pack(self, message: Message, parts: Parts) -> Parcel:
+        job = self._job if isinstance(self._job, Job) else self._chosen(self._job.fill(parts))
+        step = bind_loosely(job, _arguments(job, message, parts))._step
+        headers = {**(step.options.headers or {}), **(message.headers or {})}
+        headers[HOPS] = next_hop(headers.get(HOPS))
+        options = msgspec.structs.replace(step.options, headers=headers)
+        step = msgspec.structs.replace(step, options=options)
+        _, ticket = self._jobs._dispatcher._message(step, message.id, message.id)
+        handler = self._at_once if self._jobs.is_sync else self._jobs._queue_named(options.queue)
+        return Parcel(handler, ticket.channel, ticket)
+
+    def _chosen(self, name: str) -> Job[..., Any]:
+        job = self._jobs.find(name)
+        if job.name.startswith(builtin.PREFIX):
+            raise InvalidMessage("it cannot choose a built-in job; give that a route of its own")
+        return job
+
+
+def _arguments(job: Job[..., Any], message: Message, parts: Parts) -> dict[str, Loose]:
+    given: dict[str, Loose] = {}
+    if takes(job, PAYLOAD):
+        given[PAYLOAD] = _whole(message, job._arguments.types[PAYLOAD])
+    elif message.payload:
+        try:
+            given |= _read_fields(message.payload)
+        except (ValueError, RecursionError):
+            raise InvalidMessage(
+                f"its payload is no JSON object of arguments; to take it whole, give job "
+                f"{job.name!r} a parameter named {PAYLOAD!r}"
+            ) from None
+    for name, text in parts.items():
+        if takes(job, name):
+            if name in given and _value(job, name, given[name]) != _value(job, name, text):
+                raise InvalidMessage(f"its payload and its address disagree on {name!r}")
+            given[name] = text
+    return given
+
+
+def _whole(message: Message, annotation: Any) -> Loose:
+    kind = kind_of((message.format or BINARY).content_type)
+    if kind == "json" and annotation not in BYTES:
+        return msgspec.Raw(message.payload)
+    if (
+        kind == "text" and annotation is Any
+    ):  # as a handler would get it, even if it looks like JSON
+        with suppress(UnicodeDecodeError):
+            return to_json(message.payload.decode(), "its payload")
+    return bytes(message.payload)
+
+
+def _value(job: Job[..., Any], name: str, value: Loose) -> Any:
+    return job._arguments.decode_one(name, as_json(job, name, value))
+
+
+class _AtOnce(MessageHandler):
+    """Stands in for the queue that sync:// does not have."""
+
+    max_batch_messages = 1
+    codec = DEFAULT_CODEC
+
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs = jobs
+
+    async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
+        [message], dispatcher = messages, self._jobs._dispatcher
+        await dispatcher.send(
+            Outgoing(message.id, [(dispatcher._sender_for(self._jobs._queue), message)])
+        )
+        return []
