@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Awaitable, Callable
 from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,6 +16,7 @@ from .._core.blocking import BlockingSender
 from .._core.errors import InvalidMessage
 from .._core.loop_thread import LoopThread
 from .._core.message import Message
+from .._core.sender import Headers
 from .._core.settings import RetryPolicy, SenderSettings
 from ..queues import Queue
 from .context import running
@@ -27,19 +29,39 @@ if TYPE_CHECKING:
 LARGEST_GROUP = 1000  # each member carries the rest of its chain
 
 
+class Outlet(BlockingSender):
+    """A sender to one queue. It has a thread, so any loop or thread can dispatch in one write."""
+
+    def __init__(self, queue: Queue, settings: SenderSettings) -> None:
+        super().__init__(settings, name="jobs")
+        self.add_message_handler(queue)
+
+    def wrap(self, ticket: Ticket, job_id: str, channel: str, headers: Headers) -> Message:
+        message = self._sender._route_for(channel).wrap(ticket, channel, None, headers)
+        message._id = job_id
+        return message
+
+    async def store(self, message: Message) -> None:
+        if self._is_unused:
+            await anyio.to_thread.run_sync(self._start_on_first_use)
+        route = self._sender._route_for(message.channel)
+        await self._sender._send(route, message, self.settings.handler_timeout)
+
+    def block_on(self, work: Callable[[], Awaitable[str]]) -> str:
+        return self._wait_for("dispatch_blocking()", work)
+
+
 class Outgoing(NamedTuple):
     id: str
-    messages: list[tuple[BlockingSender, Message]]
+    messages: list[tuple[Outlet, Message]]
 
 
 class Dispatcher:
-    """Each sender has a thread, so that any loop or thread can dispatch, and all share a write."""
-
     def __init__(self, jobs: Jobs, timeout: float) -> None:
         self._jobs = jobs
         retry = RetryPolicy(max_age=timeout, max_delay=1)
         self._settings = SenderSettings(retry=retry, handler_timeout=timeout)
-        self._senders: dict[Queue, BlockingSender] = {}
+        self._senders: dict[Queue, Outlet] = {}
 
     def begin(
         self, stages: list[Stage], on_failure: Step | None, transaction_id: str | None
@@ -86,7 +108,7 @@ class Dispatcher:
         transaction_id: str,
         place: Place | None = None,
         failure: Failure | None = None,
-    ) -> tuple[BlockingSender, Message]:
+    ) -> tuple[Outlet, Message]:
         options = step.options
         if options.queue is not None:  # a stored chain must not reach just any channel there
             self._jobs._checked(options)
@@ -102,37 +124,27 @@ class Dispatcher:
         )
         sender = self._sender_for(self._jobs._queue_named(options.queue))
         channel = options.channel or self._jobs.default_channel
-        route = sender._sender._route_for(channel)
-        message = route.wrap(ticket, channel, None, headers_of(options) or None)
-        message._id = job_id
-        return sender, message
+        return sender, sender.wrap(ticket, job_id, channel, headers_of(options) or None)
 
-    def _sender_for(self, queue: Queue) -> BlockingSender:
+    def _sender_for(self, queue: Queue) -> Outlet:
         if queue not in self._senders:
-            sender = BlockingSender(self._settings, name="jobs")
-            sender.add_message_handler(queue)
-            self._senders.setdefault(queue, sender)
+            self._senders.setdefault(queue, Outlet(queue, self._settings))
         return self._senders[queue]
 
     async def send(self, outgoing: Outgoing) -> str:
         if self._jobs.is_sync:
             await self._jobs._runner.run_now(outgoing)
         elif len(outgoing.messages) == 1:
-            await self._store(*outgoing.messages[0])
+            [(sender, message)] = outgoing.messages
+            await sender.store(message)
         else:
             try:
                 async with anyio.create_task_group() as tasks:
                     for sender, message in outgoing.messages:
-                        tasks.start_soon(self._store, sender, message)
+                        tasks.start_soon(sender.store, message)
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
         return outgoing.id
-
-    async def _store(self, sender: BlockingSender, message: Message) -> None:
-        if sender._is_unused:
-            await anyio.to_thread.run_sync(sender._start_on_first_use)
-        route = sender._sender._route_for(message.channel)
-        await sender._sender._send(route, message, self._settings.handler_timeout)
 
     def send_blocking(self, outgoing: Outgoing) -> str:
         send = partial(self.send, outgoing)
@@ -141,7 +153,7 @@ class Dispatcher:
                 LoopThread("batchsender-job", lambda: False).submit(send, copy_context()).result()
             )
         sender, _ = outgoing.messages[0]
-        return sender._wait_for("dispatch_blocking()", send)
+        return sender.block_on(send)
 
     def close(self) -> None:
         while self._senders:

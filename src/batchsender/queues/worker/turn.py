@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import anyio
 
 from ..._core import trouble
+from ..._core.gates import throttled_among
 from ..._core.handler import Outcome
 from ..._core.message import history_of, total_size
 from ..._core.pace import QUANTUM
@@ -28,6 +29,7 @@ Request = Callable[[str, list[Envelope]], Awaitable[None]]
 
 UNWIND_SECONDS = 1.0  # for a cancelled handler, before its messages go to someone else
 RELEASE_SECONDS = 5.0
+LONGEST_PAUSE = 0.5  # between calls that a destination throttles
 PACING_SECONDS = 2.0  # that a handler may postpone everything before the messages go back
 
 
@@ -102,8 +104,9 @@ class Turn:
             shift.log.count(topics.SET_ASIDE, lane, len(batch.failed), batch.failed[0].last_error)
 
     async def _handle(self) -> None:
-        """Call again at once for what the handler postpones, as Kinesis does to pace a shard."""
+        """Call again for what the handler postpones, as Kinesis does to pace a shard."""
         batch, lane, moved_at = self.batch, self.lane, anyio.current_time()
+        pause = 0.0
         while not self._is_aborted:
             outcome = await self._call_the_handler()
             if self._is_aborted:
@@ -112,19 +115,27 @@ class Turn:
                 lane.deferred_calls, moved_at = 0, anyio.current_time()
             is_deferred = len(batch.running) > len(outcome.postponed)
             if is_deferred or (batch.running and anyio.current_time() > moved_at + PACING_SECONDS):
-                # The destination is at fault, so the messages lose no try, and the channel waits.
-                self._count(retried=len(batch.running))
-                if not outcome.sent:
-                    lane.deferred_calls = self._back_off(lane.deferred_calls)
-                if batch.has_failed_before and not outcome.sent:
-                    batch.scatter_the_rest(self._shift.jitter)
-                else:
-                    batch.give_back_the_rest(self._delay(lane.deferred_calls))
+                self._wait_for_the_destination(is_down=not outcome.sent)
             if not batch.running:
                 return
+            if outcome.sent and not throttled_among(outcome.postponed):
+                pause = 0
+            else:
+                pause = min(max(QUANTUM, 2 * pause), LONGEST_PAUSE)
             for history in map(history_of, batch.running):
                 history.verdict = history.pace = None
-            await anyio.sleep(0 if outcome.sent else QUANTUM)
+            await anyio.sleep(pause)
+
+    def _wait_for_the_destination(self, *, is_down: bool) -> None:
+        """It is at fault, so the messages lose no try."""
+        batch, lane = self.batch, self.lane
+        self._count(retried=len(batch.running))
+        if is_down:
+            lane.deferred_calls = self._back_off(lane.deferred_calls)
+        if is_down and batch.has_failed_before:
+            batch.scatter_the_rest(self._shift.jitter)
+        else:
+            batch.give_back_the_rest(self._delay(lane.deferred_calls))
 
     async def _call_the_handler(self) -> Outcome:
         lane, messages = self.lane, list(self.batch.running)
