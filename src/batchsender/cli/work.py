@@ -106,7 +106,7 @@ def _run(worker: Worker, target: str, config: Config) -> None:
         reason = asyncio.run(worker.run())
     except Unsupported as error:
         raise (
-            without_a_list_of_channels(error) if worker._serves_every_channel else error
+            without_a_list_of_channels(error) if worker.serves_every_channel else error
         ) from None
     if config.as_json:
         say_json({"stopped": reason})

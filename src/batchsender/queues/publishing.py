@@ -34,6 +34,10 @@ class Publisher(MessageHandler):
         self.max_batch_bytes = self._driver.max_batch_bytes
         self._valid_channel: object = object()
 
+    def check_channel(self, channel: str) -> None:
+        """Raise InvalidMessage for a name that the service does not allow."""
+        self._name_of(channel)
+
     def _name_of(self, channel: str) -> str:
         """The channel's name in the service."""
         if channel != self._valid_channel:

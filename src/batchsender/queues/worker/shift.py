@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import random
+from collections.abc import Callable
 from contextlib import suppress
 from heapq import heappop, heappush
 from itertools import count
@@ -14,7 +16,7 @@ import anyio.abc
 
 from ..._core import trouble
 from ..._core.destinations import Destinations
-from ..._core.errors import InvalidMessage
+from ..._core.errors import InvalidMessage, needs_extra
 from ..._core.fairness import Fairness
 from ..._core.loop import Loop
 from ..._core.run import GRACE_SECONDS
@@ -23,6 +25,7 @@ from ..._core.tasks import Tasks
 from ..errors import QueueError
 from . import topics
 from .lane import Lane
+from .roster import Roster
 from .turn import Turn
 
 if TYPE_CHECKING:
@@ -35,11 +38,13 @@ KEEP_LANE_SECONDS = 60.0  # after its last message, for a channel that the queue
 
 
 class Shift:
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, roster: Roster, logger: logging.Logger) -> None:
+        self._roster, self._logger = roster, logger
+        self._is_past_its_memory = _memory_alarm(worker.settings.max_memory)
         self._worker, self.queue, self.settings = worker, worker.queue, worker.settings
         self.loop = Loop.current()
         self.tasks = Tasks(self.loop)
-        self.destinations = Destinations(self.tasks, worker._logger)
+        self.destinations = Destinations(self.tasks, logger)
         self.log = trouble.TroubleLog()
         self.name, self.series = worker.name, Series(worker.name)  # to be a subject of the log
         self.jitter = random.Random().random
@@ -95,7 +100,7 @@ class Shift:
         return self.reason
 
     async def _hand_out_slots(self) -> None:
-        for name in self._worker._named_channels():
+        for name in self._roster.named_channels():
             self.open_lane(name)
         while self.turns or not self.is_stopping:
             now = anyio.current_time()
@@ -107,7 +112,7 @@ class Shift:
             ):
                 self._begin_turn(share.owner, now)
             if not self.log.is_quiet:
-                trouble.write(self._worker._logger, self.log.take_lines(now))
+                trouble.write(self._logger, self.log.take_lines(now))
             if self.turns or not self.is_stopping:
                 with anyio.CancelScope(deadline=self._timers[0][0] if self._timers else inf):
                     await self._changed.wait()
@@ -132,14 +137,16 @@ class Shift:
 
     def open_lane(self, name: str) -> None:
         if name not in self.lanes:
-            self.lanes[name] = self._worker._lane_for(name)
+            self.queue.check_channel(name)
+            batch_size = min(self.settings.batch_size, self.queue.max_batch_messages)
+            self.lanes[name] = self._roster.lane_for(name, batch_size)
             self.reweigh(name)
 
     def reweigh(self, name: str) -> None:
         if lane := self.lanes.get(name):
             now = anyio.current_time()
             self._fairness.set_ready(lane.share, False, now)
-            lane.share.weight = self._worker._weights.get(name, 1)
+            lane.share.weight = self._roster.weights.get(name, 1)
             self._review(lane, now)
             self.wake()
 
@@ -185,7 +192,7 @@ class Shift:
             self._review(turn.lane, now)
             if turn.found_work:
                 self._idle_since = now
-                if self._worker._is_past_its_memory():
+                if self._is_past_its_memory():
                     self.stop("max_memory")
             self._turn_ended.set()
             self._turn_ended = anyio.Event()
@@ -210,7 +217,7 @@ class Shift:
                     marks.add(mark := await self.queue.restart_mark())
                     if len(marks) > 1 and mark is not None:  # to lose the mark asks for nothing
                         self.stop("restart")
-                    elif self._worker._serves_every_channel:
+                    elif self._roster.has_every_channel:
                         self._follow(await self.queue.channels())
                     self._watch_error = None
                 except QueueError as error:
@@ -226,7 +233,7 @@ class Shift:
         for name in channels:
             with suppress(InvalidMessage):  # another program's name, which we cannot even ask for
                 self.open_lane(name)
-        for name in self.lanes.keys() - {*channels, *self._worker._named_channels()}:
+        for name in self.lanes.keys() - {*channels, *self._roster.named_channels()}:
             lane, now = self.lanes[name], anyio.current_time()
             if not lane.share.running_since and now > lane.found_work_at + KEEP_LANE_SECONDS:
                 del self.lanes[name]
@@ -252,4 +259,13 @@ class Shift:
         await self.destinations.close_all(5 * GRACE_SECONDS)
         self.tasks.watchdog.stop()
         await self.queue.aclose()
-        trouble.write(self._worker._logger, self.log.take_lines(inf, everything=True))
+        trouble.write(self._logger, self.log.take_lines(inf, everything=True))
+
+
+def _memory_alarm(limit: int | None) -> Callable[[], bool]:
+    if limit is None:
+        return lambda: False
+    with needs_extra("cli"):
+        import psutil
+    process = psutil.Process()
+    return lambda: bool(process.memory_info().rss > limit)

@@ -9,15 +9,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
-from typing import Any
 
-from ..._core.errors import ConfigurationError, NoHandler, needs_extra
+from ..._core.errors import ConfigurationError
 from ..._core.handler import MessageHandler
 from ..._core.route import Route
 from ..._core.sender import check_channel, check_weight
-from ..._core.stats import ChannelStats, Labels, Load, Stats, Tally
+from ..._core.stats import ChannelStats, Load, Stats, Tally
 from ..queue import Queue
-from .lane import Lane
+from .roster import Roster
 from .settings import WorkerSettings
 from .shift import Reason, Shift
 from .signals import on_each_signal
@@ -43,37 +42,47 @@ class Worker:
             raise ConfigurationError("queue must be a Queue; get one from open_queue(url)")
         if not isinstance(settings, WorkerSettings | None):
             raise ConfigurationError("settings must be a WorkerSettings")
+        self._roster = Roster()
         #: These three may be replaced before `run`.
         self.queue = queue
         self.settings = settings or WorkerSettings()
-        self.channels = [channels] if isinstance(channels, str) else channels and list(channels)
+        self.channels = channels
         self.name = name
         self._logger = logger or logging.getLogger("batchsender").getChild(name)
-        self._handlers: dict[str | None, MessageHandler] = {}
-        self._weights: dict[str, float] = {}
-        self._labels = Labels()
         self._shift: Shift | None = None
         self._stop_first = False
         self._signals = 0
-        self._process: Any = None
+
+    @property
+    def channels(self) -> list[str] | None:
+        return self._roster.only or None
+
+    @channels.setter
+    def channels(self, channels: Iterable[str] | None) -> None:
+        self._roster.only = [channels] if isinstance(channels, str) else list(channels or ())
+
+    @property
+    def serves_every_channel(self) -> bool:
+        """Whether it asks the queue which channels there are."""
+        return self._roster.has_every_channel
 
     def add_message_handler(self, handler: MessageHandler, channel: str | None = None) -> None:
         """Hand `channel` to `handler`; with no channel, every one that has none of its own."""
         Route(handler)
         if channel is not None:
             check_channel(channel)
-        if channel in self._handlers or (self._shift and channel in self._shift.lanes):
+        if channel in self._roster.handlers or (self._shift and channel in self._shift.lanes):
             which = "every other channel" if channel is None else f"channel {channel!r}"
             raise ConfigurationError(f"{which} has a handler already; give each channel one")
-        self._handlers[channel] = handler
-        if channel is not None and channel in self._named_channels():
-            self.queue._name_of(channel)
+        self._roster.handlers[channel] = handler
+        if channel is not None and channel in self._roster.named_channels():
+            self.queue.check_channel(channel)
             self._tell(lambda shift: shift.open_lane(channel))
 
     def set_channel_weight(self, channel: str, weight: float) -> None:
         """Set the channel's share of worker time among those with a backlog (default 1)."""
         check_weight(channel, weight)
-        self._weights[channel] = weight
+        self._roster.weights[channel] = weight
         self._tell(lambda shift: shift.reweigh(channel))
 
     @property
@@ -89,8 +98,10 @@ class Worker:
         """Work until there is a reason to stop, and return it. If cancelled, release the work."""
         if self._shift is not None:
             raise ConfigurationError("this worker is running already; resize() it to do more")
-        self._check()
-        self._shift, self._signals = Shift(self), 0
+        self._roster.check()
+        for name in self._roster.named_channels():
+            self.queue.check_channel(name)
+        self._shift, self._signals = Shift(self, self._roster, self._logger), 0
         try:
             if self._stop_first:
                 self._shift.stop("stopped")
@@ -116,18 +127,6 @@ class Worker:
         if shift := self._shift:
             shift.loop.call_soon(partial(change, shift))
 
-    def _check(self) -> None:
-        missing = [name for name in self.channels or () if name not in self._handlers]
-        if not self._handlers or (missing and None not in self._handlers):
-            whose = f"channel {missing[0]!r}" if missing else "the worker"
-            raise NoHandler(f"{whose} has no handler; call add_message_handler(handler) first")
-        for name in self._named_channels():
-            self.queue._name_of(name)
-        if self.settings.max_memory is not None:
-            with needs_extra("cli"):
-                import psutil
-            self._process = psutil.Process()
-
     def stats(self) -> Stats:
         """As a sender's, with `enqueued` for what it took and `retried` for what it gave back."""
         shift, loads = self._shift, defaultdict[object, Load](Load)
@@ -137,7 +136,7 @@ class Worker:
         lanes = list(shift.lanes.values()) if shift else []
         channels = {lane.name: ChannelStats(*lane.tally.figures(loads[lane])) for lane in lanes}
         series, total = {}, Tally()
-        for label, each in list(self._labels.series.items()):
+        for label, each in list(self._roster.labels.series.items()):
             series[label] = each.freeze(loads[each])
             total.add(each.tally)
         figures = total.figures(loads[None])
@@ -145,23 +144,3 @@ class Worker:
 
     def __repr__(self) -> str:
         return f"<Worker {self.name!r}>"
-
-    # For its shift.
-
-    @property
-    def _serves_every_channel(self) -> bool:
-        return None in self._handlers and not self.channels
-
-    def _named_channels(self) -> list[str]:
-        named = [*self._handlers, *(self._weights if None in self._handlers else ())]
-        return list(self.channels or dict.fromkeys(filter(None, named)))
-
-    def _lane_for(self, name: str) -> Lane:
-        self.queue._name_of(name)
-        handler = self._handlers.get(name) or self._handlers[None]
-        batch_size = min(self.settings.batch_size, self.queue.max_batch_messages)
-        return Lane(name, Route(handler), self._labels.claim(name), batch_size)
-
-    def _is_past_its_memory(self) -> bool:
-        limit = self.settings.max_memory
-        return limit is not None and self._process.memory_info().rss > limit
