@@ -44,7 +44,7 @@ class Client:
         keep_inherited(self._session)
         self._session = None
 
-    async def post(self, url: URL, body: bytes, headers: Mapping[str, str] | None) -> Reply:
+    async def post(self, url: URL, body: bytes, headers: Mapping[str, str] | None = None) -> Reply:
         """aiohttp repeats only idempotent requests, so it never repeats this one."""
         try:
             session = self._session = self._session or self._make_session()
