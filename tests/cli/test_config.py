@@ -12,7 +12,7 @@ from ..support.helpers import run_program
 from ..support.processes import free_ports
 from .support import bodies
 
-COMMANDS = ["send", "length", "peek", "retry", "purge", "work", "restart", "migrate"]
+COMMANDS = ["send", "dispatch", "length", "peek", "retry", "purge", "work", "restart", "migrate"]
 
 
 def test_an_option_comes_before_a_variable_and_that_before_the_file(cli, tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ with needs_extra("cli"):
 from ..queues import Unsupported
 from .admin import migrate, purge, restart, retry
 from .commands import ARGUMENTS, HELP, shared_options
+from .dispatch import dispatch
 from .exits import EXPLANATION, Exit
 from .look import length, peek
 from .send import send
@@ -34,14 +35,14 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[send, length, peek, retry, purge, work, restart, migrate],
+    commands=[send, dispatch, length, peek, retry, purge, work, restart, migrate],
     context_settings=HELP,
     epilog=EXPLANATION,
 )
 @shared_options
 @click.version_option(package_name="batchsender")
 def batchsender() -> None:
-    """Send messages, look at queues, and run workers.
+    """Send messages and jobs, look at queues, and run workers.
 
     \b
     Examples:

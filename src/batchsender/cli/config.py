@@ -4,7 +4,8 @@ import os
 import re
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,6 +19,18 @@ from ..queues import DEFAULT_URL, Queue, WorkerSettings, open_queue
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(?:i?b)?|(b))?", re.IGNORECASE)
 
 
+class RouteTable(msgspec.Struct):
+    id: str
+    pattern: str
+    description: str = ""
+    to: str | None = None
+    job: str | None = None
+    channel: str | None = None
+    options: dict[str, Any] = {}
+    drop_headers: bool = False
+    timeout: float = 30
+
+
 class _File(msgspec.Struct):
     url: str | None = None
     channel: str | list[str] = []
@@ -25,6 +38,8 @@ class _File(msgspec.Struct):
     options: dict[str, Any] = {}
     weights: dict[str, float] = {}
     worker: dict[str, Any] = {}
+    routes: list[RouteTable] = []
+    programs: list[str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)  # a repr would show the URL's password
@@ -37,6 +52,8 @@ class Config:
     options: dict[str, Any]  # for the URL's driver or handler
     weights: dict[str, float]
     worker: dict[str, Any]  # fields of WorkerSettings
+    routes: list[RouteTable]
+    programs: list[str] | None  # for the exec job
     path: str | None
     as_json: bool
 
@@ -65,6 +82,8 @@ class Config:
             options=file.options if is_the_files_kind else {},
             weights=file.weights,
             worker=file.worker,
+            routes=file.routes,
+            programs=file.programs,
             path=path,
             as_json=as_json,
         )
@@ -75,6 +94,18 @@ class Config:
 
     def open_queue(self) -> Queue:
         return open_queue(self.url, **{"prefix": self.prefix or "", **self.options})
+
+    def queue_instead_of(self, own: Queue) -> Queue:
+        """What the configuration leaves unsaid stays as the program's author chose."""
+        prefix = own.prefix if self.prefix is None else self.prefix
+        if self.given_url:
+            kept = {"codec": own.codec, "max_unpacked_bytes": own.max_unpacked_bytes}
+            return replace(self, prefix=prefix, options=kept | self.options).open_queue()
+        if self.options:
+            raise ConfigurationError(
+                "[options] cannot change a program's own queue; set url as well"
+            )
+        return own if prefix == own.prefix else own.with_prefix(prefix)
 
 
 def scheme_of(url: str) -> str:
@@ -100,6 +131,8 @@ def _read(path: str) -> _File:
         for key in table:
             check_name(key, _File.__struct_fields__)
         file = msgspec.convert(table, _File)
+        for key in chain(*table.get("routes", ())):
+            check_name(f"routes.{key}", [f"routes.{name}" for name in RouteTable.__struct_fields__])
         for channel, weight in file.weights.items():
             check_weight(channel, weight)
         file.worker = _worker_settings(file.worker)

@@ -17,7 +17,7 @@ class Exit(IntEnum):
 EXPLANATION = """\b
 Exit codes:
     0  done, or a worker stopped cleanly
-    1  not all was done: a bad line, an unknown id, a purge declined
+    1  not all was done: a bad line, an unknown id, a purge declined, a failed sync:// job
     2  a wrong option, configuration, file or import; nothing was done
     3  the queue or destination is down, or refuses
     4  this kind of queue cannot do that

@@ -35,9 +35,13 @@ def _import(name: str) -> object:
             raise ConfigurationError(
                 f"there is no module {error.name} in {os.getcwd()} or among the installed packages"
             ) from None
-        details = traceback.TracebackException.from_exception(error)
-        ours = (__file__, importlib.__file__, "<frozen importlib")
-        details.stack[:] = [frame for frame in details.stack if not frame.filename.startswith(ours)]
-        complain(*"".join(details.format()).rstrip().split("\n"))
-        cause = describe(error).rpartition("\n")[2]
+        cause = show_traceback(error, (__file__, importlib.__file__, "<frozen importlib"))
         raise ConfigurationError(f"importing {name} failed: {cause}") from None
+
+
+def show_traceback(error: BaseException, hidden: tuple[str, ...]) -> str:
+    """Print it without the frames whose paths begin so, and return its last line."""
+    details = traceback.TracebackException.from_exception(error)
+    details.stack[:] = [frame for frame in details.stack if not frame.filename.startswith(hidden)]
+    complain(*"".join(details.format()).rstrip().split("\n"))
+    return describe(error).rpartition("\n")[2]

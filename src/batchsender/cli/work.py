@@ -13,9 +13,11 @@ import click
 from .._core.adapters import GlobalMessageHandler
 from .._core.errors import ConfigurationError
 from .._core.handler import MessageHandler
-from ..queues import Queue, Unsupported, Worker
+from ..jobs import Jobs
+from ..queues import Unsupported, Worker
 from .commands import ARGUMENTS, F, Seconds, command, without_a_list_of_channels
 from .config import Config, parse_size
+from .jobs import worker_of_jobs, worker_of_routes
 from .target import load
 from .terminal import logging_to_stderr, say_json
 
@@ -37,7 +39,7 @@ def _parse_address(text: str) -> tuple[str, int]:
 
 
 @command
-@click.argument("target", metavar="MODULE:OBJECT")
+@click.argument("target", metavar="[MODULE:OBJECT]", required=False)
 @click.option("--once", is_flag=True, help="Wait for one message, handle it, and stop.")
 @_setting("--max-messages", click.IntRange(1), "N", "Stop after this many.")
 @_setting("--max-memory", parse_size, "SIZE", "Stop past this, as in 512MB; a bare number is MiB.")
@@ -55,7 +57,7 @@ def _parse_address(text: str) -> tuple[str, int]:
 @click.option("--reload", is_flag=True, help="Restart when a Python file changes; for development.")
 def work(
     config: Config,
-    target: str,
+    target: str | None,
     once: bool,
     reload: bool,
     metrics_port: tuple[str, int] | None,
@@ -63,14 +65,16 @@ def work(
 ) -> int:
     """Run a worker.
 
-    OBJECT is a Worker, a handler, or a function of a list of messages. With no --channel, it serves
-    every channel. SIGTERM or Ctrl-C finishes the work in hand, and a second one releases it.
+    OBJECT is a Jobs, a Worker, a handler, or a function of a list of messages. With none, it
+    follows the routes of the TOML file. With no --channel, it serves every channel.
+    SIGTERM or Ctrl-C finishes the work in hand, and a second one releases it.
 
     The options that take a value also have variables, such as BATCHSENDER_MAX_MEMORY.
 
     \b
     Examples:
-      batchsender work app:handle --reload
+      batchsender work app:jobs --reload
+      batchsender work -c relay.toml
       batchsender work app:handle --channel orders --max-idle 0
       batchsender work shop.tasks:worker --max-messages 1000 --max-memory 512MB
     """
@@ -82,26 +86,25 @@ def work(
     given = {name: value for name, value in settings.items() if value is not None}
     if once:
         given["max_messages"] = 1
-    worker = _worker_for(load(target), target, config)
-    worker.settings = replace(worker.settings, **(config.worker | given))
-    worker.channels = config.channels or worker.channels
-    for channel, weight in config.weights.items():
-        worker.set_channel_weight(channel, weight)
+    worker = _worker_for(target, config, config.worker | given)
 
     with ExitStack() as stack:
         if not logging.root.handlers:  # or the user's module has set up its own logging
             stack.enter_context(logging_to_stderr(LOG_FORMAT, tracebacks=True))
-            for name in ("batchsender", target.partition(":")[0].partition(".")[0]):
+            package = (target or "").partition(":")[0].partition(".")[0]
+            for name in filter(None, ("batchsender", package)):
                 logging.getLogger(name).setLevel(logging.getLogger(name).level or logging.INFO)
         if metrics_port:
             stack.enter_context(_serving_metrics(worker, *metrics_port))
-        _run(worker, target, config)
+        _run(worker, target or str(config.path), config)
     return 0
 
 
 def _run(worker: Worker, target: str, config: Config) -> None:
     place = worker.queue.sqlite_file or worker.queue
     logger.info("%s is working on %s", target, place)
+    for route in config.routes:
+        logger.info("route %r takes %s  %s", route.id, route.pattern, route.description)
     try:
         reason = asyncio.run(worker.run())
     except Unsupported as error:
@@ -112,24 +115,28 @@ def _run(worker: Worker, target: str, config: Config) -> None:
         say_json({"stopped": reason})
 
 
-def _worker_for(found: object, target: str, config: Config) -> Worker:
-    if isinstance(found, Worker):
-        found.queue = _queue_instead_of(found.queue, config)
-        return found
-    worker = Worker(config.open_queue())
-    worker.add_message_handler(_as_handler(found, target))
+def _worker_for(target: str | None, config: Config, settings: dict[str, Any]) -> Worker:
+    found = None if target is None else load(target)
+    if target is None:
+        worker = worker_of_routes(config)
+    elif isinstance(found, Jobs):
+        worker = worker_of_jobs(found, config)
+        settings.pop("handler_timeout", None)  # each job has its own
+    elif config.routes:
+        raise ConfigurationError(
+            f"{target} would not follow the routes of {config.path}; name a Jobs, or no MODULE"
+        )
+    elif isinstance(found, Worker):
+        worker = found
+        worker.queue = config.queue_instead_of(worker.queue)
+        worker.channels = config.channels or worker.channels
+    else:
+        worker = Worker(config.open_queue(), channels=config.channels)
+        worker.add_message_handler(_as_handler(found, target))
+    worker.settings = replace(worker.settings, **settings)
+    for channel, weight in config.weights.items():
+        worker.set_channel_weight(channel, weight)
     return worker
-
-
-def _queue_instead_of(own: Queue, config: Config) -> Queue:
-    """What the configuration leaves unsaid stays as the worker's author chose."""
-    prefix = own.prefix if config.prefix is None else config.prefix
-    if config.given_url:
-        kept = {"codec": own.codec, "max_unpacked_bytes": own.max_unpacked_bytes}
-        return replace(config, prefix=prefix, options=kept | config.options).open_queue()
-    if config.options:
-        raise ConfigurationError("[options] cannot change a Worker's own queue; set url as well")
-    return own.with_prefix(prefix)
 
 
 def _as_handler(found: Any, target: str) -> MessageHandler:
@@ -138,7 +145,7 @@ def _as_handler(found: Any, target: str) -> MessageHandler:
     if not callable(found) or isinstance(found, type):
         raise ConfigurationError(
             f"{target} is a {type(found).__name__}; "
-            "name a Worker, a handler, or a function of a list of messages"
+            "name a Jobs, a Worker, a handler, or a function of a list of messages"
         )
     try:
         inspect.signature(found).bind([])
