@@ -34,6 +34,7 @@ from ..driver import Driver, Length, Refusal, State
 from ..envelope import ABANDONED, Envelope
 
 T = TypeVar("T")
+_ByValues = dict[tuple[object, ...], list[Envelope]]  # those that one statement gives to them all
 
 CHORE_SECONDS = 1.0
 MOST_MOVED = 10_000  # to ready in one transaction, which keeps other processes waiting
@@ -138,12 +139,12 @@ class SQLiteDriver(Driver):
                 self._database.shrink()
 
     async def extend(self, channel: str, envelopes: list[Envelope], seconds: float) -> None:
-        holders = as_json(list({each.receipt[0] for each in envelopes}))
+        holders = as_json(list(_rows_by_holder(envelopes)))
         extend = f"UPDATE holders SET expires_at = max(expires_at, ?) WHERE id IN {THESE}"
         await self._run(lambda c: c.execute(extend, [time.time() + seconds, holders]).close())
 
     async def acknowledge(self, channel: str, envelopes: list[Envelope]) -> None:
-        await self._settle(channel, envelopes, "DELETE FROM messages", lambda each: ())
+        await self._settle(channel, "DELETE FROM messages", {(): envelopes})
 
     async def release(self, channel: str, envelopes: list[Envelope], delay: float) -> None:
         place = (DELAYED, time.time() + delay) if delay else (READY, None)
@@ -156,28 +157,19 @@ class SQLiteDriver(Driver):
         self, channel: str, envelopes: list[Envelope], holder: int, due_at: float | None
     ) -> None:
         move = "UPDATE messages SET holder = ?, due_at = ?, attempts = ?, last_error = ?"
-        await self._settle(
-            channel, envelopes, move, lambda each: (holder, due_at, each.attempts, each.last_error)
-        )
-
-    async def _settle(
-        self,
-        channel: str,
-        envelopes: list[Envelope],
-        change: str,
-        values_of: Callable[[Envelope], tuple[object, ...]],
-    ) -> None:
-        groups: defaultdict[tuple[object, ...], list[int]] = defaultdict(list)
+        alike: _ByValues = defaultdict(list)
         for each in envelopes:
-            holder, seq = each.receipt
-            groups[*values_of(each), holder].append(seq)
+            alike[holder, due_at, each.attempts, each.last_error].append(each)
+        await self._settle(channel, move, alike)
+
+    async def _settle(self, channel: str, change: str, alike: _ByValues) -> None:
+        statement = f"{change} WHERE +holder = ? AND seq IN {THESE}"
 
         def settle(connection: sqlite3.Connection) -> None:
-            for values, rows in groups.items():
-                statement = f"{change} WHERE +holder = ? AND seq IN {THESE}"
-                connection.execute(statement, [*values, as_json(rows)])
-            for holder in {values[-1] for values in groups}:
-                _drop_if_empty(connection, channel, holder)
+            for values, envelopes in alike.items():
+                for holder, rows in _rows_by_holder(envelopes).items():
+                    connection.execute(statement, [*values, holder, as_json(rows)])
+                    _drop_if_empty(connection, channel, holder)
 
         await self._write(settle)
 
@@ -325,12 +317,21 @@ def _hold(
     holder = connection.execute(
         "INSERT INTO holders (channel, expires_at) VALUES (?, ?)", [channel, time.time() + seconds]
     ).lastrowid
+    # An error undoes the whole transaction anyway. To say so spares SQLite a copy of each page.
     connection.execute(
-        f"UPDATE messages SET holder = ?, attempts = attempts + 1 WHERE seq IN {THESE}",
+        f"UPDATE OR ROLLBACK messages SET holder = ?, attempts = attempts + 1 WHERE seq IN {THESE}",
         [holder, as_json([each.receipt for each in envelopes])],
     )
     for each in envelopes:
         each.attempts, each.receipt = each.attempts + 1, (holder, each.receipt)
+
+
+def _rows_by_holder(envelopes: list[Envelope]) -> dict[int, list[int]]:
+    rows = defaultdict(list)
+    for each in envelopes:
+        holder, seq = each.receipt
+        rows[holder].append(seq)
+    return rows
 
 
 def _drop_if_empty(connection: sqlite3.Connection, channel: str, holder: object) -> None:
