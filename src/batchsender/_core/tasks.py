@@ -145,7 +145,7 @@ def as_async(function: Callable[..., object]) -> Callable[..., Awaitable[Any]]:
     return partial(_call_in_a_thread, function)
 
 
-async def _call_in_a_thread(function: Callable[..., object], *args: object) -> Any:
+async def _call_in_a_thread(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
     task = current_task.get()
     try:
         if task is not None:
@@ -153,7 +153,9 @@ async def _call_in_a_thread(function: Callable[..., object], *args: object) -> A
         # Its own limiter, so as not to compete with a web framework for the default one.
         # The result is boxed because trio refuses a bare coroutine.
         [result] = await anyio.to_thread.run_sync(
-            lambda: [function(*args)], abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
+            lambda: [function(*args, **kwargs)],
+            abandon_on_cancel=True,
+            limiter=anyio.CapacityLimiter(1),
         )
     finally:
         if task is not None:

@@ -21,7 +21,7 @@ _logger = logging.getLogger("batchsender.jobs")
 
 async def attempt(
     job: RunningJob,
-    call: Callable[[], Any],
+    call: Callable[[], Awaitable[Any]],
     timeout: float | None,
     before: Sequence[Hook],
     after: Sequence[Hook],
@@ -32,11 +32,11 @@ async def attempt(
         if before:
             await _run_hooks(before, job, has_run=False)
         if not after:
-            job.result = await _within(timeout, as_async(call))
+            job.result = await _within(timeout, call)
             return
         with capturing() as printed:
             try:
-                job.result = await _within(timeout, as_async(call))
+                job.result = await _within(timeout, call)
             except Exception as error:
                 job.error = error
         job.output = printed.text or printed.add(job.result if isinstance(job.result, str) else "")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack
 import msgspec
 
 from .._core.errors import InvalidMessage
+from .._core.tasks import as_async
 from .arguments import Arguments
 from .context import RunningJob
 from .options import JobOptions, changed
@@ -79,7 +80,7 @@ class Job(Generic[P, R]):
         self.name, self.function = name, function
         self.before, self.after = list(before), list(after)
         self._jobs, self._options = jobs, options
-        self._arguments = Arguments(function, name)
+        self._arguments, self._run = Arguments(function, name), as_async(function)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)

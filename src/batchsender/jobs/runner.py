@@ -110,7 +110,7 @@ class Runner(MessageHandler):
             ticket.failure,
         )
         timeout = ticket.timeout or known._options.timeout or jobs.timeout
-        call = partial(known.function, *args, **kwargs)
+        call = partial(known._run, *args, **kwargs)
         before, after = jobs._before + known.before, known.after + jobs._after
         return job, partial(attempt, job, call, timeout, before, after)
 

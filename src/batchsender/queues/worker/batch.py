@@ -34,7 +34,8 @@ class Batch:
         """Fill `running` with as many as one call may have."""
         route, most, unfit = self._lane.route, self._lane.most, set(self.failed)
         envelopes = [each for each in self.held if each not in unfit]
-        if self._lane.is_one_by_one or any(each.attempts > 1 for each in envelopes):
+        has_a_single_try = self._lane.is_one_by_one and 1 in self._tries.values()
+        if has_a_single_try or any(each.attempts > 1 for each in envelopes):
             envelopes = sorted(filter(self._has_a_try_left, envelopes), key=self._largest_company)
             most = min(most, self._largest_company(envelopes[0])) if envelopes else 0
             self.may_be_larger = most > 1
