@@ -4,7 +4,7 @@ In this folder, each in a terminal of its own:
 
     python -m aiosmtpd -n -l localhost:8025    # a mail server that prints what it gets
     uvicorn signup_service:app
-    batchsender work signup_service:worker
+    batchsender work signup_service:jobs
     curl localhost:8000/signups --json '{"name": "Ada", "email": "ada@example.com"}'
 
 BATCHSENDER_URL names another queue, and SMTP_URL another mail server.
@@ -26,7 +26,6 @@ ONE_ADDRESS = r"^[A-Za-z0-9_+'-]+(\.[A-Za-z0-9_+'-]+)*@[A-Za-z0-9-]+(\.[A-Za-z0-
 ONE_LINE = r"^[^\p{Cc}\p{Zl}\p{Zp}]+$"
 
 jobs = Jobs(os.environ.get("BATCHSENDER_URL", "sqlite:///signups.db"))
-worker = jobs.worker()
 mail_server = MailServer(os.environ.get("SMTP_URL", "smtp://localhost:8025"))
 app = FastAPI()
 

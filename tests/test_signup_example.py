@@ -45,7 +45,7 @@ def test_each_valid_signup_gets_one_mail_from_a_worker(tmp_path):
         finally:
             service.kill()  # what it has accepted is stored
         assert mailbox.mails == []
-        work = ["batchsender", "work", "signup_service:worker", "--max-idle", "0"]
+        work = ["batchsender", "work", "signup_service:jobs", "--max-idle", "0"]
         subprocess.run([sys.executable, "-m", *work], check=True, timeout=60, **place)
 
     assert sorted(mailbox.recipients) == [[email] for email in ACCEPTED]

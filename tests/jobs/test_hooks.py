@@ -242,9 +242,9 @@ async def test_a_hook_can_be_limited_to_success_or_failure(when, expected):
     assert Path("logs/out").read_text() == expected
 
 
-async def test_a_hook_that_needs_the_outcome_does_nothing_before_a_job(caplog):
-    await run("text", before=[write_output("out")])
-    assert (os.listdir(), "register it as after" in caplog.text) == ([], True)
+async def test_a_hook_that_needs_the_outcome_is_refused_before_a_job():
+    with pytest.raises(ConfigurationError, match="register it as after"):
+        await run("text", before=[write_output("out")])
 
 
 async def test_writing_replaces_the_file_whole_and_keeps_its_mode_and_links():

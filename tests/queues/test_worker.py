@@ -14,6 +14,7 @@ from batchsender import (
     NoHandler,
     RetryPolicy,
 )
+from batchsender.jobs.routes import MessageRoute, Router
 from batchsender.prometheus import register
 from batchsender.queues import Length, Worker, WorkerSettings, open_queue
 from batchsender.testing import FakeHandler
@@ -367,3 +368,15 @@ async def test_an_expired_message_is_logged_and_counted(queue, sink, caplog):
     await anyio.sleep(2)
     assert (await drain(queue, sink)).stats().failed == 1
     assert "set 1 message(s) aside as failed: its time to live ran out" in caplog.text
+
+
+async def test_a_route_that_is_down_starves_no_other(queue):
+    good, bad = FakeHandler(), FakeHandler()
+    bad.raise_error(DestinationError("down"), times=None)
+    await queue.publish(range(2000), "in", headers={"destination": "bad"})
+    await queue.publish(["behind"], "in", headers={"destination": "good"})
+    router = Router([MessageRoute("g", "good", good), MessageRoute("b", "bad", bad)])
+    async with running(make_worker(queue, router)):
+        await until(lambda: good.payloads, timeout=10)
+        bad.recover()
+        await until(lambda: len(bad.messages) == 2000, timeout=30)

@@ -39,6 +39,7 @@ class Arguments:
         types = {}
         for name, parameter in self._signature.parameters.items():
             kind: Any = hints.get(name, Any)
+            kind = Any if kind is object else kind
             if parameter.kind in _MANY:
                 kind = tuple[kind, ...] if parameter.kind is _MANY[0] else dict[str, kind]
             types[name] = kind

@@ -8,7 +8,6 @@ from typing import Any
 
 import anyio
 
-from .._core.errors import ConfigurationError
 from .._core.tasks import as_async, is_a_signals_exit
 from .context import RunningJob, running
 from .job import Hook
@@ -30,7 +29,7 @@ async def attempt(
     token = running.set(job)
     try:
         if before:
-            await _run_hooks(before, job, has_run=False)
+            await _run_hooks(before, job)
         if not after:
             job.result = await _within(timeout, call)
             return
@@ -40,7 +39,7 @@ async def attempt(
             except Exception as error:
                 job.error = error
         job.output = printed.text or printed.add(job.result if isinstance(job.result, str) else "")
-        await _run_hooks(after, job, has_run=True)
+        await _run_hooks(after, job)
         if job.error is not None:
             raise job.error
     finally:
@@ -58,12 +57,10 @@ async def _within(seconds: float | None, work: Callable[[], Awaitable[Any]]) -> 
     raise TimeoutError(f"it did not end within {seconds:g} s")
 
 
-async def _run_hooks(hooks: Sequence[Hook], job: RunningJob, *, has_run: bool) -> None:
+async def _run_hooks(hooks: Sequence[Hook], job: RunningJob) -> None:
     fate = job.result, job.error, job.ends_its_chain
     for hook in hooks:
         try:
-            if not has_run and getattr(hook, "needs_the_outcome", False):
-                raise ConfigurationError("this hook needs the job's outcome; register it as after")
             await _within(HOOK_SECONDS, partial(as_async(hook), job))
         except BaseException as error:
             if _is_from_outside(error):

@@ -120,8 +120,7 @@ class Jobs:
         **options: Unpack[JobOptions],
     ) -> Any:
         """Register a function, async or plain. Its name is by default its dotted path."""
-        for hook in (*before, *after):
-            check_function("a hook", hook)
+        _check_hooks(before, after)
         chosen = changed(NO_OPTIONS, options)
 
         def register(function: Callable[..., Any]) -> Job[..., Any]:
@@ -141,13 +140,13 @@ class Jobs:
 
     def before(self, hook: H) -> H:
         """Call it with the RunningJob before each attempt at any job."""
-        check_function("a hook", hook)
+        _check_hooks([hook], [])
         self._before.append(hook)
         return hook
 
     def after(self, hook: H) -> H:
         """Call it with the RunningJob after each attempt at any job, failed or not."""
-        check_function("a hook", hook)
+        _check_hooks([], [hook])
         self._after.append(hook)
         return hook
 
@@ -207,6 +206,13 @@ class Jobs:
                 f"no worker would serve channel {options.channel!r}; add it to Jobs(channels=...)"
             )
         return options
+
+
+def _check_hooks(before: Sequence[Hook], after: Sequence[Hook]) -> None:
+    for hook in (*before, *after):
+        check_function("a hook", hook)
+    if any(getattr(hook, "needs_the_outcome", False) for hook in before):
+        raise ConfigurationError("this hook needs the job's outcome; register it as after")
 
 
 def _opened(queue: str | Queue) -> Queue:

@@ -42,6 +42,7 @@ class Router(MessageHandler):
 
     codec = DEFAULT_CODEC  # so that payloads pass through as the bytes that they are
     ordering = "one_per_key"
+    has_several_destinations = True  # so a worker does not rest the channel for one of them
 
     def __init__(self, routes: Iterable[MessageRoute]) -> None:
         self.routes = tuple(routes) if isinstance(routes, Iterable) else ()

@@ -91,9 +91,9 @@ class Batch:
         self.give_back(list(self.running.values()), delay)
         self.running.clear()
 
-    def scatter_the_rest(self, random: Callable[[], float]) -> None:
+    def scatter_the_rest(self, longest_delay: float, random: Callable[[], float]) -> None:
         """Give them back to return at different times, in case one breaks the destination."""
-        step = self._settings.retry.max_delay / SCATTERED_PARTS
+        step = longest_delay / SCATTERED_PARTS
         for envelope in self.running.values():
             self.give_back([envelope], step * (1 + int(random() * SCATTERED_PARTS)))
         self.running.clear()

@@ -10,6 +10,7 @@ from ..envelope import Envelope
 from ..errors import QueueError
 
 SHORTEST_POLL = 0.005
+LONGEST_STAY_AWAY = 60.0
 
 
 @runtime_checkable
@@ -31,7 +32,9 @@ class Lane:
         self.tallies = (self.tally, series.tally)
         self.share = Share(self)
         self.advisor = route.handler if isinstance(route.handler, Advisor) else None
-        # Such a handler still gets several from one lease, for as long as it is very quick.
+        self.has_several_destinations = getattr(route.handler, "has_several_destinations", False)
+        self._deferring_since = self._all_back_by = -inf
+        # A handler of one message still gets several from one lease, while it is very quick.
         self.is_one_by_one = route.batch_size == 1
         self.most = batch_size if self.is_one_by_one else min(batch_size, route.batch_size)
         self.count = 1 if self.is_one_by_one else self.most  # to ask for in the next lease
@@ -63,6 +66,14 @@ class Lane:
     def used(self, count: int, leased: int) -> None:
         """What is leased and cannot start goes back, so ask for less until it all can."""
         self.count = max(1, count) if count < leased else min(2 * self.count, self.most)
+
+    def stay_away(self, now: float) -> float:
+        """For deferred messages: twice as long as some have been failing, to come ever less."""
+        if now > self._all_back_by + 1:
+            self._deferring_since = now
+        seconds = min(2 * (now - self._deferring_since), LONGEST_STAY_AWAY)
+        self._all_back_by = now + seconds
+        return seconds
 
     def back_off(self, seconds: float, now: float) -> None:
         self.backs_off_until = max(self.backs_off_until, now + seconds)

@@ -130,10 +130,16 @@ class Turn:
         """It is at fault, so the messages lose no try."""
         batch, lane = self.batch, self.lane
         self._count(retried=len(batch.running))
+        if lane.has_several_destinations:
+            # The channel hardly rests, and these stay away, so that those behind them get a turn.
+            now = anyio.current_time()
+            lane.back_off(self._delay(1) if is_down else 0, now)
+            batch.scatter_the_rest(max(lane.stay_away(now), self._delay(1)), self._shift.jitter)
+            return
         if is_down:
             lane.deferred_calls = self._back_off(lane.deferred_calls)
         if is_down and batch.has_failed_before:
-            batch.scatter_the_rest(self._shift.jitter)
+            batch.scatter_the_rest(self._settings.retry.max_delay, self._shift.jitter)
         else:
             batch.give_back_the_rest(self._delay(lane.deferred_calls))
 
