@@ -1,4 +1,4 @@
-"""Set up, then run pytest with these arguments."""
+"""Set up, then run pytest with these arguments; with none, run every test in parallel."""
 
 import sys
 
@@ -7,4 +7,6 @@ import servers
 
 environment.prepare("test")
 servers.install()
-environment.run(environment.PYTHON, "-m", "pytest", *sys.argv[1:], cwd=environment.ROOT)
+# Most tests wait for a server or a process, so more workers than cores pay off.
+arguments = sys.argv[1:] or ["-n", "4", "--dist", "loadfile", "--no-loadscope-reorder"]
+environment.run(environment.PYTHON, "-m", "pytest", *arguments, cwd=environment.ROOT)

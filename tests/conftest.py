@@ -28,6 +28,12 @@ def pytest_configure():
     )
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no parallel worker is left with one at the end."""
+    slow = ("campaign", "sqs", "kinesis_shards", "rabbitmq_faults", "packaging", "amqp", "azure")
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in slow)
+
+
 @pytest.fixture(params=["virtual-asyncio", "virtual-trio"])
 def anyio_backend(request):
     return backend_options(request.param)

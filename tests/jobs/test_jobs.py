@@ -3,6 +3,7 @@ import json
 import sys
 import threading
 import time
+from contextvars import ContextVar
 
 import anyio
 import pytest
@@ -293,3 +294,20 @@ async def test_one_dispatch_can_lift_the_timeout():
     with pytest.raises(TimeoutError):
         await slow.dispatch()
     await slow.options(timeout=float("inf")).dispatch()
+
+
+@real_time
+async def test_a_job_never_sees_the_context_variables_of_another(jobs):
+    tenant, seen = ContextVar("tenant", default=None), []
+
+    @jobs.job
+    async def serve(name: int):
+        before = tenant.get()
+        tenant.set(name)
+        await anyio.lowlevel.checkpoint()
+        seen.append((before, tenant.get() == name))
+
+    for number in range(100):
+        await serve.dispatch(number)
+    await work(jobs)
+    assert seen == [(None, True)] * 100

@@ -171,7 +171,7 @@ async def test_a_message_that_hangs_its_target_does_not_stay_first_in_line(queue
     await send(queue, "a", 0, 1, 2)
     routes = [MessageRoute("r", "a", sink, timeout=2)]
     await relay(queue, routes, until=lambda: len(sink.payloads) == 2, concurrency=1)
-    assert sink.payloads == [1, 2]
+    assert sorted(sink.payloads) == [1, 2]
 
 
 async def test_a_sender_can_use_a_router_and_closes_its_targets(sink):

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.anyio
 async def test_a_function_gets_batches_of_values_from_every_channel(queue, sink):
     [message_id] = await queue.publish([{"a": 1}], "orders", key="k", headers={"h": 1})
     await queue.publish(range(150), "events")
-    await drain(queue, sink, concurrency=1)
+    await drain(queue, sink, concurrency=1, batch_size=100)
     assert sorted(map(len, sink.batches)) == [1, 50, 100]
     [order] = [message for message in sink.messages if message.channel == "orders"]
     assert (order.payload, order.id, order.key, order.headers) == (
@@ -380,3 +380,11 @@ async def test_a_route_that_is_down_starves_no_other(queue):
         await until(lambda: good.payloads, timeout=10)
         bad.recover()
         await until(lambda: len(bad.messages) == 2000, timeout=30)
+
+
+@pytest.mark.parametrize(("delay", "largest"), [(0, 500), (1, 100)])
+async def test_batches_grow_only_for_a_very_quick_handler(queue, delay, largest):
+    await queue.publish(range(4000), "events")
+    handler = FakeHandler(delay=delay)
+    await drain(queue, handler)
+    assert max(map(len, handler.batches)) == largest

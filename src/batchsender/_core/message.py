@@ -50,7 +50,7 @@ class Message(msgspec.Struct, eq=False):
     def id(self) -> str:
         """Unique across processes, and the same on each attempt."""
         if self._id is None:
-            new = f"{_id_prefix}{next(_id_counter)}"
+            new = new_id()
             self._id = self._id or new  # another thread may have asked meanwhile
         return self._id
 
@@ -120,6 +120,10 @@ def newest_history() -> History:
 
 
 _newest_history = History()
+
+
+def new_id() -> str:
+    return f"{_id_prefix}{next(_id_counter)}"
 
 
 def ids_of(messages: list[Message]) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Awaitable, Callable
 from contextvars import copy_context
 from functools import partial
@@ -15,7 +14,7 @@ import msgspec
 from .._core.blocking import BlockingSender
 from .._core.errors import InvalidMessage
 from .._core.loop_thread import LoopThread
-from .._core.message import Message
+from .._core.message import Message, new_id
 from .._core.sender import Headers
 from .._core.settings import RetryPolicy, SenderSettings
 from ..queues import Queue
@@ -73,7 +72,7 @@ class Dispatcher:
                 raise InvalidMessage(f"job {step.job!r}: argument {step.takes!r} is missing")
         if not isinstance(transaction_id, str | None):
             raise InvalidMessage("transaction_id must be a str")
-        job_id, parent = os.urandom(12).hex(), running.get()
+        job_id, parent = new_id(), running.get()
         transaction_id = transaction_id or (parent.transaction_id if parent else job_id)
         if not rest and on_failure is None and isinstance(first, Step):
             return Outgoing(job_id, [self._message(first, job_id, transaction_id)])

@@ -43,6 +43,10 @@ _COLUMNS = (
     "seq, id, body, content_type, content_encoding, key, headers, "
     "attempts, last_error, priority, due_at, expires_at"
 )
+_KEPT_BY_RETRY = (
+    "channel, priority, id, key, headers, content_type, content_encoding, accepted_at, "
+    "last_error, body"
+)
 _HOLDERS = "SELECT id FROM holders WHERE channel = :channel AND"
 # Pending are also a sender's spooled messages, and those whose lease has ended.
 _HOLDERS_OF: dict[State, str] = {
@@ -219,11 +223,16 @@ class SQLiteDriver(Driver):
                 f"AND (? OR id IN {THESE}) ORDER BY priority DESC, seq LIMIT ?",
                 [channel, ids is None, as_json(ids or []), limit],
             ).fetchall()
-            connection.execute(
-                f"UPDATE messages SET holder = {READY}, attempts = 0, due_at = NULL, "
-                f"expires_at = NULL WHERE seq IN {THESE}",
-                [as_json([seq for seq, _ in rows])],
+            # As new rows, so that one which fails again is last in line for the next retry.
+            these, numbers = (
+                f"FROM messages WHERE seq IN {THESE}",
+                as_json([row[0] for row in rows]),
             )
+            copy = (
+                f"INSERT INTO messages (holder, {_KEPT_BY_RETRY}) SELECT {READY}, {_KEPT_BY_RETRY}"
+            )
+            connection.execute(f"{copy} {these} ORDER BY seq", [numbers])
+            connection.execute(f"DELETE {these}", [numbers])
             return [message_id for _, message_id in rows]
 
         return await self._write(retry) if os.path.lexists(self.sqlite_file) else []

@@ -32,7 +32,7 @@ class Batch:
 
     def choose(self, max_unpacked_bytes: int, now: float) -> None:
         """Fill `running` with as many as one call may have."""
-        route, most, unfit = self._lane.route, self._lane.most, set(self.failed)
+        route, most, unfit = self._lane.route, len(self.held), set(self.failed)
         envelopes = [each for each in self.held if each not in unfit]
         has_a_single_try = self._lane.is_one_by_one and 1 in self._tries.values()
         if has_a_single_try or any(each.attempts > 1 for each in envelopes):
@@ -74,7 +74,7 @@ class Batch:
         # Those with a single try may share a call, but must not wait where another can kill them.
         if attempts == tries and (tries > 1 or self._lane.is_one_by_one):
             return 1
-        return max(1, self._settings.batch_size >> 2 * (attempts - 1))
+        return max(1, self._lane.usual >> 2 * (attempts - 1)) if attempts > 1 else self._lane.most
 
     def _set_aside_untried(self, envelope: Envelope, why: str) -> None:
         envelope.attempts -= 1

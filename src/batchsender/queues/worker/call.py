@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import types
 from collections import deque
+from collections.abc import Callable, Coroutine, Generator
+from contextvars import copy_context
 from math import inf
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
@@ -39,7 +42,7 @@ class Call:
         send, ends_at = shift.destinations.send, self.began_at + SLICE_SECONDS
         while self._unstarted:
             try:
-                returned, error = await send(handler, self._current, channel), None
+                returned, error = await _apart(send(handler, self._current, channel)), None
             except Exception as raised:
                 returned, error = None, raised
             goes_on = self._add(read_outcome(self._current, returned, error))
@@ -78,3 +81,20 @@ class Call:
         outcome, self._outcome = self._outcome, Outcome([], [], [], [])
         unstarted, self._unstarted = list(self._unstarted), deque()
         return outcome, unstarted
+
+
+@types.coroutine
+def _apart(work: Coroutine[Any, Any, object]) -> Generator[Any, Any, object]:
+    """Await it with context variables of its own, as in a new task, but more cheaply."""
+    context = copy_context()
+    resume: Callable[[Any], Any] = work.send
+    value: Any = None
+    while True:
+        try:
+            request = context.run(resume, value)
+        except StopIteration as end:
+            return end.value
+        try:
+            resume, value = work.send, (yield request)
+        except BaseException as error:
+            resume, value = work.throw, error

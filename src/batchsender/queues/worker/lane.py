@@ -24,7 +24,8 @@ class Advisor(Protocol):
 
 
 class Lane:
-    def __init__(self, name: str, route: Route, series: Series, batch_size: int) -> None:
+    def __init__(self, name: str, route: Route, series: Series, sizes: tuple[int, int]) -> None:
+        """`sizes` are those of a usual lease, and of one while the handler is very quick."""
         self.name = name
         self.route = route
         self.series = series
@@ -36,7 +37,10 @@ class Lane:
         self._deferring_since = self._all_back_by = -inf
         # A handler of one message still gets several from one lease, while it is very quick.
         self.is_one_by_one = route.batch_size == 1
-        self.most = batch_size if self.is_one_by_one else min(batch_size, route.batch_size)
+        self.usual, self._largest = (
+            n if self.is_one_by_one else min(n, route.batch_size) for n in sizes
+        )
+        self.most = self.usual
         self.count = 1 if self.is_one_by_one else self.most  # to ask for in the next lease
         self.rests_until = self.timer_at = self.looked_in_vain_at = self.found_work_at = -inf
         self.is_looking = False  # one lease at a time is enough to learn that it is still empty
@@ -66,6 +70,14 @@ class Lane:
     def used(self, count: int, leased: int) -> None:
         """What is leased and cannot start goes back, so ask for less until it all can."""
         self.count = max(1, count) if count < leased else min(2 * self.count, self.most)
+
+    def note_speed(self, count: int, is_quick: bool) -> None:
+        """Only a full call says that a larger one would be quick too."""
+        if not is_quick:
+            self.most = self.usual
+            self.count = min(self.count, self.most)
+        elif count >= self.most:
+            self.most = min(2 * self.most, self._largest)
 
     def stay_away(self, now: float) -> float:
         """For deferred messages: twice as long as some have been failing, to come ever less."""

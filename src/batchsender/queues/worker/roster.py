@@ -29,6 +29,6 @@ class Roster:
             whose = f"channel {missing[0]!r}" if missing else "the worker"
             raise NoHandler(f"{whose} has no handler; call add_message_handler(handler) first")
 
-    def lane_for(self, name: str, batch_size: int) -> Lane:
+    def lane_for(self, name: str, sizes: tuple[int, int]) -> Lane:
         handler = self.handlers[name if name in self.handlers else None]
-        return Lane(name, Route(handler), self.labels.claim(name), batch_size)
+        return Lane(name, Route(handler), self.labels.claim(name), sizes)

@@ -9,7 +9,7 @@ class WorkerSettings:
     """Limits and timing for one worker; docs/workers.md describes each."""
 
     concurrency: Count = 3
-    batch_size: Count = 100
+    batch_size: Count | None = None
     tries: Count = 10
     lease: PositiveSeconds = 30
     handler_timeout: PositiveSeconds | None = 600

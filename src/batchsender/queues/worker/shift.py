@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 Reason = Literal["stopped", "signal", "restart", "max_messages", "max_memory", "max_idle"]
 
+USUAL_BATCH, QUICK_BATCH = 100, 500  # a slow handler should not keep many from other workers
 WATCH_SECONDS = 0.5  # between looks for a restart, and for new channels
 KEEP_LANE_SECONDS = 60.0  # after its last message, for a channel that the queue no longer lists
 
@@ -138,8 +139,9 @@ class Shift:
     def open_lane(self, name: str) -> None:
         if name not in self.lanes:
             self.queue.check_channel(name)
-            batch_size = min(self.settings.batch_size, self.queue.max_batch_messages)
-            self.lanes[name] = self._roster.lane_for(name, batch_size)
+            chosen, limit = self.settings.batch_size, self.queue.max_batch_messages
+            sizes = min(chosen or USUAL_BATCH, limit), min(chosen or QUICK_BATCH, limit)
+            self.lanes[name] = self._roster.lane_for(name, sizes)
             self.reweigh(name)
 
     def reweigh(self, name: str) -> None:

@@ -155,8 +155,10 @@ class Turn:
         finally:
             outcome = self._take_progress(call)
         seconds = anyio.current_time() - call.began_at
+        is_quick = seconds < SLICE_SECONDS / 2
+        lane.note_speed(len(messages), is_quick and len(outcome.sent) == len(messages))
         if lane.is_one_by_one:
-            may_grow = seconds < SLICE_SECONDS / 2 and self.batch.may_be_larger
+            may_grow = is_quick and self.batch.may_be_larger
             lane.used(len(messages) if may_grow else len(messages) // 2, len(messages))
         lane.series.batch_size.observe(len(messages))
         lane.series.handler_seconds.observe(seconds)

@@ -70,6 +70,15 @@ class AdminTests(Base):
         assert {(each.attempts, each.last_error) for each in leased} == {(1, "no good")}
         assert sorted(retried + await queue.retry("events")) == sorted(ids)
 
+    async def test_messages_that_fail_again_keep_no_other_from_a_retry(self, queue: Queue) -> None:
+        ids, retried = await self.fail(queue, 4), list[str]()
+        for _ in range(2):
+            retried += await queue.retry("events", limit=2)
+            await queue.set_aside("events", await self.take(queue, 2), error="again")
+            await self.has_length(queue, 0, 0, 4)
+        assert len(retried) == 4
+        assert "order" in self.lacks or sorted(retried) == sorted(ids)
+
     async def test_retry_finds_messages_by_id(self, queue: Queue) -> None:
         ids = await self.fail(queue, 15)
         assert await queue.retry("events", [ids[13], "no such id' --"]) == [ids[13]]

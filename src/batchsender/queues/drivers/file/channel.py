@@ -176,7 +176,9 @@ class Channel:
             envelope = read(path, ticket)
             if envelope is None or (ids is not None and envelope.id not in wanted):
                 continue
-            if self._make_pending(path, ticket._replace(attempts=0)):
+            # It goes to the back, in case it fails again. A dropped file's id is in its name.
+            stored_at = ticket.stored_at if ticket.is_dropped else microseconds()
+            if self._make_pending(path, ticket._replace(attempts=0, stored_at=stored_at)):
                 retried.append(envelope.id)
             if len(retried) == limit:
                 break

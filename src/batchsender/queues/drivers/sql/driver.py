@@ -103,7 +103,11 @@ class SqlDriver(Driver):
         await self._settle(
             envelopes,
             self._sql.move,
-            lambda now: {"state": state, "due": now + delay if delay else 0, "lease": None},
+            lambda now: {
+                "state": state,
+                "due": 0 if state == READY else now + delay,
+                "lease": None,
+            },
             lambda each: (("attempts", each.attempts), ("last_error", as_bytes(each.last_error))),
         )
 

@@ -91,7 +91,7 @@ class Statements:
         self.revive = (
             messages.update()
             .where(these_if(FAILED))
-            .values(state=READY, attempts=0, expires_at=None)
+            .values(state=READY, due=0, attempts=0, expires_at=None)
         )
         self.purge = messages.delete().where(these_if(FAILED))
 

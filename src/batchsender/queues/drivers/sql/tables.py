@@ -103,7 +103,7 @@ class Tables:
             **_TRANSACTIONAL,
         )
         column = self.messages.c
-        #: Within a channel and a state. `due` is 0 in the states that have no end.
+        #: Within a channel and a state. `due` is 0 when ready, and tells when one failed.
         self.order = (column.due, column.priority.desc(), column.seq)
         self.index = sa.Index(f"{table}_order", column.channel, column.state, *self.order)
         self.marks = Table(
