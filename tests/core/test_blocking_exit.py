@@ -203,12 +203,15 @@ def test_the_workers_of_a_pool_deliver(tmp_path, pool):
     Script(tmp_path, source).delivered_quietly(TEN)
 
 
-def test_a_terminated_child_delivers_and_then_dies_of_the_signal(tmp_path):
+@pytest.mark.parametrize("receiver", ["any thread", "not the main thread"])
+def test_a_terminated_child_delivers_and_then_dies_of_the_signal(tmp_path, receiver):
     source = """
         from multiprocessing import Event, Process
 
         def child(has_enqueued):
             enqueue(make())
+            if sys.argv[1] != "any thread":
+                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             has_enqueued.set()
             time.sleep(600)
 
@@ -221,4 +224,4 @@ def test_a_terminated_child_delivers_and_then_dies_of_the_signal(tmp_path):
             process.join()
             assert process.exitcode == -signal.SIGTERM
     """
-    Script(tmp_path, source).delivered_quietly(TEN)
+    Script(tmp_path, source, receiver).delivered_quietly(TEN)

@@ -8,7 +8,6 @@ another sender's close, starts them again, and they close for good after the las
 
 import atexit
 import os
-import signal
 import sys
 import threading
 from importlib import import_module
@@ -17,9 +16,9 @@ from time import monotonic
 from typing import Protocol
 
 from .errors import SenderClosed
-from .guard import PATIENCE_SECONDS
 from .loop_thread import LoopThread
 from .run import after_each_close
+from .terminate import before_dying_of_sigterm
 
 FORK_PATIENCE_SECONDS = 5.0
 
@@ -52,7 +51,7 @@ def prepare_to_start(sender: Sender) -> None:
             is_over.wait(FORK_PATIENCE_SECONDS)
     _close_with_celerys_children()
     if _is_a_multiprocessing_child():
-        _close_on_terminate()
+        before_dying_of_sigterm(_close_for_good)  # which leaving `with Pool()` sends
         if _process.main_has_returned:
             _Closer().start()
 
@@ -149,26 +148,6 @@ class _Closer(threading.Thread):
         ]:
             others[0].join()
         _close_for_good()
-
-
-def _close_on_terminate() -> None:
-    """SIGTERM is the usual end of a pool's worker: leaving `with Pool()` sends it."""
-
-    def close_and_die() -> None:
-        try:
-            _close_for_good()
-        finally:
-            os.kill(os.getpid(), signal.SIGTERM)
-
-    def on_terminate(number: int, frame: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        closer = threading.Thread(target=close_and_die, name="batchsender-exit", daemon=False)
-        closer.start()
-        closer.join(PATIENCE_SECONDS)  # no longer: the interrupted code may hold a lock it needs
-
-    is_main = threading.current_thread() is threading.main_thread()
-    if is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, on_terminate)
 
 
 # Forks.
