@@ -78,7 +78,7 @@ def test_ctrl_c_anywhere_on_the_loop_loses_nothing_silently(caplog, ordered):
 
 def test_the_messages_of_interrupting_code_keep_their_order():
     def enqueue_two():
-        sender.enqueue("too large for the room that is leased", "orders")
+        sender.enqueue("too large for the slots of the quota", "orders")
         sender.enqueue("b", "orders")
 
     for position in range(1, 40):

@@ -227,7 +227,7 @@ class SenderMachine(RuleBasedStateMachine):
 
     @rule()
     def read_stats(self):
-        """A rule and no invariant, since a reading ends every lease and would hide their faults."""
+        """A rule and no invariant, since a reading ends every quota and would hide their faults."""
         stats, limits = self.sender.stats(), self.sender.settings
         assert stats.enqueued == len(self.accepted) == stats.sent + stats.failed + stats.pending
         assert stats.pending_bytes <= limits.max_total_bytes

@@ -158,11 +158,11 @@ class BlockingSender:
     ) -> T:
         self._check_that_waiting_can_end(call)
         self._start_on_first_use()
-        job = self._thread.submit(work, copy_context())  # which holds the caller's trace
+        errand = self._thread.submit(work, copy_context())  # which holds the caller's trace
         try:
-            return job.result(patience)
+            return errand.result(patience)
         except BaseException:
-            self._thread.cancel(job)
+            self._thread.cancel(errand)
             raise
 
     def _check_that_waiting_can_end(self, call: str) -> None:
@@ -255,8 +255,8 @@ class BlockingSender:
         seconds = self.settings.shutdown_timeout if timeout is None else max(timeout, 0)
         afterward = self._sender._state.most_seconds_to_save + self.settings.handler_timeout
         try:
-            job = self._thread.submit(partial(close, seconds))
-            return job.result(seconds + afterward + 4 * GRACE_SECONDS)
+            errand = self._thread.submit(partial(close, seconds))
+            return errand.result(seconds + afterward + 4 * GRACE_SECONDS)
         except Empty:
             return self._give_up_on_the_loop()
         except (KeyboardInterrupt, SystemExit):

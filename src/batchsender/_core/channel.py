@@ -33,8 +33,8 @@ class Channel:
         self.pending = 0  # all that take up room: buffered, in flight or waiting to retry
         self.pending_bytes = 0
         self.waiting_puts = 0
-        self.slot_size = 0  # of its last lease
-        self.used_its_lease = False
+        self.slot_size = 0  # of its last quota
+        self.used_its_quota = False
         self.linger_ends_for = -inf  # messages accepted up to this time do not linger
         self.timer_at = inf
         self.is_gathering = False  # the scheduler has seen its buffer, and lets it wait

@@ -5,9 +5,9 @@ from math import inf, nextafter
 from .channel import GATHER_SECONDS, Channel
 from .directory import Directory
 from .errors import BatchSenderError, BufferFull, NoHandler, SenderClosed
-from .lease import Lease
 from .ledger import Ledger
 from .message import Message, accepted_at, explain_giving_up, total_size
+from .quota import Quota
 from .route import Route
 from .settings import SenderSettings
 
@@ -20,9 +20,9 @@ class Intake:
         self._directory = directory
         self._ledger = ledger
         self.is_closed = False
-        self.leases: dict[str, Lease] = {}
+        self.quotas: dict[str, Quota] = {}
         self.last_accepted_at = self._all_hurried_for = -inf
-        self._bytes = self._leased_bytes = 0
+        self._bytes = self._quota_bytes = 0
         self.freed: dict[Channel, None] = {}  # those where a waiting put may now fit
         self.is_starved = False  # a put waits for room that all channels share
 
@@ -40,7 +40,7 @@ class Intake:
                 raise self.refuse(name, len(messages), buffer_full(why_full))
         self._stamp(messages, now)
         self._occupy(channel, messages, size, accepted=True)
-        self.grant_lease(channel, messages[-1], now)
+        self.grant_quota(channel, messages[-1], now)
 
     def foresee_refusal(self, messages: list[Message]) -> BatchSenderError | None:
         """For code that interrupts a change: a rough answer that only reads."""
@@ -59,7 +59,7 @@ class Intake:
     def prepare(
         self, route: Route, name: str, count: int, size: int, now: float, force: bool = False
     ) -> Channel:
-        """Find the channel, and call in the leases that would blur the answer on room."""
+        """Find the channel, and call in the quotas that would blur the answer on room."""
         channel = self._directory.channels.get(name)
         if not force and (refusal := self._why_no_channel(channel)):
             raise self.refuse(name, count, refusal)
@@ -67,7 +67,7 @@ class Intake:
         if channel.route is not route and not force:
             raise NoHandler(f"channel {name!r} got a new handler during this call; call again")
         self.seal(channel, now)
-        self.call_in_leases(size, now)
+        self.call_in_quotas(size, now)
         return channel
 
     def _why_no_channel(self, channel: Channel | None) -> BatchSenderError | None:
@@ -201,56 +201,56 @@ class Intake:
         channel.clear()
         self.release(channel, left)
 
-    # Leases.
+    # Quotas.
 
-    def grant_lease(self, channel: Channel, sample: Message, now: float) -> None:
-        """A lease ends one short of any limit, so that the message which reaches it is noticed."""
+    def grant_quota(self, channel: Channel, sample: Message, now: float) -> None:
+        """A quota ends one short of any limit, so that the message which reaches it is noticed."""
         waiting = max(len(channel.buffer.messages), len(channel.entrance.messages))
-        if not channel.used_its_lease and waiting < 2:
-            return  # a trickle would only pay for leases that it does not use
-        # A larger message ends the lease, so slots grow at once and shrink slowly.
+        if not channel.used_its_quota and waiting < 2:
+            return  # a trickle would only pay for quotas that it does not use
+        # A larger message ends the quota, so slots grow at once and shrink slowly.
         slot_size = max(sample._size * 9 // 8 + 8, channel.slot_size * 15 // 16)
         slot_size = channel.slot_size = min(slot_size, channel.route.max_size)
-        room = self._room_to_lease(channel, slot_size)
+        room = self._room_for_a_quota(channel, slot_size)
         # A full batch is news only to a channel that waits for one.
         if channel.is_gathering and (room_in_batch := channel.room_in_batch(slot_size)) > 0:
             room = min(room, room_in_batch)
         slots = min(room - 1, MOST_SLOTS)
         if slots > 0 and not (self.is_closed or channel.waiting_puts or self.is_starved):
-            lease = Lease(channel.route, slots, slot_size, self._stamp([], now), sample)
-            self._leased_bytes += slots * slot_size
-            self.leases[channel.name] = lease
+            quota = Quota(channel.route, slots, slot_size, self._stamp([], now), sample)
+            self._quota_bytes += slots * slot_size
+            self.quotas[channel.name] = quota
 
-    def _room_to_lease(self, channel: Channel, slot_size: int) -> int:
+    def _room_for_a_quota(self, channel: Channel, slot_size: int) -> int:
         settings = self._settings
         unused = settings.max_total_bytes - self._bytes
         free_bytes = min(
             settings.max_pending_bytes - channel.pending_bytes,
             unused // len(self._directory.busy),
-            unused - self._leased_bytes,
+            unused - self._quota_bytes,
         )
         return min(settings.max_pending - channel.pending, free_bytes // slot_size)
 
     def seal(self, channel: Channel, now: float) -> None:
-        """Move what the channel's lease holds to its buffer, and refund the rest of the room."""
-        lease = self.leases.get(channel.name)
-        if lease is None:
+        """Move what the channel's quota holds to its buffer, and refund the rest of the room."""
+        quota = self.quotas.get(channel.name)
+        if quota is None:
             return
-        messages = lease.seal()
-        if self._settings.retry.max_age and now - lease.opened_at > GATHER_SECONDS:
+        messages = quota.seal()
+        if self._settings.retry.max_age and now - quota.opened_at > GATHER_SECONDS:
             self._stamp(messages, now)  # their true times are unknown; none may expire early
         self._occupy(channel, messages, total_size(messages), accepted=True)
-        del self.leases[channel.name]
-        self._leased_bytes -= lease.capacity * lease.slot_size
-        channel.used_its_lease = bool(messages)
+        del self.quotas[channel.name]
+        self._quota_bytes -= quota.capacity * quota.slot_size
+        channel.used_its_quota = bool(messages)
 
-    def call_in_leases(self, size: int, now: float) -> None:
-        """Take back leased room if the sender seems to have none for `size` bytes."""
-        if self._bytes + self._leased_bytes + size > self._settings.max_total_bytes:
+    def call_in_quotas(self, size: int, now: float) -> None:
+        """Take back the quotas' room if the sender seems to have none for `size` bytes."""
+        if self._bytes + self._quota_bytes + size > self._settings.max_total_bytes:
             self.seal_all(now)
 
     def seal_all(self, now: float) -> None:
-        for name in list(self.leases):
+        for name in list(self.quotas):
             self.seal(self._directory.channels[name], now)
 
 

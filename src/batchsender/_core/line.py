@@ -88,7 +88,7 @@ class WaitingLine:
             channel, size = ticket.channel, ticket.message._size
             if intake.why_channel_is_full(channel, 1, size):
                 continue
-            intake.call_in_leases(size, now)
+            intake.call_in_quotas(size, now)
             if intake.why_sender_is_full(size):
                 intake.is_starved = True
                 intake.seal_all(now)
@@ -106,8 +106,8 @@ class WaitingLine:
             channel.tally.enqueued += 1
             channel.series.tally.enqueued += 1
             self._directory.note_change(channel)
-            if name not in self._intake.leases:
-                self._intake.grant_lease(channel, ticket.message, now)
+            if name not in self._intake.quotas:
+                self._intake.grant_quota(channel, ticket.message, now)
         elif ticket in self._waiting.get(channel, ()):
             self.withdraw(ticket, now)
             error = BufferFull(f"channel {name!r} had no room in time; wait longer, or send less")

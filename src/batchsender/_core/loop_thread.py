@@ -20,7 +20,7 @@ Args = TypeVarTuple("Args")
 T = TypeVar("T")
 
 
-class Job(Generic[T]):
+class Errand(Generic[T]):
     """Work for the loop, and its answer for the one thread that waits."""
 
     _value: T
@@ -63,7 +63,7 @@ class LoopThread:
     def __init__(self, name: str, is_needed: Callable[[], bool]) -> None:
         self._name = name
         self._is_needed = is_needed
-        self._jobs: deque[Job[Any]] = deque()
+        self._errands: deque[Errand[Any]] = deque()
         self._tasks: set[asyncio.Task[None]] = set()
         self._turn = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -74,27 +74,27 @@ class LoopThread:
     def is_current(self) -> bool:
         return self._ident == threading.get_ident()
 
-    def submit(self, work: Callable[[], Awaitable[T]], context: Context | None = None) -> Job[T]:
-        job = Job(work, Context() if context is None else context)
-        self._jobs.append(job)
+    def submit(self, work: Callable[[], Awaitable[T]], context: Context | None = None) -> Errand[T]:
+        errand = Errand(work, Context() if context is None else context)
+        self._errands.append(errand)
         if (loop := self._loop) is not None:
-            with suppress(RuntimeError):  # it has just closed, so its thread will look for jobs
-                loop.call_soon_threadsafe(self._begin_jobs, loop)
-            return job
+            with suppress(RuntimeError):  # it has just closed, so its thread will look for errands
+                loop.call_soon_threadsafe(self._begin_errands, loop)
+            return errand
         try:
             threading.Thread(target=self._work, name=self._name, daemon=True).start()
         except RuntimeError:
             with suppress(ValueError):
-                self._jobs.remove(job)
+                self._errands.remove(errand)
             raise
-        return job
+        return errand
 
-    def cancel(self, job: Job[Any]) -> None:
+    def cancel(self, errand: Errand[Any]) -> None:
         async def cancel() -> None:
-            assert job.task is not None  # jobs begin in order
-            job.task.cancel()
+            assert errand.task is not None  # errands begin in order
+            errand.task.cancel()
 
-        if not job.is_done:
+        if not errand.is_done:
             self.submit(cancel)
 
     def hold_still(self, until: threading.Event, patience: float) -> None:
@@ -122,13 +122,13 @@ class LoopThread:
     # The methods below run in the thread.
 
     def _work(self) -> None:
-        while self._jobs and self._turn.acquire(blocking=False):
+        while self._errands and self._turn.acquire(blocking=False):
             try:
                 self._ident = threading.get_ident()
                 self._run_a_loop()
             except Exception as error:  # no file descriptor for the loop, say
-                while self._jobs:
-                    self._jobs.popleft().end(error)
+                while self._errands:
+                    self._errands.popleft().end(error)
             finally:
                 self._ident = self._loop = None
                 self._turn.release()
@@ -139,7 +139,7 @@ class LoopThread:
         try:
             self._keep_a_spare_worker(loop)
             self._loop = loop
-            self._begin_jobs(loop)
+            self._begin_errands(loop)
             while self._tasks or self._is_needed():
                 with suppress(KeyboardInterrupt, SystemExit):  # a handler's: no signal comes here
                     loop.run_forever()
@@ -155,14 +155,14 @@ class LoopThread:
         loop.run_until_complete(loop.run_in_executor(None, "localhost".encode, "idna"))
         self._spare = loop.run_in_executor(None, self._spare_may_go.wait)
 
-    def _begin_jobs(self, loop: asyncio.AbstractEventLoop) -> None:
-        while self._jobs and self._loop is loop:
-            job = self._jobs.popleft()
-            job.task = loop.create_task(job.run(), context=job.context)
-            self._tasks.add(job.task)
-            job.task.add_done_callback(self._end_job)
+    def _begin_errands(self, loop: asyncio.AbstractEventLoop) -> None:
+        while self._errands and self._loop is loop:
+            errand = self._errands.popleft()
+            errand.task = loop.create_task(errand.run(), context=errand.context)
+            self._tasks.add(errand.task)
+            errand.task.add_done_callback(self._end_errand)
 
-    def _end_job(self, task: asyncio.Task[None]) -> None:
+    def _end_errand(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if not (self._tasks or self._is_needed()):
             task.get_loop().stop()

@@ -78,7 +78,7 @@ class Scheduler:
     def _review(self, channel: Channel, now: float) -> None:
         due_at = channel.due_at(self._intake.is_closed)
         if due_at > now and channel.buffer.messages and not channel.is_gathering:
-            channel.is_gathering = True  # so its next lease ends where a batch is full
+            channel.is_gathering = True  # so its next quota ends where a batch is full
             self._intake.seal(channel, now)
             due_at = channel.due_at(self._intake.is_closed)
         self._fairness.set_ready(channel.share, due_at <= now, now)
@@ -156,7 +156,7 @@ class Scheduler:
             self._directory.note_change(channel)
 
     def abandon_all(self, now: float) -> None:
-        """Let go of whatever is pending. The intake is closed, so no lease or put is open."""
+        """Let go of whatever is pending. The intake is closed, so no quota or put is open."""
         for channel in list(self._directory.busy):
             for started_at in list(channel.share.running_since):
                 self._fairness.call_ended(channel.share, started_at, now)

@@ -67,7 +67,7 @@ class QueueMessageSender(Lifecycle):
 
     def _use(self, state: State) -> None:
         super()._use(state)
-        self._leases = state.intake.leases
+        self._quotas = state.intake.quotas
         self._route_for = state.directory.route_for
 
     @property
@@ -97,28 +97,28 @@ class QueueMessageSender(Lifecycle):
     ) -> None:
         """Accept the message or raise. Never blocks; safe from tasks, threads and signals."""
         try:
-            lease = self._leases[channel]  # quicker than get()
+            quota = self._quotas[channel]  # quicker than get()
         except KeyError:
             pass
         else:
-            # Route.wrap and Lease.take, written out: this runs for every message.
+            # Route.wrap and Quota.take, written out: this runs for every message.
             kind = type(payload) if key is None and headers is None else None
-            if kind is lease.flat_type and (size := len(payload)) <= lease.slot_size:
+            if kind is quota.flat_type and (size := len(payload)) <= quota.slot_size:
                 message: Message = FlatMessage(
-                    payload, channel, None, None, None, size, lease.opened_at
+                    payload, channel, None, None, None, size, quota.opened_at
                 )
-            elif kind is lease.unsized_type:
-                message = Message(payload, channel, None, None, None, 0, lease.opened_at)
+            elif kind is quota.unsized_type:
+                message = Message(payload, channel, None, None, None, 0, quota.opened_at)
             else:
-                message = lease.route.wrap(payload, channel, key, headers)
-                if message._size > lease.slot_size:
-                    self._offer(lease.route, [message])
+                message = quota.route.wrap(payload, channel, key, headers)
+                if message._size > quota.slot_size:
+                    self._offer(quota.route, [message])
                     return
-                message._accepted_at = lease.opened_at
-            entries = lease.entries
+                message._accepted_at = quota.opened_at
+            entries = quota.entries
             entries.append(message)
-            if len(entries) > lease.room and not lease.has_accepted(message):
-                self._offer(lease.route, [message])
+            if len(entries) > quota.room and not quota.has_accepted(message):
+                self._offer(quota.route, [message])
             return
         route = self._route_for(channel)
         self._offer(route, [route.wrap(payload, channel, key, headers)])
@@ -159,7 +159,7 @@ class QueueMessageSender(Lifecycle):
             raise WouldDeadlock("put_blocking() would block the sender's own loop; await put()")
         route = self._route_for(channel)
         message = route.wrap(payload, channel, key, headers)
-        if self._take_leased_room(route, message):
+        if self._fit_in_the_quota(route, message):
             return
         room: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe to wake from a signal
         timeout = None if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
@@ -221,17 +221,17 @@ class QueueMessageSender(Lifecycle):
             if self._run is not None:
                 self._run.notice_latecomers()
 
-        if lease := self._leases.get(messages[0].channel):
-            lease.seal()  # or the caller's next message could get in first
+        if quota := self._quotas.get(messages[0].channel):
+            quota.seal()  # or the caller's next message could get in first
         state.guard.postpone(accept)
 
-    def _take_leased_room(self, route: Route, message: Message) -> bool:
-        lease = None if route.is_spooled else self._leases.get(message.channel)
-        return lease is not None and lease.route is route and lease.take(message)
+    def _fit_in_the_quota(self, route: Route, message: Message) -> bool:
+        quota = None if route.is_spooled else self._quotas.get(message.channel)
+        return quota is not None and quota.route is route and quota.take(message)
 
     async def _put(self, route: Route, message: Message, timeout: float | None) -> None:
         await anyio.lowlevel.checkpoint_if_cancelled()
-        if not self._take_leased_room(route, message):
+        if not self._fit_in_the_quota(route, message):
             room = Waiter()
             with self._in_line(route, message, room.wake, timeout, True) as waits:
                 for seconds in waits:

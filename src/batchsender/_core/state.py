@@ -51,7 +51,7 @@ class State:
         return Route.within(self.settings, handler, ordered)
 
     def read(self, reader: Callable[[], T]) -> T:
-        """Read with the leased messages counted, which is safe unless we interrupt a change."""
+        """Read with the messages in quotas counted, which is safe unless we interrupt a change."""
 
         def seal_and_read() -> T:
             self.intake.seal_all(self.clock())

@@ -63,15 +63,15 @@ class SpoolIntake(Intake):
 
     def _free_bytes(self) -> int:
         most = min(self._settings.max_spool_bytes - self.journal.file_bytes, self._most_unwritten)
-        return most - self.journal.unwritten_bytes - self._leased_bytes
+        return most - self.journal.unwritten_bytes - self._quota_bytes
 
-    def _room_to_lease(self, channel: Channel, slot_size: int) -> int:
+    def _room_for_a_quota(self, channel: Channel, slot_size: int) -> int:
         if self.journal.trouble:
             return 0
-        self.journal.ring(False)  # nobody says when a lease fills, so the writer comes to look
+        self.journal.ring(False)  # nobody says when a quota fills, so the writer comes to look
         return self._free_bytes() // len(self._directory.busy) // (slot_size + ROW_BYTES)
 
-    def call_in_leases(self, size: int, now: float) -> None:
+    def call_in_quotas(self, size: int, now: float) -> None:
         if size > self._free_bytes():
             self.seal_all(now)
 
@@ -93,7 +93,7 @@ class SpoolIntake(Intake):
         self.advance(self._directory.channels[messages[0].channel])
 
     def seal(self, channel: Channel, now: float) -> None:
-        if channel.name in self.leases:
+        if channel.name in self.quotas:
             super().seal(channel, now)
             self.advance(channel)
 

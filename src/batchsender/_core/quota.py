@@ -12,7 +12,7 @@ class _NoPayload:
     """A type that no payload has."""
 
 
-class Lease:
+class Quota:
     """Room for `capacity` messages of at most `slot_size` bytes each.
 
     A caller appends first and asks afterward. The list only grows, so its contents alone decide: a
@@ -57,7 +57,7 @@ class Lease:
         return _SEAL not in self.entries[: self.entries.index(message)]
 
     def seal(self) -> list[Message]:
-        """Close the lease, and return the messages that it accepted. Safe to repeat, anywhere."""
+        """Close the quota, and return the messages that it accepted. Safe to repeat, anywhere."""
         start = len(self.entries)
         if not self.room:  # an earlier seal is further back
             start = 0
