@@ -144,6 +144,10 @@ def pack_headers(headers: Mapping[str, Any]) -> bytes:
         ) from None
 
 
+def unpack_headers(data: bytes) -> dict[str, Any]:
+    return msgspec.msgpack.decode(data, type=dict[str, Any])
+
+
 def _check_level(level: int, highest: int) -> None:
     if level not in range(1, highest + 1):
         raise ConfigurationError(f"level={level!r} is not valid; use 1 to {highest}")

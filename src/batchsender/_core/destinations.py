@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from functools import partial
 
 import anyio
@@ -13,6 +12,7 @@ from .message import Message, history_of
 from .pace import QUANTUM
 from .route import Route
 from .tasks import Task, Tasks, as_async
+from .trouble import log_safely
 
 
 class _Opening:
@@ -88,5 +88,4 @@ class Destinations:
 
     def _log_error(self, text: str, task: Task) -> None:
         if task.error is not None and not task.is_cancelled:
-            with suppress(Exception):  # a broken log handler must not stop the sender
-                self._logger.warning("%s: %s", text, describe(task.error))
+            log_safely(self._logger, logging.WARNING, "%s: %s", text, describe(task.error))

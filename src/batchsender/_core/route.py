@@ -72,8 +72,10 @@ class Route:
         else:
             try:
                 payload, body_format = self._encode(payload, headers)
+            except BatchSenderError:
+                raise
             except Exception as error:
-                raise encoding_failed(error, payload, channel)  # noqa: B904
+                raise encoding_failed(error, payload, channel) from error
             size = len(payload)
 
         if size > self.max_size:
@@ -119,16 +121,12 @@ class Route:
         )
 
 
-def encoding_failed(error: Exception, payload: Any, channel: str) -> BatchSenderError:
-    if isinstance(error, BatchSenderError):
-        return error
+def encoding_failed(error: Exception, payload: Any, channel: str) -> EncodeError:
     # Only the types: an encoder's own words may quote the payload.
-    failure = EncodeError(
+    return EncodeError(
         f"the codec of channel {channel!r} raised {type(error).__name__} for this "
         f"{type(payload).__name__}; convert it first, or use another codec"
     )
-    failure.__cause__ = error
-    return failure
 
 
 def _copy_headers(headers: Mapping[str, Any]) -> dict[str, Any] | None:

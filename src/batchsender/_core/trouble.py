@@ -112,5 +112,11 @@ class TroubleLog:
 
 def write(logger: logging.Logger, lines: list[Line]) -> None:
     for (level, text), args, error in lines:
-        with suppress(Exception):  # a broken log handler must not stop the work
-            logger.log(level, text, *args, exc_info=error)
+        log_safely(logger, level, text, *args, error=error)
+
+
+def log_safely(
+    logger: logging.Logger, level: int, text: str, *args: object, error: BaseException | None = None
+) -> None:
+    with suppress(Exception):  # a broken log handler must not stop the work
+        logger.log(level, text, *args, exc_info=error)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from .._core.codec import BINARY, TEXT, Format, decode, format_of
+from .._core.codec import BINARY, TEXT, Format, decode, format_of, unpack_headers
 from .._core.message import printable
 
 VERSION = 1
@@ -108,7 +108,7 @@ def unpack(data: bytes | str, bare_id: str) -> Envelope:
             raise ValueError
         headers = packed.headers
         if packed.headers_msgpack is not None:
-            headers = msgspec.msgpack.decode(packed.headers_msgpack, type=dict[str, Any])
+            headers = unpack_headers(packed.headers_msgpack)
     except (ValueError, RecursionError):
         return Envelope(id=bare_id, body=body, damage=_why_unreadable(body))
     return Envelope(

@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
-
-from ..codec import BINARY, DEFAULT_CODEC, Format, decode, format_of, pack_headers
-from ..errors import InvalidMessage
+from ..codec import BINARY, DEFAULT_CODEC, Format, decode, format_of, pack_headers, unpack_headers
+from ..errors import BatchSenderError, InvalidMessage
 from ..handler import describe
 from ..message import Message, is_unicode
 from ..route import Route, encoding_failed
@@ -51,8 +49,10 @@ class SpoolRoute(Route):
                 body, body_format = DEFAULT_CODEC.encode(payload, None)
                 if body is not payload:
                     payload = decode(body, body_format)
+            except BatchSenderError:
+                raise
             except Exception as error:
-                raise encoding_failed(error, payload, channel)  # noqa: B904
+                raise encoding_failed(error, payload, channel) from error
             if len(body) > self.max_size:
                 raise self._too_large(len(body), channel)
         if not is_unicode(channel if key is None else channel + key):
@@ -88,7 +88,7 @@ class SpoolRoute(Route):
             )
             try:
                 if headers is not None:
-                    message.headers = msgspec.msgpack.decode(headers, type=dict[str, Any])
+                    message.headers = unpack_headers(headers)
                 if not is_encoded:
                     message.payload, message.format = decode(body, body_format), None
                 self.recheck(message)

@@ -15,7 +15,7 @@ from ..forks import renew_after_fork
 from ..handler import describe
 from ..ledger import Wake
 from ..state import State
-from ..trouble import INTERVAL
+from ..trouble import INTERVAL, log_safely
 from .backlog import Backlog, Segment
 from .database import BUSY_SECONDS
 from .intake import MOST_ROWS_A_PAGE, SpoolIntake
@@ -265,5 +265,4 @@ class Writer:
             self._log(logging.WARNING, f"{count} message(s) could not be deleted, so will be sent")
 
     def _log(self, level: int, text: str) -> None:
-        with suppress(Exception):  # a broken log handler must not stop the sender
-            self._logger.log(level, "%s", text)
+        log_safely(self._logger, level, "%s", text)

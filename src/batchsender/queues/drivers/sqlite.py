@@ -12,9 +12,8 @@ from typing import Any, Self, TypeVar
 
 import anyio
 import anyio.to_thread
-import msgspec
 
-from ..._core.codec import format_of, pack_headers
+from ..._core.codec import format_of, pack_headers, unpack_headers
 from ..._core.errors import ConfigurationError
 from ..._core.spool.database import (
     DELAYED,
@@ -369,7 +368,7 @@ def _envelope_of(row: Any) -> Envelope:
     )
     if headers is not None:
         try:
-            envelope.headers = msgspec.msgpack.decode(headers, type=dict[str, Any])
+            envelope.headers = unpack_headers(headers)
         except (ValueError, TypeError, RecursionError):
             envelope.damage = "its headers are damaged"
     return envelope
