@@ -1,11 +1,6 @@
 """Ship events to Kinesis, RabbitMQ or your own function in batches, from tasks and threads."""
 
-from ._core.adapters import (
-    ChannelSpecificMessageHandler,
-    CustomMessageHandler,
-    GlobalMessageHandler,
-)
-from ._core.blocking import BlockingSender
+from ._core.blocking.sender import BlockingSender
 from ._core.codec import Codec, Format, GzipCodec, JsonCodec, ZstdCodec
 from ._core.errors import (
     BatchSenderError,
@@ -27,6 +22,11 @@ from ._core.handler import MessageHandler
 from ._core.health import ChannelHealth, Health
 from ._core.message import Message
 from ._core.protocol import MessageSender
+from ._core.runtime.adapters import (
+    ChannelSpecificMessageHandler,
+    CustomMessageHandler,
+    GlobalMessageHandler,
+)
 from ._core.sender import QueueMessageSender
 from ._core.settings import RetryPolicy, SenderSettings
 from ._core.stats import ChannelStats, Stats

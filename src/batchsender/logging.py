@@ -18,14 +18,14 @@ from weakref import WeakSet
 
 import msgspec
 
-from ._core.blocking import BlockingSender
+from ._core.blocking.sender import BlockingSender
 from ._core.codec import DEFAULT_CODEC
 from ._core.errors import BatchSenderError, ConfigurationError
 from ._core.forks import renew_after_fork
-from ._core.loop import Loop
 from ._core.message import printable
+from ._core.runtime.loop import Loop
+from ._core.runtime.tasks import current_task, has_a_signal_handler
 from ._core.sender import QueueMessageSender
-from ._core.tasks import current_task, has_a_signal_handler
 
 __all__ = ["LogHandler"]
 

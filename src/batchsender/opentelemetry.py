@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, cast
 
+from ._core.binding import HandlerBinding
 from ._core.codec import Codec, Format
 from ._core.errors import needs_extra
 from ._core.handler import MessageHandler
 from ._core.message import ADDED_HEADERS, Message
-from ._core.route import Route
-from ._core.tasks import as_async, current_task
+from ._core.runtime.tasks import as_async, current_task
 
 with needs_extra("opentelemetry"):
     from opentelemetry import propagate, trace
@@ -39,7 +39,7 @@ class TracedHandler(MessageHandler):
         propagator: TextMapPropagator | None = None,
         system: str | None = None,
     ) -> None:
-        Route(handler)  # refuses what is not a handler
+        HandlerBinding(handler)  # refuses what is not a handler
         self.handler = handler
         self.max_batch_messages = handler.max_batch_messages
         self.max_batch_bytes = handler.max_batch_bytes
@@ -161,7 +161,7 @@ class _TracedCodec(Codec):
 
 @lru_cache(maxsize=16)
 def _fields_of(propagator: TextMapPropagator) -> frozenset[str]:
-    """Its header names in lower case. Destinations with no headers learn to leave them out."""
+    """Its header names in lower case. HandlerInvoker with no headers learn to leave them out."""
     names = frozenset(name.lower() for name in propagator.fields)
     ADDED_HEADERS.update(propagator.fields, names)
     return names

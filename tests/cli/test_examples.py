@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 from .support import bodies, numbers, wait_until
@@ -56,9 +57,11 @@ def supervisord(on_the_path, monkeypatch):
         try:
             yield
         finally:
-            process.terminate()
-            if os.path.islink("trapped"):
-                os.kill(int(os.readlink("trapped")), signal.SIGKILL)
+            # Not SIGTERM, which a worker misses if supervisord is forking it just then.
+            process.send_signal(signal.SIGSTOP)
+            for worker in psutil.Process(process.pid).children():
+                worker.kill()
+            process.kill()
             process.wait(60)
 
 

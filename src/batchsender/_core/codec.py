@@ -28,7 +28,7 @@ MAX_UNPACKED_BYTES = 64 * 1024 * 1024
 class Codec(Protocol):
     """Subclass this to write a codec. `encode` runs inside `enqueue`, on the caller's thread."""
 
-    #: True if `encode` puts the headers in the bytes, for destinations that have none.
+    #: True if `encode` puts the headers in the bytes, for invoker that have none.
     carries_headers: bool = False
 
     def encode(self, payload: Any, headers: Mapping[str, Any] | None) -> tuple[bytes, Format]: ...

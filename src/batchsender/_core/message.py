@@ -9,10 +9,10 @@ from typing import Any, Literal, Self
 import msgspec
 
 from .codec import Format
-from .pace import AT_ONCE, Pace
+from .rate_limiter import AT_ONCE, RateLimiter
 
 MAX_ERROR_LENGTH = 500
-# Headers that the library adds, once tracing is on. Destinations with no headers leave them out.
+# Headers that the library adds, once tracing is on. HandlerInvoker with no headers leave them out.
 ADDED_HEADERS: set[str] = set()
 
 Verdict = Literal["failed", "deferred", "rejected", "postponed", "throttled"]
@@ -25,7 +25,7 @@ class History(msgspec.Struct, gc=False):
     last_error: str | None = None
     verdict: Verdict | None = None  # on the current attempt
     blamed_since: float | None = None  # a reading of Progress.seconds
-    pace: Pace | None = None  # that it waits for, or that has just given it a turn
+    pace: RateLimiter | None = None  # that it waits for, or that has just given it a turn
 
 
 class Message(msgspec.Struct, eq=False):
@@ -142,22 +142,22 @@ def _suffixes(count: int) -> Iterable[str]:
 _USUAL_SUFFIXES = tuple(map(str, range(500)))
 
 
-def pace_of(message: Message) -> Pace | None:
+def pace_of(message: Message) -> RateLimiter | None:
     return message._history.pace if message._history else None
 
 
-def postpone(message: Message, pace: Pace = AT_ONCE) -> None:
+def postpone(message: Message, pace: RateLimiter = AT_ONCE) -> None:
     """For built-in handlers: this was not tried, and is to come again when `pace` allows."""
     history = history_of(message)
     history.verdict, history.pace = "postponed", pace
 
 
-def mark_throttled(message: Message, pace: Pace, reason: str) -> None:
+def mark_throttled(message: Message, pace: RateLimiter, reason: str) -> None:
     """As `postpone`, after an attempt. It slows `pace` and nothing else in the channel."""
     history_of(message._mark("throttled", reason)).pace = pace
 
 
-def needs_a_turn(message: Message, pace: Pace) -> bool:
+def needs_a_turn(message: Message, pace: RateLimiter) -> bool:
     """False if `pace` has just given it one, or if it is a retry, which has waited already."""
     return message._history is None or message._history.pace not in (pace, None)
 

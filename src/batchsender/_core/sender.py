@@ -1,4 +1,4 @@
-"""The public face: each method checks its call, changes the state under the guard, and waits."""
+"""The public face: each method checks its call, changes the state under the lock, and waits."""
 
 import logging
 import math
@@ -13,24 +13,24 @@ from typing import Any
 import anyio
 import anyio.lowlevel
 
-from .adapters import as_failure_handler
+from .binding import HandlerBinding
+from .engine.completion import Receipt, Wake, Watch
+from .engine.put_waiters import PutRequest
 from .errors import (
     ConfigurationError,
     DeliveryFailed,
     InvalidMessage,
     WouldDeadlock,
 )
-from .guard import PATIENCE_SECONDS, Unavailable
 from .handler import MessageHandler
 from .health import Health
-from .ledger import Receipt, Wake, Watch
-from .lifecycle import Lifecycle
-from .line import Ticket
-from .loop import Waiter
 from .message import FlatMessage, Message
-from .route import Route
+from .runtime.adapters import as_failure_handler
+from .runtime.lifecycle import Lifecycle
+from .runtime.lock import PATIENCE_SECONDS, Unavailable
+from .runtime.loop import Waiter
+from .runtime.state import State
 from .settings import SenderSettings
-from .state import State
 from .stats import Stats, Tally
 
 Headers = Mapping[str, Any] | None
@@ -55,20 +55,22 @@ class QueueMessageSender(Lifecycle):
         if not isinstance(settings, SenderSettings | None):
             raise ConfigurationError("settings must be a SenderSettings; see its from_mapping()")
         self.name = name
-        failure_route = None if on_failure is None else Route(as_failure_handler(on_failure))
+        failure_binding = (
+            None if on_failure is None else HandlerBinding(as_failure_handler(on_failure))
+        )
         self._logger = logger or logging.getLogger("batchsender").getChild(name)
         settings = settings or SenderSettings()
         if spool is None:
-            self._use(State(settings, failure_route))
+            self._use(State(settings, failure_binding))
         else:
             from .spool.state import SpoolState
 
-            self._use(SpoolState(settings, failure_route, self._logger, spool))
+            self._use(SpoolState(settings, failure_binding, self._logger, spool))
 
     def _use(self, state: State) -> None:
         super()._use(state)
-        self._quotas = state.intake.quotas
-        self._route_for = state.directory.route_for
+        self._reservations = state.admission.reservations
+        self._binding_for = state.registry.binding_for
 
     @property
     def settings(self) -> SenderSettings:
@@ -80,8 +82,8 @@ class QueueMessageSender(Lifecycle):
         """Send `channel` to `handler`; with no channel, every one that has none of its own."""
         if channel is not None:
             check_channel(channel)
-        route = self._state.make_route(handler, ordered)
-        self._state.guard.run(self._state.add_route, channel, route)
+        binding = self._state.make_binding(handler, ordered)
+        self._state.lock.run(self._state.add_binding, channel, binding)
         if self._run is not None:
             self._run.open_handler(handler)
 
@@ -97,39 +99,39 @@ class QueueMessageSender(Lifecycle):
     ) -> None:
         """Accept the message or raise. Never blocks; safe from tasks, threads and signals."""
         try:
-            quota = self._quotas[channel]  # quicker than get()
+            reservation = self._reservations[channel]  # quicker than get()
         except KeyError:
             pass
         else:
-            # Route.wrap and Quota.take, written out: this runs for every message.
+            # HandlerBinding.wrap and Reservation.take, written out: this runs for every message.
             kind = type(payload) if key is None and headers is None else None
-            if kind is quota.flat_type and (size := len(payload)) <= quota.slot_size:
+            if kind is reservation.flat_type and (size := len(payload)) <= reservation.slot_size:
                 message: Message = FlatMessage(
-                    payload, channel, None, None, None, size, quota.opened_at
+                    payload, channel, None, None, None, size, reservation.opened_at
                 )
-            elif kind is quota.unsized_type:
-                message = Message(payload, channel, None, None, None, 0, quota.opened_at)
+            elif kind is reservation.unsized_type:
+                message = Message(payload, channel, None, None, None, 0, reservation.opened_at)
             else:
-                message = quota.route.wrap(payload, channel, key, headers)
-                if message._size > quota.slot_size:
-                    self._offer(quota.route, [message])
+                message = reservation.binding.wrap(payload, channel, key, headers)
+                if message._size > reservation.slot_size:
+                    self._offer(reservation.binding, [message])
                     return
-                message._accepted_at = quota.opened_at
-            entries = quota.entries
+                message._accepted_at = reservation.opened_at
+            entries = reservation.entries
             entries.append(message)
-            if len(entries) > quota.room and not quota.has_accepted(message):
-                self._offer(quota.route, [message])
+            if len(entries) > reservation.room and not reservation.has_accepted(message):
+                self._offer(reservation.binding, [message])
             return
-        route = self._route_for(channel)
-        self._offer(route, [route.wrap(payload, channel, key, headers)])
+        binding = self._binding_for(channel)
+        self._offer(binding, [binding.wrap(payload, channel, key, headers)])
 
     def enqueue_many(self, payloads: Iterable[Any], channel: str) -> None:
         """As `enqueue`, for all of the payloads or none."""
         if isinstance(payloads, str | bytes | bytearray | Mapping):
             raise InvalidMessage(f"a {type(payloads).__name__} is one payload; use enqueue()")
-        route = self._route_for(channel)
-        if messages := [route.wrap(payload, channel, None, None) for payload in payloads]:
-            self._offer(route, messages)
+        binding = self._binding_for(channel)
+        if messages := [binding.wrap(payload, channel, None, None) for payload in payloads]:
+            self._offer(binding, messages)
 
     async def put(
         self,
@@ -141,8 +143,8 @@ class QueueMessageSender(Lifecycle):
         timeout: float | None = None,
     ) -> None:
         """As `enqueue`, but wait up to `timeout` for room. If cancelled, it accepted nothing."""
-        route = self._route_for(channel)
-        await self._put(route, route.wrap(payload, channel, key, headers), timeout)
+        binding = self._binding_for(channel)
+        await self._put(binding, binding.wrap(payload, channel, key, headers), timeout)
 
     def put_blocking(
         self,
@@ -157,14 +159,14 @@ class QueueMessageSender(Lifecycle):
         run = self._run
         if run and not run.is_finished and run.loop.thread == threading.get_ident():
             raise WouldDeadlock("put_blocking() would block the sender's own loop; await put()")
-        route = self._route_for(channel)
-        message = route.wrap(payload, channel, key, headers)
-        if self._fit_in_the_quota(route, message):
+        binding = self._binding_for(channel)
+        message = binding.wrap(payload, channel, key, headers)
+        if self._fit_in_the_quota(binding, message):
             return
         room: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe to wake from a signal
         timeout = None if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
         try:
-            with self._in_line(route, message, partial(room.put, None), timeout, False) as waits:
+            with self._in_line(binding, message, partial(room.put, None), timeout, False) as waits:
                 for seconds in waits:
                     with suppress(Empty):
                         room.get(timeout=seconds)
@@ -184,16 +186,16 @@ class QueueMessageSender(Lifecycle):
 
         `timeout` bounds only the wait for room. Cancelling after that leaves delivery as it was.
         """
-        route = self._route_for(channel)
-        await self._send(route, route.wrap(payload, channel, key, headers), timeout)
+        binding = self._binding_for(channel)
+        await self._send(binding, binding.wrap(payload, channel, key, headers), timeout)
 
-    async def _send(self, route: Route, message: Message, timeout: float | None) -> None:
+    async def _send(self, binding: HandlerBinding, message: Message, timeout: float | None) -> None:
         if deadlock := self._why_waiting_cannot_end("send()"):
             raise deadlock
-        waiter, receipts = Waiter(), self._state.ledger.receipts
+        waiter, receipts = Waiter(), self._state.completions.receipts
         receipt = receipts[message] = Receipt(waiter.wake)
         try:
-            await self._put(route, message, timeout)
+            await self._put(binding, message, timeout)
             if self.settings.linger:
                 self._change(self._state.end_linger, message.channel)
             await waiter.wait()
@@ -202,54 +204,61 @@ class QueueMessageSender(Lifecycle):
         if not receipt.was_sent:
             raise DeliveryFailed(message)
 
-    def _offer(self, route: Route, messages: list[Message]) -> None:
+    def _offer(self, binding: HandlerBinding, messages: list[Message]) -> None:
         try:
-            self._change(self._state.intake.offer, route, messages, patience=PATIENCE_SECONDS)
+            self._change(self._state.admission.offer, binding, messages, patience=PATIENCE_SECONDS)
         except Unavailable:
-            self._offer_later(route, messages)
+            self._offer_later(binding, messages)
 
-    def _offer_later(self, route: Route, messages: list[Message]) -> None:
-        """Answer now, on a rough reading, and make it so when the guard is free."""
+    def _offer_later(self, binding: HandlerBinding, messages: list[Message]) -> None:
+        """Answer now, on a rough reading, and make it so when the lock is free."""
         state = self._state
-        if refusal := state.intake.foresee_refusal(messages):
+        if refusal := state.admission.foresee_refusal(messages):
             name, count = messages[0].channel, len(messages)
-            state.guard.postpone(partial(state.intake.refuse, name, count, refusal))
+            state.lock.postpone(partial(state.admission.refuse, name, count, refusal))
             raise refusal from None
 
         def accept() -> None:
-            state.intake.offer(route, messages, state.clock(), force=True)
+            state.admission.offer(binding, messages, state.clock(), force=True)
             if self._run is not None:
                 self._run.notice_latecomers()
 
-        if quota := self._quotas.get(messages[0].channel):
-            quota.seal()  # or the caller's next message could get in first
-        state.guard.postpone(accept)
+        if reservation := self._reservations.get(messages[0].channel):
+            reservation.drain()  # or the caller's next message could get in first
+        state.lock.postpone(accept)
 
-    def _fit_in_the_quota(self, route: Route, message: Message) -> bool:
-        quota = None if route.is_spooled else self._quotas.get(message.channel)
-        return quota is not None and quota.route is route and quota.take(message)
+    def _fit_in_the_quota(self, binding: HandlerBinding, message: Message) -> bool:
+        reservation = None if binding.is_spooled else self._reservations.get(message.channel)
+        return (
+            reservation is not None and reservation.binding is binding and reservation.take(message)
+        )
 
-    async def _put(self, route: Route, message: Message, timeout: float | None) -> None:
+    async def _put(self, binding: HandlerBinding, message: Message, timeout: float | None) -> None:
         await anyio.lowlevel.checkpoint_if_cancelled()
-        if not self._fit_in_the_quota(route, message):
+        if not self._fit_in_the_quota(binding, message):
             room = Waiter()
-            with self._in_line(route, message, room.wake, timeout, True) as waits:
+            with self._in_line(binding, message, room.wake, timeout, True) as waits:
                 for seconds in waits:
                     await room.wait(seconds)
 
     @contextmanager
     def _in_line(
-        self, route: Route, message: Message, wake: Wake, timeout: float | None, pause: bool
+        self,
+        binding: HandlerBinding,
+        message: Message,
+        wake: Wake,
+        timeout: float | None,
+        pause: bool,
     ) -> Iterator[Iterable[float | None]]:
         line, deadlock = self._state.line, self._why_waiting_cannot_end("waiting for room")
-        ticket = Ticket(route, message, wake, deadlock, pause)
+        request = PutRequest(binding, message, wake, deadlock, pause)
         try:
-            must_wait = self._change(line.join, ticket)
-            yield ticket.waits(timeout) if must_wait else ()
+            must_wait = self._change(line.join, request)
+            yield request.waits(timeout) if must_wait else ()
             if must_wait:
-                self._change(line.claim, ticket)
+                self._change(line.claim, request)
         except BaseException:
-            self._change_when_safe(line.withdraw, ticket)
+            self._change_when_safe(line.withdraw, request)
             raise
 
     # Waiting.
@@ -257,7 +266,9 @@ class QueueMessageSender(Lifecycle):
     async def wait_for_idle(self, timeout: float | None = None) -> bool:
         """True once every message is sent or given up; False if `timeout` passes first."""
         state = self._state
-        return await self._watch("wait_for_idle()", lambda w, _: state.ledger.watch(w), timeout)
+        return await self._watch(
+            "wait_for_idle()", lambda w, _: state.completions.watch(w), timeout
+        )
 
     async def flush(self, timeout: float | None = None) -> bool:
         """As `wait_for_idle`, for the messages accepted before this call. It ends any linger."""
@@ -266,7 +277,7 @@ class QueueMessageSender(Lifecycle):
     async def _watch(
         self, call: str, begin: Callable[[Watch, float], None], timeout: float | None
     ) -> bool:
-        waiter, watches = Waiter(), self._state.ledger.watches
+        waiter, watches = Waiter(), self._state.completions.watches
         watch = Watch(waiter.wake)
         try:
             self._change(begin, watch)
@@ -277,7 +288,7 @@ class QueueMessageSender(Lifecycle):
             else:
                 await waiter.wait(timeout)
         finally:
-            self._state.guard.run_when_safe(lambda: watches.pop(watch, None))
+            self._state.lock.run_when_safe(lambda: watches.pop(watch, None))
         return watch.is_met and not self._state.has_left_messages_behind
 
     # Counts.
@@ -285,7 +296,7 @@ class QueueMessageSender(Lifecycle):
     def stats(self) -> Stats:
         """A frozen snapshot. Safe from any thread."""
         state = self._state
-        return state.read(lambda: state.directory.snapshot(state.clock()))
+        return state.read(lambda: state.registry.snapshot(state.clock()))
 
     def health(self) -> Health:
         """Whether each channel is flowing, backing off or blocked. Safe from any thread."""
@@ -310,10 +321,10 @@ class QueueMessageSender(Lifecycle):
     @property
     def undelivered(self) -> list[Message]:
         """What the latest close could neither send nor pass to `on_failure`."""
-        return list(self._state.ledger.leftovers)
+        return list(self._state.completions.leftovers)
 
     def _total(self) -> Tally:
-        return self._state.read(self._state.directory.total)
+        return self._state.read(self._state.registry.total)
 
     def __repr__(self) -> str:
         return f"<QueueMessageSender {self.name!r}>"

@@ -13,9 +13,9 @@ from typing import BinaryIO
 
 import click
 
+from .._core.binding import HandlerBinding
 from .._core.errors import ConfigurationError
 from .._core.handler import MessageHandler
-from .._core.route import Route
 from .._core.settings import check_name
 from .commands import Seconds, command
 from .config import Config, scheme_of
@@ -68,7 +68,9 @@ def send(
     if key == "":
         raise click.UsageError("--key is empty; give it a field's name.")
     handler, channel = _destination(config, next(iter(config.channels), DEFAULT_CHANNEL))
-    Route(handler).wrap({}, channel, None, None)  # or a wrong channel would be blamed on line 1
+    HandlerBinding(handler).wrap(
+        {}, channel, None, None
+    )  # or a wrong channel would be blamed on line 1
     stream = _open(file)
     shipment = Shipment(
         Events(stream, layout),

@@ -12,10 +12,10 @@ import msgspec
 
 from .._core.errors import ConfigurationError, DestinationError, InvalidMessage, SenderClosed
 from .._core.handler import MessageHandler, describe, read_outcome
+from .._core.log_throttle import GIVEN_UP
 from .._core.message import Message
 from .._core.sender import QueueMessageSender
 from .._core.settings import MIB, RetryPolicy, SenderSettings
-from .._core.trouble import GIVEN_UP
 from .events import Events, key_of
 from .exits import Exit
 from .terminal import complain

@@ -10,9 +10,9 @@ from typing import Any, cast
 
 import click
 
-from .._core.adapters import GlobalMessageHandler
 from .._core.errors import ConfigurationError
 from .._core.handler import MessageHandler
+from .._core.runtime.adapters import GlobalMessageHandler
 from ..jobs import Jobs
 from ..queues import Unsupported, Worker
 from .commands import ARGUMENTS, F, Seconds, command, without_a_list_of_channels

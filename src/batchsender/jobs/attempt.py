@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from .._core.tasks import as_async, is_a_signals_exit
+from .._core.runtime.tasks import as_async, is_a_signals_exit
 from .context import RunningJob, running
 from .job import Hook
 from .output import capturing

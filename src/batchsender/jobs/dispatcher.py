@@ -11,9 +11,9 @@ import anyio
 import anyio.to_thread
 import msgspec
 
-from .._core.blocking import BlockingSender
+from .._core.blocking.loop_thread import LoopThread
+from .._core.blocking.sender import BlockingSender
 from .._core.errors import InvalidMessage
-from .._core.loop_thread import LoopThread
 from .._core.message import Message, new_id
 from .._core.sender import Headers
 from .._core.settings import RetryPolicy, SenderSettings
@@ -36,14 +36,14 @@ class Outlet(BlockingSender):
         self.add_message_handler(queue)
 
     def wrap(self, ticket: Ticket, job_id: str, channel: str, headers: Headers) -> Message:
-        message = self._sender._route_for(channel).wrap(ticket, channel, None, headers)
+        message = self._sender._binding_for(channel).wrap(ticket, channel, None, headers)
         message._id = job_id
         return message
 
     async def store(self, message: Message) -> None:
         if self._is_unused:
             await anyio.to_thread.run_sync(self._start_on_first_use)
-        route = self._sender._route_for(message.channel)
+        route = self._sender._binding_for(message.channel)
         await self._sender._send(route, message, self.settings.handler_timeout)
 
     def block_on(self, work: Callable[[], Awaitable[str]]) -> str:

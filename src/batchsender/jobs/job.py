@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack
 import msgspec
 
 from .._core.errors import InvalidMessage
-from .._core.tasks import as_async
+from .._core.runtime.tasks import as_async
 from .arguments import Arguments
 from .context import RunningJob
 from .options import JobOptions, changed

@@ -9,8 +9,8 @@ from weakref import WeakSet
 
 import msgspec
 
-from .._core.adapters import check_function
 from .._core.errors import ConfigurationError, InvalidMessage
+from .._core.runtime.adapters import check_function
 from .._core.sender import check_weight
 from ..queues import DEFAULT_URL, Queue, Worker, WorkerSettings, open_queue
 from . import builtin

@@ -11,7 +11,7 @@ from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from .._core.errors import ConfigurationError
-from .._core.run import after_each_close
+from .._core.runtime.session import after_each_close
 from .._core.stats import SeriesStats
 from .metrics import Source, labels_of
 from .slot import Slot

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+from .._core.binding import HandlerBinding
 from .._core.codec import Codec, pack_headers
 from .._core.errors import InvalidMessage, MessageTooLarge
 from .._core.handler import NO_LIMIT, MessageHandler
 from .._core.message import MAX_ERROR_LENGTH, Message, count_within, ids_of, is_unicode
-from .._core.route import Route
 from .connection import Connection
 from .delivery import Seconds, delivery, envelope_of, fix_the_times
 from .envelope import pack
@@ -109,7 +109,7 @@ class Publisher(MessageHandler):
         """Store them now, with no sender and so no retry, and return their ids."""
         if isinstance(payloads, str | bytes | bytearray | Mapping):
             raise InvalidMessage(f"a {type(payloads).__name__} is one payload; put it in a list")
-        route = Route(self)
+        route = HandlerBinding(self)
         headers = delivery(delay=delay, priority=priority, ttl=ttl, headers=headers)
         messages = [route.wrap(payload, channel, key, headers) for payload in payloads]
         start = 0

@@ -6,11 +6,11 @@ from itertools import islice, repeat, starmap
 from math import inf
 from typing import cast
 
-from ..buffer import Buffer
-from ..channel import Channel
+from ..binding import HandlerBinding
+from ..engine.buffer import Buffer
+from ..engine.channel import Channel
 from ..message import Message, total_size
-from ..route import Route
-from .route import SpooledMessage
+from .binding import SpooledMessage
 
 
 @dataclass(eq=False, slots=True)
@@ -29,8 +29,8 @@ class Segment:
 class Backlog(Buffer):
     """In the order of sending: the segments on disk, and then the new `messages`, in memory."""
 
-    def __init__(self, route: Route) -> None:
-        super().__init__(route)
+    def __init__(self, binding: HandlerBinding) -> None:
+        super().__init__(binding)
         self.segments: deque[Segment] = deque()
         self.on_disk = self.bytes_on_disk = 0
         self.awaited: dict[int, SpooledMessage] = {}  # on disk, but a send() knows this object
@@ -38,7 +38,7 @@ class Backlog(Buffer):
     @staticmethod
     def of(channel: Channel) -> "Backlog":
         if not isinstance(channel.entrance, Backlog):
-            channel.entrance = Backlog(channel.route)
+            channel.entrance = Backlog(channel.binding)
         return channel.entrance
 
     def move_to(self, buffer: Buffer, room: int, room_bytes: int) -> int:

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any, cast
 
-from .. import trouble
-from ..channel import Channel
+from .. import log_throttle
+from ..engine.channel import Channel
+from ..engine.completion import Completions, Wake
+from ..engine.failures import FailureBacklog
+from ..engine.put_waiters import PutRequest
 from ..errors import SpoolError
-from ..ledger import Ledger, Wake
-from ..line import Ticket
 from ..message import Message
-from ..reports import Reports
-from .route import SpooledMessage
+from .binding import SpooledMessage
 
 Note = tuple[SpooledMessage, int, str | None]  # with its attempts and its last error
 
@@ -21,7 +21,7 @@ class Changes:
         self.gone: list[SpooledMessage] = []  # sent, or withdrawn
         self.given_up: list[Note] = []
         self.left_behind: list[Note] = []  # failing when the sender closed
-        self.tickets: list[Ticket] = []  # of puts that wait for their commit
+        self.requests: list[PutRequest] = []  # of puts that wait for their commit
 
     def __bool__(self) -> bool:
         return any(self._lists())
@@ -32,11 +32,11 @@ class Changes:
             theirs.clear()
 
     def _lists(self) -> list[list[Any]]:
-        return [self.accepted, self.gone, self.given_up, self.left_behind, self.tickets]
+        return [self.accepted, self.gone, self.given_up, self.left_behind, self.requests]
 
 
 class Journal(Changes):
-    """Changed only under the guard."""
+    """Changed only under the lock."""
 
     #: Calls the writer, and says whether someone waits for it.
     ring: Callable[[bool], None]
@@ -53,11 +53,11 @@ def notes_on(messages: list[Message]) -> list[Note]:
     return [(each, each.retry_count + 1, each.last_error) for each in spooled(messages)]
 
 
-class SpoolLedger(Ledger):
-    without_on_failure = trouble.KEPT
+class SpoolCompletions(Completions):
+    without_on_failure = log_throttle.KEPT
 
     def __init__(
-        self, reports: Reports | None, wake_later: Callable[[Wake], None], journal: Journal
+        self, reports: FailureBacklog | None, wake_later: Callable[[Wake], None], journal: Journal
     ) -> None:
         super().__init__(reports, wake_later)
         self._journal = journal

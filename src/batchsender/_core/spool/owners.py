@@ -37,7 +37,7 @@ class Owner:
             os.close(descriptor)
 
 
-def bury_the_dead(database: Database) -> None:
+def reap_dead_owners(database: Database) -> None:
     """Leave what dead senders held without an owner, for anyone to take."""
     with database.connected() as connection:
         owners = [owner for [owner] in connection.execute("SELECT id FROM owners").fetchall()]

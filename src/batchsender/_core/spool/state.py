@@ -6,20 +6,20 @@ from collections.abc import Callable
 from copy import copy
 from os.path import realpath
 
-from ..channel import Channel
+from ..binding import HandlerBinding
+from ..engine.channel import Channel
+from ..engine.failures import FailureBacklog
+from ..engine.put_waiters import COMMIT_SECONDS
 from ..errors import ConfigurationError, SpoolError
 from ..handler import MessageHandler
-from ..line import COMMIT_SECONDS
-from ..loop import Waiter
-from ..reports import Reports
-from ..route import Route
+from ..runtime.loop import Waiter
+from ..runtime.state import State
 from ..settings import SenderSettings
-from ..state import State
+from .admission import SpoolAdmission
+from .binding import SpoolBinding
 from .database import BUSY_SECONDS
-from .intake import SpoolIntake
-from .journal import Journal, SpoolLedger
-from .line import SpoolLine
-from .route import SpoolRoute
+from .journal import Journal, SpoolCompletions
+from .put_waiters import SpoolPutWaiters
 from .writer import Writer
 
 # How long a close waits for a channel that sends nothing: when it fails, and when it is silent.
@@ -27,14 +27,14 @@ FAILING_SECONDS, SILENT_SECONDS = 0.5, 3.0
 
 
 class SpoolState(State):
-    intake: SpoolIntake
+    admission: SpoolAdmission
     most_seconds_to_save = 2 * BUSY_SECONDS
     _is_running = False
 
     def __init__(
         self,
         settings: SenderSettings,
-        on_failure: Route | None,
+        on_failure: HandlerBinding | None,
         logger: logging.Logger,
         path: str | os.PathLike[str],
     ) -> None:
@@ -48,29 +48,29 @@ class SpoolState(State):
         self._journal = Journal()
         super().__init__(settings, on_failure)
         self._logger, self._path = logger, os.path.abspath(path)
-        self._writer = Writer(self._path, self, self.intake, logger)
+        self._writer = Writer(self._path, self, self.admission, logger)
         self._journal.ring = self._writer.ring
 
-    def _build(self, reports: Reports | None) -> None:
-        wake_later = self.guard.wake_later
-        self.ledger = ledger = SpoolLedger(reports, wake_later, self._journal)
-        self.intake = SpoolIntake(self.settings, self.directory, ledger, self._journal)
-        self.line = SpoolLine(self.directory, self.intake, wake_later)
+    def _build(self, reports: FailureBacklog | None) -> None:
+        wake_later = self.lock.wake_later
+        self.completions = completions = SpoolCompletions(reports, wake_later, self._journal)
+        self.admission = SpoolAdmission(self.settings, self.registry, completions, self._journal)
+        self.line = SpoolPutWaiters(self.registry, self.admission, wake_later)
 
     def _blank(self) -> "SpoolState":
         return SpoolState(self.settings, self.on_failure, self._logger, self._path)
 
-    def make_route(self, handler: MessageHandler, ordered: bool) -> Route:
+    def make_binding(self, handler: MessageHandler, ordered: bool) -> HandlerBinding:
         if (file := getattr(handler, "sqlite_file", None)) and realpath(file) == realpath(
             self._path
         ):
             raise ConfigurationError(
                 "a sender would empty a queue that is its spool; use two files"
             )
-        return SpoolRoute.within(self.settings, handler, ordered)
+        return SpoolBinding.within(self.settings, handler, ordered)
 
-    def add_route(self, name: str | None, route: Route) -> None:
-        super().add_route(name, route)
+    def add_binding(self, name: str | None, binding: HandlerBinding) -> None:
+        super().add_binding(name, binding)
         if self._writer.is_sending:
             self._writer.take_over()
 
@@ -80,7 +80,7 @@ class SpoolState(State):
 
     @property
     def has_left_messages_behind(self) -> bool:
-        return any(list(self.intake.left_behind.values()))
+        return any(list(self.admission.left_behind.values()))
 
     def count_only_in_memory(self) -> int:
         return self._writer.unwritten_count
@@ -94,17 +94,17 @@ class SpoolState(State):
                     f"{self._path!r} did not open in {COMMIT_SECONDS:g} s; check its disk"
                 )
         except BaseException:
-            self.guard.run_when_safe(self._stop_opening)
+            self.lock.run_when_safe(self._stop_opening)
             raise
 
     def _stop_opening(self) -> None:
         if not self._is_running:  # or another start() has got further
             self._writer.is_sending = False
-            if self.intake.is_closed:
+            if self.admission.is_closed:
                 self.abandon_all()
 
-    def open_intake(self) -> None:
-        super().open_intake()
+    def open_admission(self) -> None:
+        super().open_admission()
         self._is_running = True
         if not self._writer.is_sending:
             self._writer.take_over()
@@ -122,7 +122,7 @@ class SpoolState(State):
             return silence < SILENT_SECONDS + 2 * condition.usual_seconds
 
         while not await idle.wait(0.05):
-            if not self.guard.run(lambda: any(map(may_get_through, self.directory.busy))):
+            if not self.lock.run(lambda: any(map(may_get_through, self.registry.busy))):
                 return
 
     def abandon_all(self) -> None:
@@ -132,7 +132,7 @@ class SpoolState(State):
 
     async def save(self) -> None:
         if not await self._let_the_writer_finish(self.most_seconds_to_save):
-            self.guard.run(self.intake.hand_back_the_unwritten, "its disk did not answer")
+            self.lock.run(self.admission.hand_back_the_unwritten, "its disk did not answer")
 
     async def _let_the_writer_finish(
         self, timeout: float, ask: Callable[[], None] = lambda: None
@@ -143,5 +143,5 @@ class SpoolState(State):
             ask()
             self._writer.call_when_done(waiter.wake)
 
-        self.guard.run(ask_and_listen)
+        self.lock.run(ask_and_listen)
         return await waiter.wait(timeout)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Container, Iterable
 from time import monotonic
 
 from .backlog import Segment
+from .binding import Row, SpooledMessage
 from .database import FAILED, READY, THESE, VERSION, Database, as_json, channels_of, insert_messages
 from .journal import Note
-from .owners import Owner, bury_the_dead
-from .route import Row, SpooledMessage
+from .owners import Owner, reap_dead_owners
 
 PROBE_BYTES = 64 * 1024
 MOST_READY_ROWS = 50_000  # to take in one transaction, which keeps other processes waiting
@@ -106,7 +106,7 @@ class Store:
     def take_over(self, can_send: Callable[[str], bool]) -> tuple[list[Segment], set[str]]:
         """Take what no live sender holds. Return it, and the channels that had to be left."""
         owner = self._owner_id()
-        bury_the_dead(self.database)
+        reap_dead_owners(self.database)
         self.drop_empty_holders()
         with self.database.connected() as connection:
             unowned = "SELECT id, channel FROM holders WHERE owner IS NULL AND expires_at IS NULL"

@@ -2,13 +2,13 @@
 
 from typing import cast
 
+from ..engine.completion import Wake
 from ..errors import DiskFull
-from ..ledger import Wake
 from ..message import count_within
 from ..settings import MIB
+from .binding import NEEDLESS, UNWRITTEN, SpooledMessage, size_in_rows
 from .database import MOST_ROWS
 from .journal import Changes, Note
-from .route import NEEDLESS, UNWRITTEN, SpooledMessage, size_in_rows
 from .store import Store
 
 MOST_BYTES = 8 * MIB  # in one commit, so that other processes get their turn
@@ -88,11 +88,11 @@ class Updates(Changes):
         return written
 
     def take_answered_puts(self, *, failed: bool) -> list[Wake]:
-        tickets, self.tickets, answered = self.tickets, [], []
-        for ticket in tickets:
-            if failed or cast(SpooledMessage, ticket.message)._row != UNWRITTEN:
-                ticket.awaits_commit = False
-                answered.append(ticket.wake)
+        requests, self.requests, answered = self.requests, [], []
+        for request in requests:
+            if failed or cast(SpooledMessage, request.message)._row != UNWRITTEN:
+                request.awaits_commit = False
+                answered.append(request.wake)
             else:
-                self.tickets.append(ticket)
+                self.requests.append(request)
         return answered

@@ -9,17 +9,17 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import cast
 
-from ..channel import Channel
+from ..engine.channel import Channel
+from ..engine.completion import Wake
 from ..errors import SpoolError
 from ..forks import renew_after_fork
 from ..handler import describe
-from ..ledger import Wake
-from ..state import State
-from ..trouble import INTERVAL, log_safely
+from ..log_throttle import INTERVAL, log_safely
+from ..runtime.state import State
+from .admission import MOST_ROWS_A_PAGE, SpoolAdmission
 from .backlog import Backlog, Segment
+from .binding import SpoolBinding, SpooledMessage
 from .database import BUSY_SECONDS
-from .intake import MOST_ROWS_A_PAGE, SpoolIntake
-from .route import SpooledMessage, SpoolRoute
 from .store import Store
 from .updates import Updates
 
@@ -43,12 +43,12 @@ class Round:
 
 
 class Writer:
-    """It meets the rest of the sender under the guard, before and after each round of work."""
+    """It meets the rest of the sender under the lock, before and after each round of work."""
 
     def __init__(
-        self, path: str, state: State, intake: SpoolIntake, logger: logging.Logger
+        self, path: str, state: State, admission: SpoolAdmission, logger: logging.Logger
     ) -> None:
-        self._state, self._intake, self._journal = state, intake, intake.journal
+        self._state, self._admission, self._journal = state, admission, admission.journal
         self._logger = logger
         self._store = Store(path)
         self._updates = Updates(self._store)
@@ -68,23 +68,23 @@ class Writer:
     def unwritten_count(self) -> int:
         return len(self._journal.accepted) + len(self._updates.accepted)
 
-    # Under the guard.
+    # Under the lock.
 
     def ring(self, is_urgent: bool) -> None:
         if self._urgency is None or is_urgent > self._urgency:
-            self._state.guard.wake_later(lambda: self._bell.put(is_urgent))
+            self._state.lock.wake_later(lambda: self._bell.put(is_urgent))
             self._urgency = is_urgent
         if not self._is_alive:
-            self._state.guard.wake_later(self._start)
+            self._state.lock.wake_later(self._start)
             self._is_alive = True
 
     def take_over(self) -> None:
         self._must_take_over = self.is_sending = True
-        self._intake.is_flowing = False
+        self._admission.is_flowing = False
         self.ring(True)
 
     def close(self) -> None:
-        self._must_take_over = self.is_sending = self._intake.is_flowing = False
+        self._must_take_over = self.is_sending = self._admission.is_flowing = False
         if self._is_alive:
             self._must_close = True
             self.ring(True)
@@ -95,20 +95,20 @@ class Writer:
             self._waiters.append(wake)
             self.ring(True)
         else:
-            self._state.guard.wake_later(wake)
+            self._state.lock.wake_later(wake)
 
     def _begin(self) -> Round:
-        intake = self._intake
-        intake.seal_all(self._state.clock())
+        admission = self._admission
+        admission.drain_all(self._state.clock())
         self._updates.take_from(self._journal)
         this = Round(self._must_take_over, self._must_close, self._waiters)
         self._must_take_over = self._must_close = False
         self._waiters, self._urgency = [], None
-        hungry, intake.hungry, promised = intake.hungry, {}, 0
-        for channel in hungry:
-            room, room_bytes = intake.room_in_memory(channel, promised)
+        needs_read, admission.needs_read, promised = admission.needs_read, {}, 0
+        for channel in needs_read:
+            room, room_bytes = admission.room_in_memory(channel, promised)
             segments = Backlog.of(channel).segments
-            if segments and room > 0 and room_bytes > 0 and not self._state.ledger.is_swamped:
+            if segments and room > 0 and room_bytes > 0 and not self._state.completions.is_swamped:
                 this.wanted.append((channel, segments[0], min(room, MOST_ROWS_A_PAGE), room_bytes))
                 promised += min(room_bytes, segments[0].bytes)
             else:
@@ -117,21 +117,21 @@ class Writer:
 
     def _end(self, this: Round) -> bool:
         """Return whether the thread goes on."""
-        state, intake, journal = self._state, self._intake, self._journal
+        state, admission, journal = self._state, self._admission, self._journal
         now = state.clock()
         journal.trouble, written_bytes = this.trouble, self._updates.take_written_bytes()
         journal.unwritten_bytes -= written_bytes
         journal.file_bytes = this.file_bytes or journal.file_bytes + written_bytes
         if this.trouble:
-            intake.seal_all(now)
+            admission.drain_all(now)
         for wake in [*self._updates.take_answered_puts(failed=bool(this.trouble)), *this.waiters]:
-            state.guard.wake_later(wake)
+            state.lock.wake_later(wake)
         if this.closes:
-            intake.hand_back_the_unwritten(str(this.trouble))
+            admission.hand_back_the_unwritten(str(this.trouble))
         if not self._must_close:
             self._feed(this, now)
-        for channel in list(intake.crowded):
-            intake.evict(channel, self._store.holders.get(channel.name))
+        for channel in list(admission.needs_eviction):
+            admission.evict(channel, self._store.holders.get(channel.name))
         state.line.serve(now)
         if self._updates.accepted and not this.trouble:
             self.ring(True)
@@ -140,18 +140,18 @@ class Writer:
         return self._is_alive
 
     def _feed(self, this: Round, now: float) -> None:
-        intake = self._intake
+        admission = self._admission
         if this.adopted or (this.takes_over and not this.trouble):
-            intake.adopt(this.adopted, now)
+            admission.adopt(this.adopted, now)
         # First, so that those which this round had no time for come first in the next.
         for channel in [*(wanted[0] for wanted in this.wanted[len(this.pages) :]), *this.unfed]:
-            intake.advance(channel)
+            admission.advance(channel)
         for channel, segment, page in this.pages:
-            intake.load(channel, segment, page, now)
-        if self.is_sending and not (intake.is_flowing or self._must_take_over):
-            intake.is_flowing = True
-            for channel in list(self._state.directory.busy):
-                intake.advance(channel)
+            admission.load(channel, segment, page, now)
+        if self.is_sending and not (admission.is_flowing or self._must_take_over):
+            admission.is_flowing = True
+            for channel in list(self._state.registry.busy):
+                admission.advance(channel)
 
     # On the thread.
 
@@ -161,15 +161,15 @@ class Writer:
         except RuntimeError as error:  # the interpreter is exiting, or out of threads
             self._is_alive = False
             self._journal.trouble = SpoolError(f"the spool's thread did not start: {error}")
-            for wake in [*self._waiters, *(ticket.wake for ticket in self._journal.tickets)]:
+            for wake in [*self._waiters, *(request.wake for request in self._journal.requests)]:
                 wake()
 
     def _run(self) -> None:
-        guard = self._state.guard
+        lock = self._state.lock
 
         def at_exit() -> None:
             done: SimpleQueue[None] = SimpleQueue()
-            guard.run(self.call_when_done, lambda: done.put(None))
+            lock.run(self.call_when_done, lambda: done.put(None))
             with suppress(Empty):
                 done.get(timeout=2 * BUSY_SECONDS)
 
@@ -177,14 +177,14 @@ class Writer:
         goes_on = True
         while goes_on:
             self._wait_for_work()
-            this = guard.run(self._begin)
+            this = lock.run(self._begin)
             self._attempt(this, self._write)
             self._attempt(this, self._read)
             self._attempt(this, self._do_chores)
             if not self._store.is_owner:
                 self._store.database.close()
             self._log_any_change(this.trouble)
-            goes_on = guard.run(self._end, this)
+            goes_on = lock.run(self._end, this)
             self.request_step()
         atexit.unregister(at_exit)
 
@@ -195,7 +195,7 @@ class Writer:
     def _wait_for_work(self) -> None:
         with suppress(Empty):
             if self._journal.trouble and not self._waiters:
-                time.sleep(READ_SECONDS if self._intake.hungry else RETRY_SECONDS)
+                time.sleep(READ_SECONDS if self._admission.needs_read else RETRY_SECONDS)
             elif not self._bell.get(timeout=CHORE_SECONDS):
                 self._bell.get(timeout=max(0.0, self._began_at + GATHER_SECONDS - time.monotonic()))
             while True:
@@ -227,21 +227,25 @@ class Writer:
             if time.monotonic() > until and this.pages:
                 break
             rows = self._store.read(segment, room, room_bytes, self._updates.undeleted, until)
-            page = cast(SpoolRoute, channel.route).restore(rows, channel.name, segment.adopted_at)
+            page = cast(SpoolBinding, channel.binding).restore(
+                rows, channel.name, segment.adopted_at
+            )
             this.pages.append((channel, segment, page))
 
     def _do_chores(self, this: Round) -> None:
         are_due = time.monotonic() >= self._chores_at
-        if this.takes_over or (are_due and self.is_sending and not self._intake.is_closed):
-            routes = self._state.directory.routes
-            this.adopted, others = self._store.take_over(lambda n: n in routes or None in routes)
+        if this.takes_over or (are_due and self.is_sending and not self._admission.is_closed):
+            bindings = self._state.registry.bindings
+            this.adopted, others = self._store.take_over(
+                lambda n: n in bindings or None in bindings
+            )
             for name in sorted(others - self._unsendable)[:10]:
                 self._log(logging.WARNING, f"channel {name!r}: its spooled messages need a handler")
             self._unsendable = others
         if not self._store.is_owner:
             return
         # While the file is small, an estimate of its size will do, and keeps the round short.
-        if are_due or this.takes_over or self._intake.is_short_of_room:
+        if are_due or this.takes_over or self._admission.is_short_of_room:
             this.file_bytes = self._store.database.size()
         if are_due:
             self._chores_at = time.monotonic() + CHORE_SECONDS

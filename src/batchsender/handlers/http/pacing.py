@@ -6,10 +6,10 @@ from itertools import accumulate
 from math import inf
 
 from ..._core.message import Message
-from ..._core.pace import Pace
+from ..._core.rate_limiter import RateLimiter
 
 
-class UrlPace(Pace):
+class UrlPace(RateLimiter):
     """The server says how long to wait, so nothing is guessed. A cost is a number of bytes."""
 
     def __init__(self) -> None:

@@ -4,11 +4,11 @@ from collections import Counter
 
 from yarl import URL
 
+from ..._core.engine.retry import NotYet
 from ..._core.errors import BatchSenderError, DestinationError
 from ..._core.forks import renew_after_fork
 from ..._core.message import Message, mark_throttled, pace_of, postpone, total_size
-from ..._core.pace import AT_ONCE, Pace
-from ..._core.retry import NotYet
+from ..._core.rate_limiter import AT_ONCE, RateLimiter
 from .body import Body
 from .client import Client, Reply
 from .pacing import UrlPace
@@ -142,6 +142,6 @@ def _unmarked(messages: list[Message]) -> list[Message]:
     return [m for m in messages if not (m._history and m._history.verdict)]
 
 
-def _postpone_unmarked(messages: list[Message], pace: Pace | None) -> None:
+def _postpone_unmarked(messages: list[Message], pace: RateLimiter | None) -> None:
     for message in _unmarked(messages):
         postpone(message, pace or AT_ONCE)

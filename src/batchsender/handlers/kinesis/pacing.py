@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterable
 from math import inf
 
 from ..._core.message import Message, mark_throttled, needs_a_turn, pace_of, postpone
-from ..._core.pace import Pace
+from ..._core.rate_limiter import RateLimiter
 from .limits import SHARD_BYTES_PER_SECOND, SHARD_RECORDS_PER_SECOND
 
 PACED_SECONDS = 60  # after a shard's last throttling
@@ -15,7 +15,7 @@ class Pacing:
         self._clock = clock
         # An aggregate is one record, however many messages it has.
         self._messages_per_second = inf if aggregate else SHARD_RECORDS_PER_SECOND
-        self._paces: dict[str | None, Pace] = {}
+        self._paces: dict[str | None, RateLimiter] = {}
         self._throttled_at: dict[str, float] = {}
 
     def is_active(self) -> bool:
@@ -34,7 +34,7 @@ class Pacing:
 
     def throttled(self, messages: Iterable[Message], shard_id: str, reason: str) -> None:
         if shard_id not in self._paces:
-            self._paces[shard_id] = Pace(self._messages_per_second, SHARD_BYTES_PER_SECOND)
+            self._paces[shard_id] = RateLimiter(self._messages_per_second, SHARD_BYTES_PER_SECOND)
         self._throttled_at[shard_id] = self._clock()
         for message in messages:
             mark_throttled(message, self._paces[shard_id], reason)
@@ -48,5 +48,7 @@ class Pacing:
         return True
 
     def shards_that_gave_turns(self, messages: list[Message]) -> list[str | None]:
-        shard_ids: dict[Pace | None, str | None] = {pace: s for s, pace in self._paces.items()}
+        shard_ids: dict[RateLimiter | None, str | None] = {
+            pace: s for s, pace in self._paces.items()
+        }
         return [shard_ids.get(pace_of(message)) for message in messages]

@@ -3,7 +3,7 @@
 from typing import Literal, get_args
 
 from ..._core.errors import ConfigurationError
-from ..._core.tasks import as_async
+from ..._core.runtime.tasks import as_async
 from ..context import RunningJob
 from ..job import Hook
 

@@ -10,13 +10,13 @@ from math import inf
 import anyio
 
 from ..._core.codec import DEFAULT_CODEC
-from ..._core.destinations import Destinations
 from ..._core.errors import BatchSenderError, ConfigurationError, InvalidMessage
 from ..._core.handler import MessageHandler, describe, read_outcome
-from ..._core.loop import Loop
 from ..._core.message import Message, count_within, history_of, postpone
-from ..._core.run import GRACE_SECONDS
-from ..._core.tasks import Tasks, current_task
+from ..._core.runtime.invoker import HandlerInvoker
+from ..._core.runtime.loop import Loop
+from ..._core.runtime.session import GRACE_SECONDS
+from ..._core.runtime.tasks import Tasks, current_task
 from ..job import Job
 from ..registry import Jobs
 from .pattern import Parts, Pattern
@@ -57,7 +57,7 @@ class Router(MessageHandler):
                 self._ways[route.id] = route, pattern, _target_of(route, pattern)
             except (ConfigurationError, InvalidMessage) as error:
                 raise ConfigurationError(f"route {route.id!r}: {error}") from None
-        self._opened: tuple[Tasks, Destinations] | None = None
+        self._opened: tuple[Tasks, HandlerInvoker] | None = None
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
         by_route = self._sort(messages)
@@ -124,7 +124,7 @@ class Router(MessageHandler):
     async def _send(self, route: MessageRoute, parcels: Sorted) -> None:
         if self._opened is None:
             tasks = Tasks(Loop.current())
-            self._opened = tasks, Destinations(tasks, logging.getLogger("batchsender.routes"))
+            self._opened = tasks, HandlerInvoker(tasks, logging.getLogger("batchsender.routes"))
         handler, address, _ = next(iter(parcels.values()))
         for message, parcel in parcels.items():
             parcel.message._history = copy(message._history)

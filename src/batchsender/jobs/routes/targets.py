@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple, Protocol
 
+from ..._core.binding import HandlerBinding
 from ..._core.codec import JsonCodec, decode
 from ..._core.errors import ConfigurationError, EncodeError, InvalidMessage
 from ..._core.handler import MessageHandler
 from ..._core.message import Message
-from ..._core.route import Route
 from ...queues import Queue, open_queue
 from .pattern import Parts, Pattern, Template
 from .route import MessageRoute
@@ -33,7 +33,7 @@ class ToHandler:
     """A queue, Kinesis, or any other handler."""
 
     def __init__(self, handler: MessageHandler, route: MessageRoute, pattern: Pattern) -> None:
-        self._limits = Route(handler)
+        self._limits = HandlerBinding(handler)
         self.handler = handler
         self._channel = None
         if route.channel is not None:
@@ -114,7 +114,7 @@ def next_hop(hops: Any) -> int:
     return int(hops) + 1
 
 
-def _takes_headers(limits: Route) -> bool:
+def _takes_headers(limits: HandlerBinding) -> bool:
     try:
         limits.wrap({}, "probe", None, {HOPS: 1})
     except EncodeError:

@@ -28,7 +28,7 @@ from ..._core.spool.database import (
     insert_messages,
     writing,
 )
-from ..._core.spool.owners import bury_the_dead
+from ..._core.spool.owners import reap_dead_owners
 from ..driver import Driver, Length, Refusal, State
 from ..envelope import ABANDONED, Envelope
 
@@ -137,7 +137,7 @@ class SQLiteDriver(Driver):
     def _do_chores(self, *, is_idle: bool) -> None:
         if time.monotonic() >= self._chores_at:
             self._chores_at = time.monotonic() + CHORE_SECONDS
-            bury_the_dead(self._database)
+            reap_dead_owners(self._database)
             if is_idle:
                 self._database.shrink()
 

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from copy import deepcopy
 
+from ..._core.binding import HandlerBinding
 from ..._core.codec import JsonCodec, decode, decompress, format_of
 from ..._core.handler import Outcome, describe
 from ..._core.message import History, Message, as_last_error, explain_giving_up, history_of
-from ..._core.route import Route
 from ..envelope import ABANDONED, Envelope
-from .lane import Lane
+from .poller import ChannelPoller
 from .settings import WorkerSettings
 
 ALONE_AFTER_DEATHS = 2
@@ -17,12 +17,14 @@ SCATTERED_PARTS = 4
 
 
 class Batch:
-    def __init__(self, lane: Lane, leased: list[Envelope], settings: WorkerSettings) -> None:
-        self._lane = lane
+    def __init__(
+        self, poller: ChannelPoller, leased: list[Envelope], settings: WorkerSettings
+    ) -> None:
+        self._poller = poller
         self._settings = settings
         self.held = dict.fromkeys(leased)  # and renewed, until the queue has heard of them
         self.has_failed_before = any(each.last_error for each in leased)
-        self._tries = {each: lane.tries_of(each) or settings.tries for each in leased}
+        self._tries = {each: poller.tries_of(each) or settings.tries for each in leased}
         self.may_be_larger = True
         self.running: dict[Message, Envelope] = {}
         # What the queue is yet to hear.
@@ -32,17 +34,17 @@ class Batch:
 
     def choose(self, max_unpacked_bytes: int, now: float) -> None:
         """Fill `running` with as many as one call may have."""
-        route, most, unfit = self._lane.route, len(self.held), set(self.failed)
+        binding, most, unfit = self._poller.binding, len(self.held), set(self.failed)
         envelopes = [each for each in self.held if each not in unfit]
-        has_a_single_try = self._lane.is_one_by_one and 1 in self._tries.values()
+        has_a_single_try = self._poller.is_one_by_one and 1 in self._tries.values()
         if has_a_single_try or any(each.attempts > 1 for each in envelopes):
             envelopes = sorted(filter(self._has_a_try_left, envelopes), key=self._largest_company)
             most = min(most, self._largest_company(envelopes[0])) if envelopes else 0
             self.may_be_larger = most > 1
-        room = min(route.batch_bytes, max_unpacked_bytes)
+        room = min(binding.batch_bytes, max_unpacked_bytes)
         for position, envelope in enumerate(envelopes):
             try:
-                message = _message_of(envelope, self._lane.name, route, max_unpacked_bytes)
+                message = _message_of(envelope, self._poller.name, binding, max_unpacked_bytes)
             except Exception as error:
                 self._set_aside_untried(envelope, f"its handler cannot take it: {_why(error)}")
                 continue
@@ -53,7 +55,7 @@ class Batch:
             message._accepted_at = now
             self.running[message] = envelope
 
-    def may_be_deadly(self, envelope: Envelope) -> bool:
+    def is_crash_suspect(self, envelope: Envelope) -> bool:
         """It runs with nothing else in its process, so that it takes no other's tries with it."""
         if envelope.last_error != ABANDONED:
             return False
@@ -69,12 +71,14 @@ class Batch:
     def _largest_company(self, envelope: Envelope) -> int:
         """Batches shrink with each attempt, so that one bad message dooms no other."""
         attempts, tries = envelope.attempts, self._tries[envelope]
-        if self.may_be_deadly(envelope):
+        if self.is_crash_suspect(envelope):
             return 0
         # Those with a single try may share a call, but must not wait where another can kill them.
-        if attempts == tries and (tries > 1 or self._lane.is_one_by_one):
+        if attempts == tries and (tries > 1 or self._poller.is_one_by_one):
             return 1
-        return max(1, self._lane.usual >> 2 * (attempts - 1)) if attempts > 1 else self._lane.most
+        return (
+            max(1, self._poller.usual >> 2 * (attempts - 1)) if attempts > 1 else self._poller.most
+        )
 
     def _set_aside_untried(self, envelope: Envelope, why: str) -> None:
         envelope.attempts -= 1
@@ -119,7 +123,9 @@ class Batch:
         return given_up
 
 
-def _message_of(envelope: Envelope, channel: str, route: Route, max_bytes: int) -> Message:
+def _message_of(
+    envelope: Envelope, channel: str, binding: HandlerBinding, max_bytes: int
+) -> Message:
     body, body_format = envelope.body, envelope.format
     if body_format.content_encoding:
         body = decompress(body, body_format.content_encoding, max_bytes)
@@ -128,9 +134,9 @@ def _message_of(envelope: Envelope, channel: str, route: Route, max_bytes: int) 
     message = Message(body, channel, envelope.key, headers, body_format, len(body), 0, envelope.id)
     if envelope.attempts > 1 or envelope.last_error:
         message._history = History(envelope.attempts - 1, envelope.last_error)
-    if type(route.handler.codec) is not JsonCodec:  # which would only make the same bytes again
+    if type(binding.handler.codec) is not JsonCodec:  # which would only make the same bytes again
         message.payload, message.format = decode(body, body_format), None
-    return message if route.is_plain and len(body) <= route.max_size else route.adopt(message)
+    return message if binding.is_plain and len(body) <= binding.max_size else binding.adopt(message)
 
 
 def _why(error: Exception) -> str:

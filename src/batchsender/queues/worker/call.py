@@ -13,11 +13,11 @@ import anyio
 
 from ..._core.handler import Outcome, read_outcome
 from ..._core.message import Message, history_of
-from ..._core.tasks import Task
-from .lane import Lane
+from ..._core.runtime.tasks import Task
+from .poller import ChannelPoller
 
 if TYPE_CHECKING:
-    from .shift import Shift
+    from .session import WorkerSession
 
 #: How long messages that a handler takes one by one may wait behind each other.
 SLICE_SECONDS = 0.05
@@ -26,27 +26,29 @@ SLICE_SECONDS = 0.05
 class Call:
     """The whole batch at once or, for a handler that takes one message, each in turn."""
 
-    def __init__(self, shift: Shift, lane: Lane, messages: list[Message]) -> None:
-        self._shift, self._lane = shift, lane
-        self.began_at = shift.loop.time()
+    def __init__(
+        self, session: WorkerSession, poller: ChannelPoller, messages: list[Message]
+    ) -> None:
+        self._session, self._poller = session, poller
+        self.began_at = session.loop.time()
         self._current, self._unstarted = messages, deque[Message]()
-        if lane.is_one_by_one:
+        if poller.is_one_by_one:
             self._current, self._unstarted = messages[:1], deque(messages[1:])
         self._outcome = Outcome([], [], [], [])
         self._is_over = anyio.Event()
-        timeout = shift.settings.handler_timeout or inf
-        self.task = shift.tasks.spawn(self._work, timeout, self._end, outwaits_threads=True)
+        timeout = session.settings.handler_timeout or inf
+        self.task = session.tasks.spawn(self._work, timeout, self._end, outwaits_threads=True)
 
     async def _work(self) -> object:
-        shift, handler, channel = self._shift, self._lane.route.handler, self._lane.name
-        send, ends_at = shift.destinations.send, self.began_at + SLICE_SECONDS
+        session, handler, channel = self._session, self._poller.binding.handler, self._poller.name
+        send, ends_at = session.invoker.send, self.began_at + SLICE_SECONDS
         while self._unstarted:
             try:
                 returned, error = await _apart(send(handler, self._current, channel)), None
             except Exception as raised:
                 returned, error = None, raised
             goes_on = self._add(read_outcome(self._current, returned, error))
-            is_over = shift.is_stopping or shift.loop.time() >= ends_at
+            is_over = session.is_stopping or session.loop.time() >= ends_at
             if is_over or not (goes_on and self._unstarted):
                 self._current = []
                 return []

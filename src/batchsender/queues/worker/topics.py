@@ -2,7 +2,7 @@
 
 import logging
 
-from ..._core.trouble import Topic
+from ..._core.log_throttle import Topic
 
 SET_ASIDE = Topic(logging.ERROR, "channel %r: set %d message(s) aside as failed: %s")
 UNREPORTED = Topic(logging.WARNING, "channel %r: %d message(s) will be given out again: %s")

@@ -10,16 +10,16 @@ from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 
+from ..._core.binding import HandlerBinding
 from ..._core.errors import ConfigurationError
 from ..._core.handler import MessageHandler
-from ..._core.route import Route
 from ..._core.sender import check_channel, check_weight
 from ..._core.stats import ChannelStats, Load, Stats, Tally
 from ..queue import Queue
-from .roster import Roster
+from .session import Reason, WorkerSession
 from .settings import WorkerSettings
-from .shift import Reason, Shift
 from .signals import on_each_signal
+from .subscriptions import Subscriptions
 
 
 class Worker:
@@ -42,48 +42,50 @@ class Worker:
             raise ConfigurationError("queue must be a Queue; get one from open_queue(url)")
         if not isinstance(settings, WorkerSettings | None):
             raise ConfigurationError("settings must be a WorkerSettings")
-        self._roster = Roster()
+        self._subscriptions = Subscriptions()
         #: These three may be replaced before `run`.
         self.queue = queue
         self.settings = settings or WorkerSettings()
         self.channels = channels
         self.name = name
         self._logger = logger or logging.getLogger("batchsender").getChild(name)
-        self._shift: Shift | None = None
+        self._session: WorkerSession | None = None
         self._stop_first = False
         self._signals = 0
 
     @property
     def channels(self) -> list[str] | None:
-        return self._roster.only or None
+        return self._subscriptions.only or None
 
     @channels.setter
     def channels(self, channels: Iterable[str] | None) -> None:
-        self._roster.only = [channels] if isinstance(channels, str) else list(channels or ())
+        self._subscriptions.only = [channels] if isinstance(channels, str) else list(channels or ())
 
     @property
     def serves_every_channel(self) -> bool:
         """Whether it asks the queue which channels there are."""
-        return self._roster.has_every_channel
+        return self._subscriptions.has_every_channel
 
     def add_message_handler(self, handler: MessageHandler, channel: str | None = None) -> None:
         """Hand `channel` to `handler`; with no channel, every one that has none of its own."""
-        Route(handler)
+        HandlerBinding(handler)
         if channel is not None:
             check_channel(channel)
-        if channel in self._roster.handlers or (self._shift and channel in self._shift.lanes):
+        if channel in self._subscriptions.handlers or (
+            self._session and channel in self._session.pollers
+        ):
             which = "every other channel" if channel is None else f"channel {channel!r}"
             raise ConfigurationError(f"{which} has a handler already; give each channel one")
-        self._roster.handlers[channel] = handler
-        if channel is not None and channel in self._roster.named_channels():
+        self._subscriptions.handlers[channel] = handler
+        if channel is not None and channel in self._subscriptions.named_channels():
             self.queue.check_channel(channel)
-            self._tell(lambda shift: shift.open_lane(channel))
+            self._tell(lambda session: session.open_poller(channel))
 
     def set_channel_weight(self, channel: str, weight: float) -> None:
         """Set the channel's share of worker time among those with a backlog (default 1)."""
         check_weight(channel, weight)
-        self._roster.weights[channel] = weight
-        self._tell(lambda shift: shift.reweigh(channel))
+        self._subscriptions.weights[channel] = weight
+        self._tell(lambda session: session.reweigh(channel))
 
     @property
     def concurrency(self) -> int:
@@ -92,51 +94,53 @@ class Worker:
     def resize(self, concurrency: int) -> None:
         """Set the number of handler calls at once. Those that run now are not cut short."""
         self.settings = replace(self.settings, concurrency=concurrency)
-        self._tell(Shift.wake)
+        self._tell(WorkerSession.wake)
 
     async def run(self) -> Reason:
         """Work until there is a reason to stop, and return it. If cancelled, release the work."""
-        if self._shift is not None:
+        if self._session is not None:
             raise ConfigurationError("this worker is running already; resize() it to do more")
-        self._roster.check()
-        for name in self._roster.named_channels():
+        self._subscriptions.check()
+        for name in self._subscriptions.named_channels():
             self.queue.check_channel(name)
-        self._shift, self._signals = Shift(self, self._roster, self._logger), 0
+        self._session, self._signals = WorkerSession(self, self._subscriptions, self._logger), 0
         try:
             if self._stop_first:
-                self._shift.stop("stopped")
+                self._session.stop("stopped")
             with on_each_signal(self._on_signal):
-                reason = await self._shift.run()
+                reason = await self._session.run()
         finally:
-            self._shift, self._stop_first = None, False
+            self._session, self._stop_first = None, False
         self._logger.info("the worker has stopped: %s", reason)
         return reason
 
     def stop(self, *, release: bool = False) -> None:
         """Take no more messages, and finish the work in hand or, with `release`, give it back."""
         self._stop_first = True
-        self._tell(lambda shift: shift.stop("stopped", release=release))
+        self._tell(lambda session: session.stop("stopped", release=release))
 
     def _on_signal(self) -> None:
         self._signals += 1
         if self._signals > 2:  # a handler blocks the loop, so that the second did nothing
             os.kill(os.getpid(), signal.SIGKILL)
-        self._tell(partial(Shift.stop, reason="signal", release=self._signals > 1))
+        self._tell(partial(WorkerSession.stop, reason="signal", release=self._signals > 1))
 
-    def _tell(self, change: Callable[[Shift], None]) -> None:
-        if shift := self._shift:
-            shift.loop.call_soon(partial(change, shift))
+    def _tell(self, change: Callable[[WorkerSession], None]) -> None:
+        if session := self._session:
+            session.loop.call_soon(partial(change, session))
 
     def stats(self) -> Stats:
         """As a sender's, with `enqueued` for what it took and `retried` for what it gave back."""
-        shift, loads = self._shift, defaultdict[object, Load](Load)
-        for turn in list(shift.turns) if shift else ():
-            for owner in (turn.lane, turn.lane.series, None):
+        session, loads = self._session, defaultdict[object, Load](Load)
+        for turn in list(session.turns) if session else ():
+            for owner in (turn.poller, turn.poller.series, None):
                 loads[owner].add(turn.load(time.monotonic()))
-        lanes = list(shift.lanes.values()) if shift else []
-        channels = {lane.name: ChannelStats(*lane.tally.figures(loads[lane])) for lane in lanes}
+        pollers = list(session.pollers.values()) if session else []
+        channels = {
+            poller.name: ChannelStats(*poller.tally.figures(loads[poller])) for poller in pollers
+        }
         series, total = {}, Tally()
-        for label, each in list(self._roster.labels.series.items()):
+        for label, each in list(self._subscriptions.labels.series.items()):
             series[label] = each.freeze(loads[each])
             total.add(each.tally)
         figures = total.figures(loads[None])

@@ -1,0 +1,162 @@
+"""A handler as one sender uses it: its limits, and the making of messages that respect them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from .errors import (
+    BatchSenderError,
+    ConfigurationError,
+    EncodeError,
+    InvalidMessage,
+    MessageTooLarge,
+)
+from .handler import NO_LIMIT, MessageHandler
+from .message import FlatMessage, History, Message
+from .settings import SenderSettings
+
+_LIMITS = ("max_batch_messages", "max_batch_bytes", "max_message_bytes")
+_MEMBERS = (*_LIMITS, "codec", "ordering", "check", "open", "aclose", "send_batch")
+_TRACE_HEADERS = {"traceparent", "tracestate", "baggage"}
+SIZED = (bytes, str, bytearray, memoryview)
+
+
+class HandlerBinding:
+    is_spooled = False
+
+    def __init__(
+        self,
+        handler: MessageHandler,
+        *,
+        ordered: bool = False,
+        batch_size: int = NO_LIMIT,
+        buffer_bytes: int = NO_LIMIT,
+    ) -> None:
+        _check_handler(handler)
+        self.handler = handler
+        self.ordered = ordered
+        self.ordering = handler.ordering
+        self.batch_size = min(batch_size, handler.max_batch_messages)
+        self.batch_bytes = handler.max_batch_bytes
+        largest = handler.max_message_bytes
+        self.max_size = min(buffer_bytes, self.batch_bytes if largest == NO_LIMIT else largest)
+        self._size_limit_is_ours = self.max_size == buffer_bytes
+        self._encode = handler.codec.encode if handler.codec else None
+        has_check = getattr(handler.check, "__func__", None) is not MessageHandler.check
+        self._check = handler.check if has_check else None
+        self.why_blocked: Callable[[], str | None] = getattr(handler, "why_blocked", lambda: None)
+        self.is_plain = self._encode is None and self._check is None and not self.is_spooled
+
+    @classmethod
+    def within(cls, settings: SenderSettings, handler: MessageHandler, ordered: bool) -> Self:
+        batch_size, largest = settings.requests_per_worker, cls.largest_in(settings)
+        return cls(handler, ordered=ordered, batch_size=batch_size, buffer_bytes=largest)
+
+    @staticmethod
+    def largest_in(settings: SenderSettings) -> int:
+        return min(settings.max_pending_bytes, settings.max_total_bytes)
+
+    def wrap(
+        self, payload: Any, channel: str, key: str | None, headers: Mapping[str, Any] | None
+    ) -> Message:
+        """Runs for every message, outside any lock."""
+        if payload is None:
+            raise InvalidMessage("the payload is None; pass a value, or b'' for an empty message")
+        if key is not None and not isinstance(key, str):
+            raise InvalidMessage(f"key must be a str, not {type(key).__name__}; pass str(key)")
+        if headers is not None:
+            headers = _copy_headers(headers)
+
+        if self._encode is None:
+            body_format = None
+            size = len(payload) if isinstance(payload, SIZED) else 0
+        else:
+            try:
+                payload, body_format = self._encode(payload, headers)
+            except BatchSenderError:
+                raise
+            except Exception as error:
+                raise encoding_failed(error, payload, channel) from error
+            size = len(payload)
+
+        if size > self.max_size:
+            raise self._too_large(size, channel)
+        message_type = FlatMessage if body_format is not None and headers is None else Message
+        message = message_type(payload, channel, key, headers, body_format, size)
+        check = self._check
+        if check is not None:
+            check(message)
+        return message
+
+    def adopt(self, message: Message) -> Message:
+        """Make another handler's message fit this one, without encoding anything twice."""
+        if self._encode is not None and message.format is None:
+            adopted = self.wrap(message.payload, message.channel, message.key, message.headers)
+            adopted._id = message.id
+            adopted._history = History(message.retry_count, message.last_error)
+            return adopted
+        self.recheck(message)
+        return message
+
+    def recheck(self, message: Message) -> None:
+        """For one that was accepted elsewhere. Trace context is left out where it cannot go."""
+        if message._size > self.max_size:
+            raise self._too_large(message._size, message.channel)
+        if self._check is not None:
+            try:
+                self._check(message)
+            except InvalidMessage:
+                if not message.headers or not _TRACE_HEADERS.issuperset(message.headers):
+                    raise
+                message.headers = None
+                self._check(message)
+
+    def _too_large(self, size: int, channel: str) -> MessageTooLarge:
+        limit, remedy = f"the handler of channel {channel!r} takes", "compress it"
+        if self._size_limit_is_ours:
+            limit, remedy = "the buffer holds", "raise max_pending_bytes and max_total_bytes"
+            remedy += ", and max_spool_bytes" * self.is_spooled
+        return MessageTooLarge(
+            f"the message has {size:,} bytes and {limit} at most {self.max_size:,}; "
+            f"split it, or {remedy}"
+        )
+
+
+def encoding_failed(error: Exception, payload: Any, channel: str) -> EncodeError:
+    # Only the types: an encoder's own words may quote the payload.
+    return EncodeError(
+        f"the codec of channel {channel!r} raised {type(error).__name__} for this "
+        f"{type(payload).__name__}; convert it first, or use another codec"
+    )
+
+
+def _copy_headers(headers: Mapping[str, Any]) -> dict[str, Any] | None:
+    if not isinstance(headers, Mapping) or not all(isinstance(name, str) for name in headers):
+        raise InvalidMessage("headers must be a mapping whose keys are str")
+    try:
+        return _copy_data(headers) or None
+    except RecursionError:
+        raise InvalidMessage("the headers contain themselves, or are nested too deeply") from None
+
+
+def _copy_data(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: v if type(v) is str else _copy_data(v) for name, v in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copy_data, value))
+    return bytearray(value) if isinstance(value, bytearray) else value
+
+
+def _check_handler(handler: MessageHandler) -> None:
+    if isinstance(handler, type):
+        raise ConfigurationError(f"{handler.__name__} is a class; pass an instance of it")
+    if missing := [name for name in _MEMBERS if not hasattr(handler, name)]:
+        raise ConfigurationError(
+            f"this {type(handler).__name__} is not a handler (it has no {missing[-1]}); wrap a "
+            "function in GlobalMessageHandler, or make your class a subclass of MessageHandler"
+        )
+    if getattr(handler.send_batch, "__func__", None) is MessageHandler.send_batch:
+        raise ConfigurationError(f"{type(handler).__name__} must define send_batch")
+    for name in _LIMITS:
+        limit = getattr(handler, name)
+        if not isinstance(limit, int) or limit < 1:
+            raise ConfigurationError(f"the handler's {name}={limit!r} must be an int of 1 or more")

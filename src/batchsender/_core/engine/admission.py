@@ -1,0 +1,274 @@
+"""Room in the buffers: who gets it, and who is refused or dropped."""
+
+from math import inf, nextafter
+
+from ..binding import HandlerBinding
+from ..errors import BatchSenderError, BufferFull, NoHandler, SenderClosed
+from ..message import Message, accepted_at, explain_giving_up, total_size
+from ..settings import SenderSettings
+from .channel import GATHER_SECONDS, Channel
+from .completion import Completions
+from .registry import ChannelRegistry
+from .reservation import Reservation
+
+MOST_SLOTS = 1000
+
+
+class Admission:
+    def __init__(
+        self, settings: SenderSettings, registry: ChannelRegistry, completions: Completions
+    ) -> None:
+        self._settings = settings
+        self._registry = registry
+        self._completions = completions
+        self.is_closed = False
+        self.reservations: dict[str, Reservation] = {}
+        self.last_accepted_at = self._all_hurried_for = -inf
+        self._bytes = self._reserved_bytes = 0
+        self.freed: dict[Channel, None] = {}  # those where a waiting put may now fit
+        self.is_starved = False  # a put waits for room that all channels share
+
+    def offer(
+        self, binding: HandlerBinding, messages: list[Message], now: float, force: bool = False
+    ) -> None:
+        """Accept them all, or raise. With `force`, the caller has been told yes already."""
+        name, size = messages[0].channel, total_size(messages)
+        channel = self.prepare(binding, name, len(messages), size, now, force)
+        if why_full := self.why_full(channel, len(messages), size):
+            self.hurry_for_room(channel, size)
+            if self._may_drop():
+                if not self._drop_oldest(channel, len(messages), size):
+                    self._drop_newest(channel, messages, now)
+                    return
+            elif not force:
+                raise self.refuse(name, len(messages), buffer_full(why_full))
+        self._stamp(messages, now)
+        self._occupy(channel, messages, size, accepted=True)
+        self.reserve(channel, messages[-1], now)
+
+    def foresee_refusal(self, messages: list[Message]) -> BatchSenderError | None:
+        """For code that interrupts a change: a rough answer that only reads."""
+        channel = self._registry.channels.get(messages[0].channel)
+        if refusal := self._why_no_channel(channel):
+            return refusal
+        why_full = self.why_full(channel, len(messages), total_size(messages))
+        return buffer_full(why_full) if why_full and not self._may_drop() else None
+
+    def refuse(self, name: str, count: int, error: BatchSenderError) -> BatchSenderError:
+        channel = self._registry.channels.get(name)
+        for tally in channel.tallies if channel else [self._registry.labels.find(name).tally]:
+            tally.refused += count
+        return error
+
+    def prepare(
+        self,
+        binding: HandlerBinding,
+        name: str,
+        count: int,
+        size: int,
+        now: float,
+        force: bool = False,
+    ) -> Channel:
+        """Find the channel, and call in the reservations that would blur the answer on room."""
+        channel = self._registry.channels.get(name)
+        if not force and (refusal := self._why_no_channel(channel)):
+            raise self.refuse(name, count, refusal)
+        channel = channel or self._registry.open(name)
+        if channel.binding is not binding and not force:
+            raise NoHandler(f"channel {name!r} got a new handler during this call; call again")
+        self.drain(channel, now)
+        self.reclaim_reserved_room(size, now)
+        return channel
+
+    def _why_no_channel(self, channel: Channel | None) -> BatchSenderError | None:
+        if self.is_closed:
+            return sender_closed()
+        if channel is None and not self._registry.has_room_for_a_channel:
+            return BufferFull(
+                f"all {self._settings.max_channels:,} channels have messages pending; "
+                "use fewer channel names, or raise max_channels"
+            )
+        return None
+
+    def why_full(self, channel: Channel | None, count: int, size: int) -> str | None:
+        if channel and channel.waiting_puts:
+            return f"put() calls are waiting for room in channel {channel.name!r}"
+        if self.is_starved:
+            return "put() calls are waiting for room in the sender"
+        return self.why_channel_is_full(channel, count, size) or self.why_sender_is_full(size)
+
+    def why_channel_is_full(self, channel: Channel | None, count: int, size: int) -> str | None:
+        pending, pending_bytes = (channel.pending, channel.pending_bytes) if channel else (0, 0)
+        if pending + count > self._settings.max_pending:
+            limit = f"max_pending={self._settings.max_pending}"
+        elif pending_bytes + size > self._settings.max_pending_bytes:
+            limit = f"max_pending_bytes={self._settings.max_pending_bytes}"
+        else:
+            return None
+        return f"{f'channel {channel.name!r}' if channel else 'the channel'} would pass {limit}"
+
+    def why_sender_is_full(self, size: int) -> str | None:
+        if self._bytes + size > self._settings.max_total_bytes:
+            return f"the sender would pass max_total_bytes={self._settings.max_total_bytes}"
+        return self._why_swamped()
+
+    def _why_swamped(self) -> str | None:
+        if self._completions.is_swamped:
+            return "on_failure has fallen behind the messages that are given up"
+        return None
+
+    def hurry_for_room(self, channel: Channel, size: int) -> None:
+        # A caller who finds no room cannot fill a batch, so lingering gains nothing.
+        if self._settings.linger:
+            self.end_linger(channel if self.why_sender_is_full(size) is None else None)
+
+    def end_linger(self, channel: Channel | None) -> None:
+        if channel is None:
+            if self._all_hurried_for == self.last_accepted_at:
+                return
+            self._all_hurried_for = self.last_accepted_at
+        for hurried in [channel] if channel else list(self._registry.busy):
+            if hurried.linger_ends_for != self.last_accepted_at:
+                hurried.linger_ends_for = self.last_accepted_at
+                self._registry.note_change(hurried)
+
+    def _may_drop(self) -> bool:
+        return self._settings.when_full != "raise" and not self._completions.is_swamped
+
+    def _drop_oldest(self, channel: Channel, count: int, size: int) -> bool:
+        """Make room in the channel, unless that would take messages in flight or a put's turn."""
+        if self._settings.when_full != "drop_oldest":
+            return False
+        if channel.waiting_puts or channel.buffer.unclaimed or self.is_starved:
+            return False
+        spare, spare_bytes = channel.not_in_flight()
+        if self.why_full(channel, count - spare, size - spare_bytes):
+            return False
+        dropped = []
+        while self.why_full(channel, count, size):
+            dropped.append(channel.pop_oldest())
+            self.release(channel, dropped[-1:])
+        explain_giving_up(dropped, "dropped as the oldest, because the buffer was full")
+        self._completions.give_up(channel, dropped)
+        return True
+
+    def _drop_newest(self, channel: Channel, messages: list[Message], now: float) -> None:
+        self._stamp(messages, now)
+        self._completions.unfinished += len(messages)
+        for tally in channel.tallies:
+            tally.enqueued += len(messages)
+        explain_giving_up(messages, "dropped on arrival, because the buffer was full")
+        self._completions.give_up(channel, messages)
+
+    # The books.
+
+    def _stamp(self, messages: list[Message], now: float) -> float:
+        # Strictly rising, so that a time also marks a place in the order of acceptance.
+        self.last_accepted_at = moment = max(now, nextafter(self.last_accepted_at, inf))
+        for message in messages:
+            message._accepted_at = moment
+        return moment
+
+    def hold_a_place(self, channel: Channel, message: Message, now: float) -> None:
+        self._stamp([message], now)
+        self._occupy(channel, [message], message._size, accepted=False)
+
+    def give_up_a_place(self, channel: Channel, message: Message) -> None:
+        channel.entrance.withdraw(message)
+        self.release(channel, [message])
+        self._completions.finish([message])
+
+    def _occupy(self, channel: Channel, messages: list[Message], size: int, accepted: bool) -> None:
+        count = len(messages)
+        self._registry.note_change(channel, expecting=count)
+        # No call or loop from here on: those are where a KeyboardInterrupt can strike.
+        channel.entrance.messages += messages
+        channel.pending += count
+        channel.pending_bytes += size
+        channel.entrance.bytes += size
+        self._bytes += size
+        self._completions.unfinished += count
+        if accepted:
+            channel.tally.enqueued += count
+            channel.series.tally.enqueued += count
+
+    def release(self, channel: Channel, messages: list[Message], size: int | None = None) -> None:
+        size = total_size(messages) if size is None else size
+        channel.pending -= len(messages)
+        channel.pending_bytes -= size
+        self._bytes -= size
+        channel.buffer.unblock(messages)
+        if channel.waiting_puts:
+            self.freed[channel] = None
+        self._registry.note_change(channel)
+
+    def abandon(self, channel: Channel, in_flight: list[Message], waiting: list[Message]) -> None:
+        """Empty the channel, at the end of a close."""
+        explain_giving_up(in_flight, "in flight when the sender closed: outcome unknown")
+        explain_giving_up(waiting, "the sender closed before it was sent")
+        left = sorted(in_flight + waiting, key=accepted_at)
+        self._completions.give_up(channel, left, left_over=True)
+        channel.clear()
+        self.release(channel, left)
+
+    # Quotas.
+
+    def reserve(self, channel: Channel, sample: Message, now: float) -> None:
+        """It ends one short of any limit, so that the message which reaches it is noticed."""
+        waiting = max(len(channel.buffer.messages), len(channel.entrance.messages))
+        if not channel.used_its_quota and waiting < 2:
+            return  # a trickle would only pay for reservations that it does not use
+        # A larger message ends the reservation, so slots grow at once and shrink slowly.
+        slot_size = max(sample._size * 9 // 8 + 8, channel.slot_size * 15 // 16)
+        slot_size = channel.slot_size = min(slot_size, channel.binding.max_size)
+        room = self._room_to_reserve(channel, slot_size)
+        # A full batch is news only to a channel that waits for one.
+        if channel.is_gathering and (room_in_batch := channel.room_in_batch(slot_size)) > 0:
+            room = min(room, room_in_batch)
+        slots = min(room - 1, MOST_SLOTS)
+        if slots > 0 and not (self.is_closed or channel.waiting_puts or self.is_starved):
+            reservation = Reservation(
+                channel.binding, slots, slot_size, self._stamp([], now), sample
+            )
+            self._reserved_bytes += slots * slot_size
+            self.reservations[channel.name] = reservation
+
+    def _room_to_reserve(self, channel: Channel, slot_size: int) -> int:
+        settings = self._settings
+        unused = settings.max_total_bytes - self._bytes
+        free_bytes = min(
+            settings.max_pending_bytes - channel.pending_bytes,
+            unused // len(self._registry.busy),
+            unused - self._reserved_bytes,
+        )
+        return min(settings.max_pending - channel.pending, free_bytes // slot_size)
+
+    def drain(self, channel: Channel, now: float) -> None:
+        """Move what the reservation holds to the buffer, and refund the rest of its room."""
+        reservation = self.reservations.get(channel.name)
+        if reservation is None:
+            return
+        messages = reservation.drain()
+        if self._settings.retry.max_age and now - reservation.opened_at > GATHER_SECONDS:
+            self._stamp(messages, now)  # their true times are unknown; none may expire early
+        self._occupy(channel, messages, total_size(messages), accepted=True)
+        del self.reservations[channel.name]
+        self._reserved_bytes -= reservation.capacity * reservation.slot_size
+        channel.used_its_quota = bool(messages)
+
+    def reclaim_reserved_room(self, size: int, now: float) -> None:
+        """Take back the reservations' room if the sender seems to have none for `size` bytes."""
+        if self._bytes + self._reserved_bytes + size > self._settings.max_total_bytes:
+            self.drain_all(now)
+
+    def drain_all(self, now: float) -> None:
+        for name in list(self.reservations):
+            self.drain(self._registry.channels[name], now)
+
+
+def buffer_full(why: str) -> BufferFull:
+    return BufferFull(f"{why}; use put() to wait for room, or raise the limit")
+
+
+def sender_closed() -> SenderClosed:
+    return SenderClosed("the sender is closed, or was started before a fork; start() it first")
