@@ -8,6 +8,7 @@ import signal
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from tests.support.kinesis import Kinesalite, client_options
@@ -18,6 +19,8 @@ from .audit import Audit, audit, read_back
 from .channels import CHANNELS
 from .conductor import Conductor, Stopped
 from .plan import plan
+from .scenario import draw
+from .simulation import simulate
 from .supervisor import Supervisor
 
 SECONDS_PER_FAULT = 5  # roughly; it sets the rate that spreads the messages over the faults
@@ -34,9 +37,15 @@ def parse_arguments():
         "--patience", type=int, default=60, help="seconds that make a hang (default: 60)"
     )
     parser.add_argument("--no-spool", action="store_true", help="to see the audit find losses")
+    parser.add_argument(
+        "--simulate",
+        type=int,
+        metavar="COUNT",
+        help="instead, run this many seeds of the simulation in virtual time, from --seed on",
+    )
     arguments = parser.parse_args()
-    for name in ("messages", "faults", "patience"):
-        if getattr(arguments, name) < 1:
+    for name in ("messages", "faults", "patience", "simulate"):
+        if getattr(arguments, name) is not None and getattr(arguments, name) < 1:
             parser.error(f"--{name} must be 1 or more")
     return arguments
 
@@ -80,8 +89,23 @@ def print_table(audits):
         print(f"{name:18}", *(f"{n:{max(len(field), 9)},}" for field, n in row._asdict().items()))
 
 
+def simulate_many(seeds):
+    events = calls = failed = 0
+    with ProcessPoolExecutor() as pool:
+        for seed, report in zip(seeds, pool.map(simulate, seeds, chunksize=5), strict=True):
+            events += report.events
+            calls += report.calls
+            if report.faults:
+                failed += 1
+                print(f"Seed {seed}: {'; '.join(report.faults)}\n  {draw(seed)}", flush=True)
+    print(f"{len(seeds):,} seeds, {events:,} messages, {calls:,} calls; {failed} failed.")
+    return failed
+
+
 def main():
     arguments, began = parse_arguments(), time.monotonic()
+    if arguments.simulate:
+        sys.exit(simulate_many(range(arguments.seed, arguments.seed + arguments.simulate)) > 0)
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     folder = Path(tempfile.mkdtemp(prefix="batchsender-campaign-"))
@@ -104,4 +128,5 @@ def main():
     print(f"\nPassed in {time.monotonic() - began:.0f} s: none lost and no hang.")
 
 
-main()
+if __name__ == "__main__":
+    main()

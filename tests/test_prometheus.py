@@ -68,7 +68,7 @@ async def test_promtool_finds_nothing_to_complain_of(sink, registry):
     check = subprocess.run(
         [require("promtool"), "check", "metrics"], input=text, capture_output=True
     )
-    assert text.count(b"# TYPE batchsender_") == 12
+    assert text.count(b"# TYPE batchsender_") == 17
     assert (check.returncode, check.stdout, check.stderr) == (0, b"", b"")
 
 

@@ -1,9 +1,12 @@
 """Ship events to Kinesis, RabbitMQ or your own function in batches, from tasks and threads."""
 
 from ._core.blocking.sender import BlockingSender
-from ._core.codec import Codec, Format, GzipCodec, JsonCodec, ZstdCodec
+from ._core.codec import Codec, GzipCodec, JsonCodec, ZstdCodec
+from ._core.engine.throttle import RateLimiter
 from ._core.errors import (
+    BatchRefused,
     BatchSenderError,
+    BatchTooLarge,
     BufferFull,
     ConfigurationError,
     DeliveryFailed,
@@ -20,19 +23,22 @@ from ._core.errors import (
 )
 from ._core.handler import MessageHandler
 from ._core.health import ChannelHealth, Health
-from ._core.message import Message
+from ._core.message import Format, Message
 from ._core.protocol import MessageSender
 from ._core.runtime.adapters import (
     ChannelSpecificMessageHandler,
     CustomMessageHandler,
     GlobalMessageHandler,
 )
+from ._core.runtime.wrapper import HandlerWrapper
 from ._core.sender import QueueMessageSender
 from ._core.settings import RetryPolicy, SenderSettings
 from ._core.stats import ChannelStats, Stats
 
 __all__ = [
+    "BatchRefused",
     "BatchSenderError",
+    "BatchTooLarge",
     "BlockingSender",
     "BufferFull",
     "ChannelHealth",
@@ -48,6 +54,7 @@ __all__ = [
     "Format",
     "GlobalMessageHandler",
     "GzipCodec",
+    "HandlerWrapper",
     "Health",
     "InvalidMessage",
     "JsonCodec",
@@ -57,6 +64,7 @@ __all__ = [
     "MessageTooLarge",
     "NoHandler",
     "QueueMessageSender",
+    "RateLimiter",
     "RetryPolicy",
     "SenderClosed",
     "SenderSettings",

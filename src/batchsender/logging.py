@@ -25,7 +25,7 @@ from ._core.forks import renew_after_fork
 from ._core.message import printable
 from ._core.runtime.loop import Loop
 from ._core.runtime.tasks import current_task, has_a_signal_handler
-from ._core.sender import QueueMessageSender
+from ._core.sender import QueueMessageSender, lifecycle_of
 
 __all__ = ["LogHandler"]
 
@@ -77,7 +77,7 @@ class LogHandler(logging.Handler):
         self._begin_counting()
         super().__init__(level)
         _handlers.add(self)
-        renew_after_fork(self)
+        renew_after_fork(self._after_fork)
 
     def _begin_counting(self) -> None:
         #: Records that the sender refused, or that could not be formatted.
@@ -183,13 +183,19 @@ def _is_from_shipping(record: logging.LogRecord) -> bool:
         loop = task.owner.loop
         if loop in _loops_with_logs:  # remembered, since what it started may outlive its run
             return True
-        if any(s is None or (s._run and s._run.loop is loop) for s in _senders_with_logs()):
+        if any(sender is None or _runs_on(sender, loop) for sender in _senders_with_logs()):
             _loops_with_logs.add(loop)
             return True
     # The sender also logs between its tasks, perhaps to a logger that the program uses too.
     return str(record.pathname).startswith(_CORE_FOLDER) and any(
-        sender is None or sender._logger.name == record.name for sender in _senders_with_logs()
+        sender is None or lifecycle_of(sender).logger.name == record.name
+        for sender in _senders_with_logs()
     )
+
+
+def _runs_on(sender: QueueMessageSender, loop: Loop) -> bool:
+    session = lifecycle_of(sender).session
+    return session is not None and session.loop is loop
 
 
 def _senders_with_logs() -> Iterator[QueueMessageSender | None]:

@@ -1,16 +1,16 @@
 """OpenTelemetry: a span for each batch, and the caller's trace context in each message."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any, cast
 
-from ._core.binding import HandlerBinding
-from ._core.codec import Codec, Format
+from ._core.codec import Codec
 from ._core.errors import needs_extra
-from ._core.handler import MessageHandler
-from ._core.message import ADDED_HEADERS, Message
-from ._core.runtime.tasks import as_async, current_task
+from ._core.handler import MessageHandler, find_bug
+from ._core.message import ADDED_HEADERS, Format, Message
+from ._core.runtime.tasks import current_task
+from ._core.runtime.wrapper import HandlerWrapper
 
 with needs_extra("opentelemetry"):
     from opentelemetry import propagate, trace
@@ -24,11 +24,11 @@ MOST_LINKS = 128  # as many as the SDK keeps by default
 Headers = Mapping[str, Any] | None
 
 
-class TracedHandler(MessageHandler):
+class TracedHandler(HandlerWrapper):
     """Sends as `handler` does, and traces it.
 
     The provider and the propagator are by default the global ones, whenever those are set.
-    `system` names the destination's kind, for a handler of your own.
+    `system` names the destination's kind, in place of the handler's `messaging_system`.
     """
 
     def __init__(
@@ -39,46 +39,32 @@ class TracedHandler(MessageHandler):
         propagator: TextMapPropagator | None = None,
         system: str | None = None,
     ) -> None:
-        HandlerBinding(handler)  # refuses what is not a handler
-        self.handler = handler
-        self.max_batch_messages = handler.max_batch_messages
-        self.max_batch_bytes = handler.max_batch_bytes
-        self.max_message_bytes = handler.max_message_bytes
-        self.ordering = handler.ordering
-        self.codec = handler.codec
-        if handler.codec is not None and getattr(handler.codec, "carries_headers", False):
+        super().__init__(handler)
+        if handler.codec is not None and handler.codec.carries_headers:
             self.codec = _TracedCodec(handler.codec, self._with_context)
-        self._send_batch = as_async(handler.send_batch)
+        if system is not None:
+            self.messaging_system = system
         self._tracer = trace.get_tracer("batchsender", tracer_provider=tracer_provider)
         self._propagator = propagator
-        self._known_system = _known_system(handler)
-        self._system = system or self._known_system or "batchsender"
         self._span_at_start: trace.Span | None = None
 
     def check(self, message: Message) -> None:
         message.headers = self._with_context(message.headers)
-        self.handler.check(message)
-
-    def why_blocked(self) -> str | None:
-        ask = getattr(self.handler, "why_blocked", None)
-        return None if ask is None else cast(str | None, ask())
+        self.inner.check(message)
 
     async def open(self) -> None:
         self._span_at_start = trace.get_current_span()
-        await as_async(self.handler.open)()
-
-    async def aclose(self) -> None:
-        await as_async(self.handler.aclose)()
+        await super().open()
 
     async def send_batch(self, messages: list[Message], channel: str) -> Iterable[Message]:
-        destination = self._destination(channel)
+        destination = self.destination_name(channel)
         with self._tracer.start_as_current_span(
             f"send {destination}",
             context=Context(),  # a batch has many causes, so it has links and no parent
             kind=trace.SpanKind.CLIENT,
             links=self._links(messages),
             attributes={
-                "messaging.system.name": self._system,
+                "messaging.system.name": self.messaging_system or "batchsender",
                 "messaging.operation.name": "send",
                 "messaging.operation.type": "send",
                 "messaging.destination.name": destination,
@@ -90,15 +76,13 @@ class TracedHandler(MessageHandler):
             set_status_on_exception=False,
         ) as span:
             try:
-                returned = await self._send_batch(list(messages), channel)
-                if isinstance(returned, Iterator):
-                    returned = list(returned)  # it can be read only once, and may do the sending
+                returned = await super().send_batch(messages, channel)
             except BaseException as error:
                 _show_error(span, _name_of(type(error)), "the handler call did not return")
                 raise
             if span.is_recording():
                 _show_outcome(span, messages, returned)
-            return cast(Iterable[Message], returned)
+            return returned
 
     def _with_context(self, headers: Headers) -> Headers:
         # The sender's tasks inherit the span of start(), which caused none of their messages.
@@ -133,18 +117,6 @@ class TracedHandler(MessageHandler):
                 links[cause.trace_id, cause.span_id] = trace.Link(cause)
         return list(links.values())
 
-    def _destination(self, channel: str) -> str:
-        handler: Any = self.handler
-        if self._known_system == "rabbitmq":
-            routing_key = channel if handler.routing_key is None else handler.routing_key
-            return ":".join(filter(None, (handler.exchange, routing_key)))
-        if self._known_system == "aws.kinesis":
-            return handler.stream or channel
-        return channel
-
-    def __repr__(self) -> str:
-        return f"TracedHandler({self.handler!r})"
-
 
 class _TracedCodec(Codec):
     """A codec that carries headers needs them early: `encode` runs before `check`."""
@@ -173,32 +145,16 @@ def _pick(fields: frozenset[str], headers: Mapping[str, Any]) -> tuple[tuple[str
     return tuple([pair for pair in pairs if pair[0] in fields])
 
 
-def _known_system(handler: MessageHandler) -> str | None:
-    """By name, because to import a built-in handler needs its extra."""
-    systems = {
-        "batchsender.handlers.kinesis.handler.KinesisHandler": "aws.kinesis",
-        "batchsender.handlers.rabbitmq.handler.RabbitMQHandler": "rabbitmq",
-    }
-    names = map(_name_of, type(handler).__mro__)
-    return next((systems[name] for name in names if name in systems), None)
-
-
 def _name_of(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
 
 
 def _show_outcome(span: trace.Span, messages: list[Message], returned: object) -> None:
     """Only reads: the sender may have stopped waiting for this call and given its messages up."""
-    is_a_list = isinstance(returned, Collection) and not isinstance(returned, str | bytes | Mapping)
-    failed = set(map(id, cast(Collection[object], returned))) if is_a_list else None
-    if failed is None or not failed <= set(map(id, messages)):
+    if find_bug(messages, returned):
         _show_error(span, "rejected", "the handler did not return the messages that failed")
         return
-    verdicts = Counter(
-        (message._history and message._history.verdict) or "failed"
-        for message in messages
-        if id(message) in failed or (message._history and message._history.verdict)
-    )
+    verdicts = Counter(each.verdict or "failed" for each in cast("list[Message]", returned))
     for verdict, count in verdicts.items():
         span.set_attribute(f"batchsender.batch.{verdict}_count", count)
     del verdicts["postponed"]  # not tried

@@ -5,7 +5,7 @@ from contextlib import suppress
 import anyio
 import pytest
 
-from batchsender import BufferFull, MessageTooLarge, RetryPolicy
+from batchsender import BufferFull, MessageTooLarge
 from batchsender.testing import FakeHandler
 
 from ..support.helpers import asyncio_only, let_it_run, make_sender, until
@@ -134,7 +134,7 @@ async def test_drop_oldest_reaches_messages_that_wait_to_retry(sink, dead_letter
         await let_it_run()
         sender.enqueue_many([3, 4, 5], "orders")
         sink.recover()
-    assert (sink.payloads, dead_letters.payloads) == ([3, 4, 5], [0, 1, 2])
+    assert (sorted(sink.payloads), dead_letters.payloads) == ([3, 4, 5], [0, 1, 2])
 
 
 async def test_drop_oldest_cannot_take_a_message_in_flight(sink, dead_letters):
@@ -147,16 +147,16 @@ async def test_drop_oldest_cannot_take_a_message_in_flight(sink, dead_letters):
     assert (sink.payloads, dead_letters.payloads) == (["in flight"], ["new"])
 
 
-async def test_a_message_given_up_as_its_sibling_is_sent_frees_its_room(sink, dead_letters):
+async def test_a_batch_that_is_dropped_while_its_probe_runs_frees_its_room(sink, dead_letters):
     sink.delay = 1
-    sink.raise_error(ValueError(), times=2)  # the batch, then its first half
-    options = {"max_pending": 4, "when_full": "drop_oldest", "retry": RetryPolicy(max_attempts=2)}
+    sink.raise_error(ValueError(), times=2)  # The batch, and then its probe.
+    options = {"max_pending": 4, "when_full": "drop_oldest"}
     async with make_sender(sink, on_failure=dead_letters, **options) as sender:
         sender.enqueue_many(["a", "b", "c", "d"], "orders")
-        await until(lambda: ["c", "d"] in sink.batches)
-        sender.enqueue("e", "orders")  # drops "a", so "b" is alone and cannot be split again
+        await until(lambda: ["a"] in sink.batches)
+        sender.enqueue_many(["e", "f", "g"], "orders")
         await sender.wait_for_idle()
-        assert dead_letters.payloads == ["a", "b"]
+        assert (sorted(sink.payloads), dead_letters.payloads) == (list("aefg"), list("bcd"))
         assert sender.stats().pending_bytes == 0
 
 

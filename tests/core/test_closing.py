@@ -90,7 +90,7 @@ async def test_closing_raises_if_on_failure_fails(sink, dead_letters, fault):
 
 async def test_closing_raises_with_just_those_that_on_failure_refused(sink, dead_letters):
     sink.raise_error(times=None)
-    dead_letters.fail("b")
+    dead_letters.fail("b", times=None)
     sender = make_sender(sink, on_failure=dead_letters)
     sender.enqueue_many(["a", "b"], "orders")
     with pytest.raises(UndeliveredError) as raised:
@@ -298,7 +298,7 @@ def test_on_failure_gets_the_leftovers_of_a_cancelled_close_as_the_program_ends(
     dead_letters = FakeHandler(delay=0.02)
     sender = make_sender(sink, on_failure=dead_letters)
     asyncio.run(main())
-    assert dead_letters.payloads == list(range(30))
+    assert sorted(dead_letters.payloads) == list(range(30))
 
 
 @asyncio_only

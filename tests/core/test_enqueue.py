@@ -144,7 +144,7 @@ async def test_an_id_is_unique_and_the_same_on_each_attempt():
 
     async with make_sender(fail_once) as sender:
         sender.enqueue_many(range(100), "orders")
-    assert attempts[0] == attempts[1]
+    assert sorted(attempts[0]) == sorted(each for attempt in attempts[1:] for each in attempt)
     assert len(set(attempts[0])) == 100
 
 

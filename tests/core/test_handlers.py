@@ -304,12 +304,12 @@ async def test_on_failure_as_a_handler_gets_its_own_codec_and_limits(sink):
     sink.fail({"n": 1}, {"n": 2}, {"n": 3}, times=None)
     dead_letters = FakeHandler(codec=JsonCodec())
     dead_letters.max_batch_messages = 2
-    retry = RetryPolicy(max_attempts=2)
+    retry = RetryPolicy(max_attempts=1)
     async with make_sender(sink, on_failure=dead_letters, retry=retry) as sender:
         sender.enqueue_many([{"n": 1}, {"n": 2}, {"n": 3}], "orders")
     batches = [[json.loads(payload)["n"] for payload in batch] for batch in dead_letters.batches]
     assert sorted(batches) == [[1, 2], [3]]
-    assert dead_letters.messages[0].retry_count == 1
+    assert [message.is_dead_letter for message in dead_letters.messages] == [True] * 3
     assert "FakeHandler failed it" in dead_letters.messages[0].last_error
 
 
@@ -322,14 +322,47 @@ async def test_on_failure_does_not_encode_a_message_twice():
 
 
 @pytest.mark.parametrize("fault", [FakeHandler.hang, FakeHandler.raise_error])
-async def test_a_failing_on_failure_is_logged_and_holds_nothing_up(
+async def test_on_failure_is_retried_and_still_sees_the_reason(sink, dead_letters, fault):
+    sink.reject("a")
+    fault(dead_letters, times=2)
+    async with make_sender(sink, on_failure=dead_letters, handler_timeout=2) as sender:
+        sender.enqueue("a", "orders")
+        assert await sender.wait_for_idle(5)
+    [message] = dead_letters.messages
+    assert (message.retry_count, message.last_error) == (0, "FakeHandler rejected it")
+
+
+@pytest.mark.parametrize("fault", [FakeHandler.hang, FakeHandler.raise_error])
+async def test_an_on_failure_that_keeps_failing_is_logged_and_holds_nothing_up(
     sink, dead_letters, caplog, fault
 ):
     sink.reject("a", "b")
-    fault(dead_letters)
+    fault(dead_letters, times=None)
     async with make_sender(sink, on_failure=dead_letters, handler_timeout=2) as sender:
         sender.enqueue("a", "orders")
-        assert await sender.wait_for_idle(2.1)
+        assert await sender.wait_for_idle(15)
+        dead_letters.recover()
         sender.enqueue("b", "orders")
     assert dead_letters.payloads == ["b"]
     assert "on_failure did not take 1 message" in caplog.text
+
+
+async def test_a_message_that_breaks_on_failure_takes_no_other_with_it(sink):
+    async def keep(messages):
+        if 7 in payloads(messages):
+            raise ValueError
+        kept.extend(payloads(messages))
+
+    kept = []
+    sink.reject(*range(20))
+    async with make_sender(sink, on_failure=keep) as sender:
+        sender.enqueue_many(range(20), "orders")
+        await sender.wait_for_idle()
+    assert sorted(kept) == [number for number in range(20) if number != 7]
+
+
+async def test_a_handler_that_is_also_on_failure_opens_and_closes_once():
+    handler = Connected()
+    async with make_sender(handler, on_failure=handler) as sender:
+        await sender.send(1, "orders")
+    assert handler.events == ["open", [1], "close"]

@@ -29,7 +29,7 @@ async def test_a_failed_message_holds_back_its_own_key_and_no_other(sink):
         enqueue_keyed(sender, "a1 b1")
         await let_it_run()
         enqueue_keyed(sender, "a2 b2 a3")
-        await let_it_run()
+        await anyio.sleep(0.02)
         assert sink.payloads == ["b1", "b2"]
     assert sink.payloads == ["b1", "b2", "a1", "a2", "a3"]
 

@@ -57,8 +57,8 @@ async def test_failures_are_matched_by_identity():
 async def test_raising_retries_the_batch_and_says_why_in_short(sink):
     sink.raise_error(OSError("x" * 10_000), times=2)
     async with make_sender(sink) as sender:
-        sender.enqueue_many([1, 2], "orders")
-    assert sink.batches == [[1, 2]] * 3
+        sender.enqueue(1, "orders")
+    assert sink.batches == [[1]] * 3
     assert sink.messages[0].retry_count == 2
     assert sink.messages[0].last_error == "OSError: " + "x" * 491
 
@@ -206,12 +206,29 @@ async def test_the_destinations_trouble_never_counts_against_a_message():
     assert sender.stats().failed == 0
 
 
-@pytest.mark.parametrize(("error", "sizes"), [(ValueError, [8, 8, 4, 4]), (OSError, [8, 8, 8])])
-async def test_a_batch_that_raises_twice_is_split_unless_it_is_an_os_error(sink, error, sizes):
-    sink.raise_error(error(), times=2)
+@pytest.mark.parametrize("error", [ValueError(), OSError(), TimeoutError()], ids=repr)
+async def test_a_failed_batch_is_bisected_once_a_probe_has_succeeded(sink, error):
+    sink.raise_error(error)
+    async with make_sender(sink) as sender:
+        sender.enqueue_many(range(9), "orders")
+    assert list(map(len, sink.batches)) == [9, 1, 4, 4]
+
+
+async def test_an_outage_is_probed_with_different_messages_and_leaves_the_batch_whole(sink):
+    sink.raise_error(ValueError(), times=4)
+    async with make_sender(sink) as sender:
+        sender.enqueue_many(range(100), "orders")
+        await sender.wait_for_idle()
+    singles = [batch[0] for batch in sink.batches if len(batch) == 1]
+    assert len(singles) == len(set(singles)) >= 2
+    assert len(sink.batches[-1]) >= 99
+
+
+async def test_a_batch_is_never_split_when_the_handler_blames_the_destination(sink):
+    sink.raise_error(DestinationError("down"), times=5)
     async with make_sender(sink) as sender:
         sender.enqueue_many(range(8), "orders")
-    assert list(map(len, sink.batches)) == sizes
+    assert list(map(len, sink.batches)) == [8] * 6
 
 
 async def test_reject_gives_a_message_up_for_good(sink, dead_letters):

@@ -19,6 +19,7 @@ def test_the_defaults():
         "max_concurrency": 8,
         "requests_per_worker": 500,
         "linger": 0,
+        "min_batch_interval": 0.01,
         "max_pending": 100_000,
         "max_pending_bytes": 64 * 2**20,
         "max_total_bytes": 256 * 2**20,

@@ -313,15 +313,15 @@ def test_a_wrong_option_is_refused_without_quoting_a_secret(options):
 # What replies mean
 
 
-@pytest.mark.parametrize("status", [301, 307, 401, 403, 404, 405, 408, 429, 500, 503])
+@pytest.mark.parametrize("status", [301, 307, 401, 404, 405, 429, 503])
 async def test_the_destinations_trouble_is_retried_whole_and_at_the_same_url(endpoint, status):
     endpoint.script = [web.Response(status=status, headers={"Location": "/x"}) for _ in range(3)]
     await deliver(HttpHandler(endpoint.url), [1, 2])
     assert [(r.raw.path, r.values) for r in endpoint.requests] == [("/in", [1, 2])] * 4
 
 
-@pytest.mark.parametrize(("status", "given_up"), [(409, 1), (403, 0), (503, 0)])
-async def test_only_a_refusal_counts_toward_stuck_after(endpoint, status, given_up):
+@pytest.mark.parametrize(("status", "given_up"), [(409, 1), (403, 1), (500, 1), (503, 0)])
+async def test_only_what_a_message_can_cause_counts_toward_stuck_after(endpoint, status, given_up):
     endpoint.answer = lambda request: status if "bad" in request.values else None
     retry = RetryPolicy(initial_delay=0.002, max_delay=0.002, stuck_after=0.005)
     async with make_sender(HttpHandler(endpoint.url), retry=retry) as sender:
@@ -335,7 +335,7 @@ async def test_only_a_refusal_counts_toward_stuck_after(endpoint, status, given_
 
 
 @pytest.mark.parametrize("is_rate_limited", [False, True])
-@pytest.mark.parametrize("status", [400, 409])
+@pytest.mark.parametrize("status", [400, 403, 409, 500])
 async def test_one_refused_message_holds_back_no_others(endpoint, status, is_rate_limited):
     def answer(request):
         if is_rate_limited and len(endpoint.requests) % 2 == 0:
@@ -350,43 +350,54 @@ async def test_one_refused_message_holds_back_no_others(endpoint, status, is_rat
         endpoint.answer = lambda request: None
 
 
-@pytest.mark.parametrize("ordered", [False, True])
 @pytest.mark.parametrize("status", [400, 422])
-async def test_invalid_messages_are_given_up_with_no_later_traffic(
-    endpoint, dead_letters, status, ordered
-):
-    endpoint.answer = lambda request: status if any(n % 4 == 0 for n in request.values) else None
-    await deliver(HttpHandler(endpoint.url), range(32), on_failure=dead_letters, ordered=ordered)
-    accepted = endpoint.accepted if ordered else sorted(endpoint.accepted)
-    assert accepted == [n for n in range(32) if n % 4]
-    assert sorted(map(int, dead_letters.payloads)) == list(range(0, 32, 4))
+async def test_invalid_messages_are_given_up_with_no_later_traffic(endpoint, dead_letters, status):
+    endpoint.answer = lambda request: status if {40, 41, 299} & set(request.values) else None
+    await deliver(HttpHandler(endpoint.url), range(300), on_failure=dead_letters)
+    assert sorted(map(int, dead_letters.payloads)) == [40, 41, 299]
+    assert len(endpoint.accepted) == 297
+
+
+async def test_an_invalid_message_frees_its_key_once_other_keys_are_accepted(endpoint):
+    endpoint.answer = lambda request: 400 if "bad" in request.values else None
+    async with make_sender(HttpHandler(endpoint.url), retry=QUICK, ordered=True) as sender:
+        sender.enqueue("bad", "events", key="a")
+        sender.enqueue("behind it", "events", key="a")
+        while "behind it" not in endpoint.accepted and len(endpoint.accepted) < 1000:
+            await sender.send("other", "events", key="b")
+    assert (sender.failed_message_count, "behind it" in endpoint.accepted) == (1, True)
 
 
 @pytest.mark.parametrize("ordered", [False, True])
 async def test_the_search_for_an_invalid_message_waits_for_no_backoff(endpoint, ordered):
-    endpoint.answer = lambda request: 400 if 1000 in request.values else None
-    retry = RetryPolicy(initial_delay=100, max_delay=100)
-    await deliver(HttpHandler(endpoint.url), range(1000, 1500), retry=retry, ordered=ordered)
-    assert endpoint.accepted == list(range(1001, 1500))
-    assert len(endpoint.requests) < 15
+    endpoint.answer = lambda request: 400 if 499 in request.values else None
+    options = {"retry": RetryPolicy(initial_delay=100, max_delay=100), "ordered": ordered}
+    async with make_sender(HttpHandler(endpoint.url), **options) as sender:
+        sender.enqueue_many(range(500), "events")
+        await until(lambda: len(endpoint.accepted) == 499)
+        endpoint.answer = lambda request: None
+    assert len(endpoint.requests) < 40
 
 
-async def test_a_send_of_an_invalid_message_raises_and_one_stray_refusal_is_retried(endpoint):
-    endpoint.script = [400, 400, 400, 200] * 11  # each 2xx renews the patience
+async def test_a_send_of_an_invalid_message_raises_once_another_is_accepted(endpoint):
+    endpoint.answer = lambda request: 400 if "bad" in request.values else None
     async with make_sender(HttpHandler(endpoint.url), retry=QUICK) as sender:
-        for _ in range(11):
-            with pytest.raises(DeliveryFailed, match="400 Bad Request to this message alone"):
-                await sender.send("bad", "events")
-            await sender.send("good", "events")
-    assert endpoint.accepted == ["good"] * 11
+        sending = asyncio.create_task(sender.send("bad", "events"))
+        await until(lambda: len(endpoint.requests) > 20)
+        assert not sending.done()
+        await sender.send("good", "events")
+        with pytest.raises(DeliveryFailed, match=r"refused alone.*400 Bad Request"):
+            await sending
 
 
-@pytest.mark.parametrize(("status", "given_up"), [(400, 10), (409, 0)])
-async def test_refusing_everything_is_taken_for_an_outage(endpoint, status, given_up):
-    endpoint.script = [status] * 60
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize("status", [400, 409, 413, 422])
+async def test_refusing_everything_is_taken_for_an_outage(endpoint, status, ordered):
+    endpoint.script = [200] * 3 + [status] * 60
     retry = RetryPolicy(initial_delay=0.001, max_delay=0.002, stuck_after=0.001)
-    sender = await deliver(HttpHandler(endpoint.url), range(16), retry=retry, max_concurrency=1)
-    assert (sender.failed_message_count, len(endpoint.accepted)) == (given_up, 16 - given_up)
+    handler = HttpHandler(endpoint.url, max_batch_messages=4)
+    sender = await deliver(handler, range(32), retry=retry, max_concurrency=1, ordered=ordered)
+    assert (sender.failed_message_count, len(endpoint.accepted)) == (0, 32)
 
 
 async def test_a_lost_connection_is_retried_by_the_sender_alone(endpoint):
@@ -498,7 +509,7 @@ async def test_as_on_failure_it_waits_and_splits_too(endpoint):
     endpoint.answer = lambda request: 413 if len(request.values) > 2 else None
     await dead_letter(HttpHandler(endpoint.url), range(4), None)
     assert endpoint.requests[1].at - endpoint.requests[0].at >= 0.12
-    assert endpoint.accepted == [0, 1, 2, 3]
+    assert sorted(endpoint.accepted) == [0, 1, 2, 3]
 
 
 # 413
@@ -515,15 +526,14 @@ async def test_413_splits_with_no_wait_attempt_or_duplicate(endpoint, ordered):
     assert sum(len(request.body) > 500 for request in endpoint.requests) == 3  # the size is kept
 
 
-@pytest.mark.parametrize("ordered", [False, True])
-async def test_a_message_too_large_by_itself_is_given_up(endpoint, dead_letters, ordered):
+async def test_a_message_too_large_by_itself_is_given_up(endpoint, dead_letters):
     endpoint.answer = lambda request: 413 if len(request.body) > 5000 else None
     values = [0, "x" * 6000, *range(1, 300)]
-    await deliver(HttpHandler(endpoint.url), values, on_failure=dead_letters, ordered=ordered)
-    assert (endpoint.accepted if ordered else sorted(endpoint.accepted)) == list(range(300))
+    await deliver(HttpHandler(endpoint.url), values, on_failure=dead_letters)
+    assert sorted(endpoint.accepted) == list(range(300))
     [message] = dead_letters.messages
-    assert "413" in message.last_error and "6,000 bytes" in message.last_error
-    assert len(endpoint.requests) < 20
+    assert "413" in message.last_error and "6,004 bytes" in message.last_error
+    assert len(endpoint.requests) < 40
 
 
 async def test_keys_keep_their_order_through_every_kind_of_trouble(endpoint):

@@ -198,13 +198,13 @@ async def test_a_failed_request_is_retried_whole_and_only_by_the_sender(fake_kin
     assert sender.stats().retried == 10 * (len(fake_kinesis.requests) - 1)
 
 
-async def test_a_request_refused_as_invalid_is_split(fake_kinesis):
+async def test_a_request_refused_as_invalid_is_probed_for_a_bad_record(fake_kinesis):
     fake_kinesis.fail_requests("ValidationException")
     async with make_sender(KinesisHandler("stream", **fake_kinesis.options), retry=QUICK) as sender:
         sender.enqueue_many(range(10), "clicks")
         await until(lambda: len(fake_kinesis.requests) > 2)
         fake_kinesis.reply = None
-    assert [len(request["Records"]) for request in fake_kinesis.requests[:3]] == [10, 10, 5]
+    assert [len(request["Records"]) for request in fake_kinesis.requests[:3]] == [10, 1, 1]
 
 
 @pytest.mark.parametrize(

@@ -107,10 +107,10 @@ class TestThrottling:
             sender.enqueue_many(range(20_000), "clicks")
             await anyio.sleep(0.1)
             assert kinesis.calls["PutRecords"] == 1
-            await anyio.sleep(1)
+            await anyio.sleep(0.6)
             before = kinesis.calls["PutRecords"]
-            await anyio.sleep(1)
-            assert kinesis.calls["PutRecords"] - before == 16
+            await anyio.sleep(0.5)
+            assert kinesis.calls["PutRecords"] - before == 8
 
     @either_way
     async def test_channels_that_share_a_stream_share_its_pace(self, aggregate):

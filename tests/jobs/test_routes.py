@@ -8,6 +8,7 @@ from batchsender.queues import open_queue
 from batchsender.testing import FakeHandler
 
 from ..support.helpers import backend_options, make_sender
+from ..support.virtual_time import unix_time_following_the_loop
 from .relay import relay, send, set_aside
 
 pytestmark = pytest.mark.anyio
@@ -19,8 +20,9 @@ def anyio_backend(request):
 
 
 @pytest.fixture
-def queue():
-    return open_queue("memory://")
+async def queue(monkeypatch):
+    with unix_time_following_the_loop(monkeypatch):
+        yield open_queue("memory://")
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ async def test_a_batch_format_makes_one_request_for_each_url(queue, service):
     assert got == {"/0": [(ids[0], 0), (ids[2], 2)], "/1": [(ids[1], 1), (ids[3], 3)]}
 
 
-@pytest.mark.parametrize(("status", "requests"), [(400, 2), (404, 3), (413, 1), (415, 3)])
+@pytest.mark.parametrize(("status", "requests"), [(400, 6), (404, 3), (413, 6), (415, 3)])
 async def test_a_refused_message_is_set_aside_and_no_other_repeats(
     queue, service, status, requests
 ):

@@ -1,15 +1,11 @@
-import time
-
-import anyio
 import pytest
 
 from batchsender.queues import open_queue
 
+from ..support.virtual_time import unix_time_following_the_loop
+
 
 @pytest.fixture
 async def queue(monkeypatch):
-    """One in memory. A queue's times are Unix times, so those must follow a virtual clock too."""
-    real, began = time.time(), anyio.current_time()
-    with monkeypatch.context() as patch:
-        patch.setattr(time, "time", lambda: real + anyio.current_time() - began)
+    with unix_time_following_the_loop(monkeypatch):
         yield open_queue("memory://")

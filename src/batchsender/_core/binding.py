@@ -1,7 +1,7 @@
-"""A handler as one sender uses it: its limits, and the making of messages that respect them."""
+"""A handler as one channel uses it: the checking and the encoding of each message."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any
 
 from .errors import (
     BatchSenderError,
@@ -11,45 +11,39 @@ from .errors import (
     MessageTooLarge,
 )
 from .handler import NO_LIMIT, MessageHandler
-from .message import FlatMessage, History, Message
+from .message import SIZED, FlatMessage, Message
 from .settings import SenderSettings
 
 _LIMITS = ("max_batch_messages", "max_batch_bytes", "max_message_bytes")
-_MEMBERS = (*_LIMITS, "codec", "ordering", "check", "open", "aclose", "send_batch")
+_MEMBERS = (*_LIMITS, "codec", "ordering", "check", "why_blocked", "open", "aclose", "send_batch")
 _TRACE_HEADERS = {"traceparent", "tracestate", "baggage"}
-SIZED = (bytes, str, bytearray, memoryview)
 
 
 class HandlerBinding:
+    """Makes messages that suit one handler. It never changes, so any thread may use it.
+
+    `buffer_bytes` is the size of the largest message that the buffer could hold.
+    """
+
     is_spooled = False
 
     def __init__(
-        self,
-        handler: MessageHandler,
-        *,
-        ordered: bool = False,
-        batch_size: int = NO_LIMIT,
-        buffer_bytes: int = NO_LIMIT,
+        self, handler: MessageHandler, *, ordered: bool = False, buffer_bytes: int = NO_LIMIT
     ) -> None:
-        _check_handler(handler)
+        check_handler(handler)
         self.handler = handler
         self.ordered = ordered
         self.ordering = handler.ordering
-        self.batch_size = min(batch_size, handler.max_batch_messages)
-        self.batch_bytes = handler.max_batch_bytes
         largest = handler.max_message_bytes
-        self.max_size = min(buffer_bytes, self.batch_bytes if largest == NO_LIMIT else largest)
+        self.max_size = min(
+            buffer_bytes, handler.max_batch_bytes if largest == NO_LIMIT else largest
+        )
         self._size_limit_is_ours = self.max_size == buffer_bytes
         self._encode = handler.codec.encode if handler.codec else None
         has_check = getattr(handler.check, "__func__", None) is not MessageHandler.check
         self._check = handler.check if has_check else None
-        self.why_blocked: Callable[[], str | None] = getattr(handler, "why_blocked", lambda: None)
+        #: Whether a payload needs nothing done to it, which lets `enqueue` skip `wrap`.
         self.is_plain = self._encode is None and self._check is None and not self.is_spooled
-
-    @classmethod
-    def within(cls, settings: SenderSettings, handler: MessageHandler, ordered: bool) -> Self:
-        batch_size, largest = settings.requests_per_worker, cls.largest_in(settings)
-        return cls(handler, ordered=ordered, batch_size=batch_size, buffer_bytes=largest)
 
     @staticmethod
     def largest_in(settings: SenderSettings) -> int:
@@ -92,7 +86,8 @@ class HandlerBinding:
         if self._encode is not None and message.format is None:
             adopted = self.wrap(message.payload, message.channel, message.key, message.headers)
             adopted._id = message.id
-            adopted._history = History(message.retry_count, message.last_error)
+            adopted._accepted_at = message._accepted_at
+            adopted._history = message._history
             return adopted
         self.recheck(message)
         return message
@@ -146,7 +141,7 @@ def _copy_data(value: Any) -> Any:
     return bytearray(value) if isinstance(value, bytearray) else value
 
 
-def _check_handler(handler: MessageHandler) -> None:
+def check_handler(handler: MessageHandler) -> None:
     if isinstance(handler, type):
         raise ConfigurationError(f"{handler.__name__} is a class; pass an instance of it")
     if missing := [name for name in _MEMBERS if not hasattr(handler, name)]:

@@ -9,14 +9,7 @@ from typing import Any, Literal, Protocol
 import msgspec
 
 from .errors import ConfigurationError, EncodeError, MessageTooLarge, needs_extra
-
-
-class Format(msgspec.Struct, frozen=True, gc=False):
-    """What a reader must know about encoded bytes, in the terms of HTTP and AMQP."""
-
-    content_type: str
-    content_encoding: str | None = None
-
+from .message import Format
 
 BINARY = Format("application/octet-stream")
 TEXT = Format("text/plain; charset=utf-8")

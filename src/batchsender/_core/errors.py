@@ -1,13 +1,9 @@
 """Every error that the library raises."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .message import Message
+from .message import Message, checked_retry_after
 
 
 class BatchSenderError(Exception):
@@ -57,8 +53,31 @@ class WouldDeadlock(BatchSenderError):
 class DestinationError(BatchSenderError, OSError):
     """For a handler to raise when the destination is at fault and no message is.
 
-    The batch is retried whole, and the failure never counts toward `stuck_after`.
+    The batch is retried whole, and the failure never counts toward `stuck_after`. With
+    `retry_after`, the destination gets no call on any channel for that many seconds.
+
+    `certain=False` is for an answer such as HTTP 500, which a message can also cause. A sender
+    then finds out by probing, and a worker spends no try.
     """
+
+    def __init__(
+        self, *args: object, retry_after: float | None = None, certain: bool = True
+    ) -> None:
+        super().__init__(*args)
+        self.retry_after = checked_retry_after(retry_after)
+        self.certain = certain
+
+
+class BatchRefused(BatchSenderError):
+    """For a handler to raise when the destination calls some message invalid, but not which.
+
+    The destination must have stored nothing. The search for the message uses no attempt. Once it
+    is refused alone, again and again while others are accepted, it is given up.
+    """
+
+
+class BatchTooLarge(BatchRefused):
+    """As `BatchRefused`, when the destination refuses the size. Later batches are smaller too."""
 
 
 class DeliveryFailed(BatchSenderError):

@@ -1,15 +1,15 @@
-"""What the sender asks of anything that receives batches, and how it reads the answer."""
+"""The handler contract: what the sender asks of a destination, and how it reads the answer."""
 
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Literal, Protocol
 
 import msgspec
 
 from .codec import Codec
-from .errors import DestinationError
-from .message import History, Message, Verdict, newest_history
+from .errors import BatchRefused, BatchTooLarge, DestinationError
+from .message import RETURNED_AS_FAILED, Message, Verdict, history_of
 
 NO_LIMIT = sys.maxsize
 
@@ -17,7 +17,8 @@ NO_LIMIT = sys.maxsize
 class MessageHandler(Protocol):
     """A destination. Subclass it and write `send_batch`; the rest has defaults.
 
-    A handler never retries and never buffers: the sender does both.
+    One handler object is one destination, however many channels use it. A handler never retries,
+    splits or buffers, because the sender does all three.
     """
 
     max_batch_messages: int = NO_LIMIT
@@ -33,12 +34,22 @@ class MessageHandler(Protocol):
     #: or never put two in a batch ("one_per_key").
     ordering: Literal["kept", "resend_after_failure", "one_per_key"] = "kept"
 
+    #: True if one batch may go to several places, so that a worker does not rest the whole
+    #: channel while one of them is down.
+    has_several_destinations: bool = False
+
+    #: The SQLite file that it writes to. A sender refuses a handler whose file is its own spool.
+    sqlite_file: str | None = None
+
+    #: The kind of destination in OpenTelemetry's terms, such as "rabbitmq".
+    messaging_system: str | None = None
+
     def check(self, message: Message) -> None:
         """Raise InvalidMessage for one that could never be sent. Runs inside `enqueue`."""
         return
 
     async def open(self) -> None:
-        """Runs in the background at start, and again before each batch until it succeeds."""
+        """Runs in the background at start, and again and again until it succeeds."""
         return
 
     async def aclose(self) -> None:
@@ -49,64 +60,102 @@ class MessageHandler(Protocol):
         """For `health()`, from any thread: why the destination takes nothing, if it has said."""
         return None
 
+    def destination_name(self, channel: str) -> str:
+        """For traces: the stream, queue or topic that the channel's messages go to."""
+        return channel
+
     async def send_batch(self, messages: list[Message], channel: str) -> Iterable[Message]:
-        """Send, and return the messages that failed. Raising fails them all."""
+        """Send, and return every message that was not delivered. Raising fails them all."""
         ...
 
 
 class Outcome(msgspec.Struct):
-    """Where each message of one handler call ended up, in the batch's order."""
+    """Where each message of one handler call ended up. Each list keeps the batch's order."""
 
     sent: list[Message]
+    #: Tried in vain, and to be retried after a backoff.
     failed: list[Message]
     rejected: list[Message]
-    postponed: list[Message]  # or throttled
+    #: The handler has said when they may come again: after a delay, or at a rate limiter's turn.
+    delayed: list[Message]
     error: BaseException | None = None
+    timed_out: bool = False
+
+    @property
+    def retry_after(self) -> float | None:
+        """The pause that the whole destination has asked for."""
+        return self.error.retry_after if isinstance(self.error, DestinationError) else None
 
 
 def read_outcome(
-    messages: list[Message],
-    returned: object,
-    error: BaseException | None,
-    unmarked_at: History | None = None,
+    messages: list[Message], returned: object, error: BaseException | None, timed_out: bool = False
 ) -> Outcome:
-    """Sort a batch by what its handler returned or raised, and by the marks that it left.
-
-    `unmarked_at` is a `newest_history()` at which none of them had one. It can save a search.
-    """
-    verdict: Verdict
+    """Sort a batch by what its handler returned or raised, and by the marks that it left."""
     if error is not None:
-        blamed = messages
-        verdict = "deferred" if isinstance(error, DestinationError) else "failed"
-        reason = describe(error)
-    elif bug := _find_bug(messages, returned):
+        # A pause that the error asks for holds the whole destination, so no message needs its own.
+        _mark_raised(messages, error, None)
+    elif type(returned) is not list or returned:
+        _mark_returned(messages, returned)
+    elif not [message for message in messages if message._history is not None]:
+        return Outcome(messages, [], [], [])
+
+    outcome = Outcome([], [], [], [], error, timed_out)
+    for message in messages:
+        history = message._history
+        if history is None or history.verdict is None:
+            outcome.sent.append(message)
+        elif history.verdict == "rejected":
+            outcome.rejected.append(message)
+        elif history.verdict in ("postponed", "throttled") or history.retry_after:
+            outcome.delayed.append(message)
+        else:
+            outcome.failed.append(message)
+    return outcome
+
+
+def mark_failed(messages: Iterable[Message], error: BaseException) -> None:
+    """Mark some messages as `error` would mark a whole batch. Earlier marks stay."""
+    _mark_raised(
+        messages, error, error.retry_after if isinstance(error, DestinationError) else None
+    )
+
+
+def _mark_raised(
+    messages: Iterable[Message], error: BaseException, retry_after: float | None
+) -> None:
+    verdict: Verdict = "failed"
+    if isinstance(error, DestinationError):
+        verdict = "deferred" if error.certain or error.retry_after else "doubtful"
+    elif isinstance(error, BatchRefused):
+        verdict = "too_large" if isinstance(error, BatchTooLarge) else "refused"
+    reason = describe(error)
+    for message in messages:
+        if message.verdict is None:
+            message._mark(verdict, reason, retry_after)
+
+
+def _mark_returned(messages: list[Message], returned: object) -> None:
+    verdict: Verdict
+    if bug := find_bug(messages, returned):
         blamed, verdict = messages, "rejected"
         reason = f"the handler returned {bug}; it must return a list of the messages that failed"
     else:
         assert isinstance(returned, list)
-        blamed, verdict, reason = returned, "failed", "the handler returned it as failed"
-
+        blamed, verdict, reason = returned, "failed", RETURNED_AS_FAILED
     for message in blamed:
-        if not (message._history and message._history.verdict):
+        if message.verdict is None:
             message._mark(verdict, reason)
-    if unmarked_at is newest_history() or not [m for m in messages if m._history is not None]:
-        return Outcome(messages, [], [], [])
-
-    outcome = Outcome([], [], [], [], error)
-    for message in messages:
-        match message._history and message._history.verdict:
-            case None:
-                outcome.sent.append(message)
-            case "rejected":
-                outcome.rejected.append(message)
-            case "postponed" | "throttled":
-                outcome.postponed.append(message)
-            case _:
-                outcome.failed.append(message)
-    return outcome
 
 
-def _find_bug(messages: list[Message], returned: object) -> str | None:
+def as_list(returned: object) -> object:
+    """A handler may answer with any collection. What is no collection stays as it is."""
+    if type(returned) is list or isinstance(returned, str | bytes | Mapping):
+        return returned
+    return list(returned) if isinstance(returned, Iterable) else returned
+
+
+def find_bug(messages: list[Message], returned: object) -> str | None:
+    """What the handler returned, unless that is a list of messages of its batch."""
     if not isinstance(returned, list):
         return "None" if returned is None else f"a {type(returned).__name__}"
     if returned and not set(map(id, returned)) <= set(map(id, messages)):
@@ -114,5 +163,32 @@ def _find_bug(messages: list[Message], returned: object) -> str | None:
     return None
 
 
+def all_undelivered(messages: list[Message], returned: object) -> object:
+    """A handler's answer, completed with the messages that it marked and did not return.
+
+    A wrong answer stays as it is, for the sender to report.
+    """
+    returned = as_list(returned)
+    if find_bug(messages, returned):
+        return returned
+    if not returned:
+        return marked(messages)
+    assert isinstance(returned, list)
+    named = set(returned)
+    return [message for message in messages if message in named or message.verdict]
+
+
+def clear_marks(messages: list[Message]) -> None:
+    """Forget the marks of an earlier call, for a wrapper that tries the messages again itself."""
+    for message in [message for message in messages if message._history is not None]:
+        history_of(message).verdict = None
+
+
+def marked(messages: list[Message]) -> list[Message]:
+    """Those that have a verdict."""
+    return [m for m in messages if m._history is not None and m._history.verdict]
+
+
 def describe(error: BaseException) -> str:
+    """The error's type and text, as a traceback ends."""
     return "".join(traceback.format_exception_only(error)).strip()

@@ -1,31 +1,76 @@
-"""The envelope that carries a payload from `enqueue` to a handler."""
+"""The message that carries a payload from `enqueue` to a handler, and the marks left on it."""
 
 import itertools
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from operator import attrgetter
 from typing import Any, Literal, Self
 
 import msgspec
 
-from .codec import Format
-from .rate_limiter import AT_ONCE, RateLimiter
-
 MAX_ERROR_LENGTH = 500
-# Headers that the library adds, once tracing is on. HandlerInvoker with no headers leave them out.
+#: The payloads that have a size without being encoded.
+SIZED = (bytes, str, bytearray, memoryview)
+#: Headers that the library adds once tracing is on. Destinations with no headers leave them out.
 ADDED_HEADERS: set[str] = set()
 
-Verdict = Literal["failed", "deferred", "rejected", "postponed", "throttled"]
+#: Why a handler call did not deliver a message.
+#:
+#: ===========  ===============================================  ==========================
+#: Verdict      Set by                                           Who is at fault
+#: ===========  ===============================================  ==========================
+#: failed       `fail`, returning it, any other exception        Not known
+#: doubtful     `DestinationError(certain=False)`                Probably the destination
+#: refused      `BatchRefused`                                   Some message, it is said
+#: too_large    `BatchTooLarge`                                  The size of the batch
+#: deferred     `defer`, `DestinationError`                      The destination
+#: throttled    `RateLimiter.throttle`                           One part of the destination
+#: postponed    `postpone`, `RateLimiter.admit`                  Nobody: it was not tried
+#: rejected     `reject`, or an answer that is no list           The message, for good
+#: ===========  ===============================================  ==========================
+Verdict = Literal[
+    "failed", "doubtful", "refused", "too_large", "deferred", "throttled", "postponed", "rejected"
+]
+
+
+class Format(msgspec.Struct, frozen=True, gc=False):
+    """What a reader must know about encoded bytes, in the terms of HTTP and AMQP."""
+
+    content_type: str
+    content_encoding: str | None = None
 
 
 class History(msgspec.Struct, gc=False):
-    """What went wrong for a message. Most never need one."""
+    """What has gone wrong for a message. Most messages never need one.
+
+    The handler owns the mark while its call runs. At all other times the engine owns every field.
+    """
 
     retry_count: int = 0
     last_error: str | None = None
-    verdict: Verdict | None = None  # on the current attempt
-    blamed_since: float | None = None  # a reading of Progress.seconds
-    pace: RateLimiter | None = None  # that it waits for, or that has just given it a turn
+    # The mark of the latest call. It is cleared when the next call begins.
+    verdict: Verdict | None = None
+    retry_after: float | None = None
+    #: The RateLimiter that it waits for, or that has just given it a turn.
+    limiter: Any = None
+    #: The failed attempts that count toward `max_attempts`.
+    attempts: int = 0
+    #: How many calls its channel had delivered when it last failed alone. None if it never has.
+    deliveries_seen: int | None = None
+    #: It was in a batch that has been bisected.
+    is_in_search: bool = False
+    #: How often it has failed alone while its channel delivered others.
+    blame: int = 0
+    #: The probability that chance would have caused all of those failures.
+    innocence: float = 1.0
+    #: The channel's clock for `stuck_after` at the first of those failures.
+    blamed_since: float = 0.0
+    is_dead_letter: bool = False
+
+
+_KEEP: Any = object()
 
 
 class Message(msgspec.Struct, eq=False):
@@ -51,7 +96,7 @@ class Message(msgspec.Struct, eq=False):
         """Unique across processes, and the same on each attempt."""
         if self._id is None:
             new = new_id()
-            self._id = self._id or new  # another thread may have asked meanwhile
+            self._id = self._id or new  # Another thread may have asked meanwhile.
         return self._id
 
     @property
@@ -64,22 +109,86 @@ class Message(msgspec.Struct, eq=False):
         """Why the latest attempt failed, or why the message was given up."""
         return self._history.last_error if self._history else None
 
+    @property
+    def verdict(self) -> Verdict | None:
+        """How the current call has marked it, if at all."""
+        return self._history.verdict if self._history else None
+
+    @property
+    def is_dead_letter(self) -> bool:
+        """Whether it was given up, and comes to the handler by way of `on_failure`."""
+        return self._history is not None and self._history.is_dead_letter
+
+    # Marks. Each returns the message, and holds whether or not the handler also returns it.
+
     def fail(self, reason: str) -> Self:
         """Have this message retried, with `reason` as its `last_error`."""
         return self._mark("failed", reason)
 
-    def defer(self, reason: str) -> Self:
-        """As `fail`, when the destination is at fault: it never counts toward `stuck_after`."""
-        return self._mark("deferred", reason)
+    def defer(self, reason: str, retry_after: float | None = None) -> Self:
+        """As `fail`, when the destination is at fault: it never counts toward `stuck_after`.
+
+        With `retry_after` the message waits that many seconds, and holds no slot meanwhile.
+
+        Raises:
+            ValueError: `retry_after` is not a finite number.
+        """
+        return self._mark("deferred", reason, checked_retry_after(retry_after))
+
+    def postpone(self, retry_after: float | None = None) -> Self:
+        """Have this message brought again, because this call did not try it. No attempt is used.
+
+        Raises:
+            ValueError: `retry_after` is not a finite number.
+        """
+        return self._mark("postponed", None, checked_retry_after(retry_after))
 
     def reject(self, reason: str) -> Self:
-        """Give this message up for good, whether or not the handler also returns it."""
+        """Give this message up for good."""
         return self._mark("rejected", reason)
 
-    def _mark(self, verdict: Verdict | None, reason: str) -> Self:
+    def unmark(self) -> Self:
+        """Take back an inner handler's mark, because the message was delivered another way."""
+        return self._mark(None, None)
+
+    def mark_like(self, other: "Message", reason: str | None = None) -> Self:
+        """Take over the mark of a copy that was not delivered. `reason` replaces its words."""
+        theirs = history_of(other)
+        if theirs.verdict is None:
+            return self.fail(reason or RETURNED_AS_FAILED)
+        return self._mark(
+            theirs.verdict, reason or theirs.last_error, theirs.retry_after, theirs.limiter
+        )
+
+    def copy(self, payload: Any = _KEEP) -> "Message":
+        """A twin for an inner handler, with marks of its own and perhaps a new payload."""
+        size = self._size
+        if payload is _KEEP:
+            payload = self.payload
+        else:
+            size = len(payload) if isinstance(payload, SIZED) else 0
+        headers = None if self.headers is None else dict(self.headers)
+        twin = Message(payload, self.channel, self.key, headers, self.format, size)
+        twin._accepted_at = self._accepted_at
+        twin._id = self.id
+        if self._history is not None:
+            twin._history = copy(self._history)
+            twin._history.verdict = None
+        return twin
+
+    def _mark(
+        self,
+        verdict: Verdict | None,
+        reason: str | None,
+        retry_after: float | None = None,
+        limiter: object = None,
+    ) -> Self:
         history = history_of(self)
         history.verdict = verdict
-        history.last_error = as_last_error(reason)
+        history.retry_after = retry_after
+        history.limiter = limiter
+        if reason is not None:
+            history.last_error = as_last_error(reason)
         return self
 
     def __repr__(self) -> str:
@@ -90,8 +199,36 @@ class FlatMessage(Message, gc=False):
     """Its payload is bytes or text, so it is in no cycle and the collector need never visit it."""
 
 
+RETURNED_AS_FAILED = "the handler returned it as failed"
+
+
+def history_of(message: Message) -> History:
+    if message._history is None:
+        message._history = History()
+    return message._history
+
+
+def checked_retry_after(seconds: float | None) -> float | None:
+    """None for a wait that is already over, which leaves the usual backoff."""
+    if seconds is None:
+        return None
+    if not isinstance(seconds, int | float) or not math.isfinite(seconds):
+        raise ValueError(f"retry_after={seconds!r} is not valid; use a number of seconds")
+    return seconds if seconds > 0 else None
+
+
+def explain_giving_up(messages: Iterable[Message], why: str) -> None:
+    for message in messages:
+        earlier = message.last_error
+        message._mark(None, f"{why}; last error: {earlier}" if earlier else why)
+
+
 def has_callers_headers(message: Message) -> bool:
+    """Whether it has headers other than trace context, which a destination may leave out."""
     return message.headers is not None and not ADDED_HEADERS.issuperset(message.headers)
+
+
+# Text.
 
 
 def as_last_error(reason: object) -> str:
@@ -107,19 +244,24 @@ def printable(text: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-def history_of(message: Message) -> History:
-    global _newest_history
-    if message._history is None:
-        message._history = _newest_history = History()
-    return message._history
+# Sizes and times.
+
+accepted_at = attrgetter("_accepted_at")
 
 
-def newest_history() -> History:
-    """While this stays the same, no message has been marked for the first time."""
-    return _newest_history
+def total_size(messages: Iterable[Message]) -> int:
+    return sum([message._size for message in messages])
 
 
-_newest_history = History()
+def count_within(messages: Sequence[Message], max_bytes: float) -> int:
+    """How many of the first messages fit in `max_bytes`. One always does."""
+    if total_size(messages) <= max_bytes:
+        return len(messages)
+    totals = itertools.accumulate(message._size for message in messages)
+    return max(1, sum(total <= max_bytes for total in totals))
+
+
+# Ids. They are made on demand, because many handlers never ask.
 
 
 def new_id() -> str:
@@ -127,7 +269,7 @@ def new_id() -> str:
 
 
 def ids_of(messages: list[Message]) -> list[str]:
-    """As `id` for each, with no call for each. Only for the handler call that has them."""
+    """The `id` of each message, more cheaply. Only for the handler call that has them."""
     prefix = f"{_id_prefix}{next(_id_counter)}."
     for message, suffix in zip(messages, _suffixes(len(messages)), strict=False):
         if message._id is None:
@@ -140,47 +282,6 @@ def _suffixes(count: int) -> Iterable[str]:
 
 
 _USUAL_SUFFIXES = tuple(map(str, range(500)))
-
-
-def pace_of(message: Message) -> RateLimiter | None:
-    return message._history.pace if message._history else None
-
-
-def postpone(message: Message, pace: RateLimiter = AT_ONCE) -> None:
-    """For built-in handlers: this was not tried, and is to come again when `pace` allows."""
-    history = history_of(message)
-    history.verdict, history.pace = "postponed", pace
-
-
-def mark_throttled(message: Message, pace: RateLimiter, reason: str) -> None:
-    """As `postpone`, after an attempt. It slows `pace` and nothing else in the channel."""
-    history_of(message._mark("throttled", reason)).pace = pace
-
-
-def needs_a_turn(message: Message, pace: RateLimiter) -> bool:
-    """False if `pace` has just given it one, or if it is a retry, which has waited already."""
-    return message._history is None or message._history.pace not in (pace, None)
-
-
-def explain_giving_up(messages: Iterable[Message], why: str) -> None:
-    for message in messages:
-        earlier = message.last_error
-        message._mark(None, f"{why}; last error: {earlier}" if earlier else why)
-
-
-accepted_at = attrgetter("_accepted_at")
-
-
-def total_size(messages: Iterable[Message]) -> int:
-    return sum([message._size for message in messages])
-
-
-def count_within(messages: Sequence[Message], max_bytes: int) -> int:
-    """How many of the first messages fit in `max_bytes`; one always does."""
-    if total_size(messages) <= max_bytes:
-        return len(messages)
-    totals = itertools.accumulate(message._size for message in messages)
-    return max(1, sum(total <= max_bytes for total in totals))
 
 
 def _renew_id_prefix() -> None:

@@ -1,14 +1,14 @@
 """The public face: each method checks its call, changes the state under the lock, and waits."""
 
 import logging
-import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
+from types import TracebackType
+from typing import Any, Self, Unpack
 
 import anyio
 import anyio.lowlevel
@@ -20,27 +20,32 @@ from .errors import (
     ConfigurationError,
     DeliveryFailed,
     InvalidMessage,
+    UndeliveredError,
     WouldDeadlock,
 )
+from .forks import renew_after_fork
 from .handler import MessageHandler
 from .health import Health
 from .message import FlatMessage, Message
-from .runtime.adapters import as_failure_handler
+from .runtime.dead_letters import OnFailure, as_letter_handler
 from .runtime.lifecycle import Lifecycle
-from .runtime.lock import PATIENCE_SECONDS, Unavailable
+from .runtime.lock import LOCK_TIMEOUT, Unavailable
 from .runtime.loop import Waiter
 from .runtime.state import State
-from .settings import SenderSettings
-from .stats import Stats, Tally
+from .settings import DestinationOptions, SenderSettings, check_channel, check_weight
+from .stats import Stats
 
 Headers = Mapping[str, Any] | None
 
 
-class QueueMessageSender(Lifecycle):
+class QueueMessageSender:
     """Buffers messages by channel and hands them to handlers in batches. Making one does no I/O.
 
     `on_failure`, a function of a list of messages or any handler, gets every message given up.
     `spool` names a file that keeps messages until they are confirmed, across crashes.
+
+    Raises:
+        ConfigurationError: An argument is of the wrong kind.
     """
 
     def __init__(
@@ -48,62 +53,138 @@ class QueueMessageSender(Lifecycle):
         settings: SenderSettings | None = None,
         *,
         name: str = "default",
-        on_failure: MessageHandler | Callable[[list[Message]], object] | None = None,
+        on_failure: OnFailure | None = None,
         logger: logging.Logger | None = None,
         spool: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(settings, SenderSettings | None):
             raise ConfigurationError("settings must be a SenderSettings; see its from_mapping()")
         self.name = name
-        failure_binding = (
-            None if on_failure is None else HandlerBinding(as_failure_handler(on_failure))
-        )
-        self._logger = logger or logging.getLogger("batchsender").getChild(name)
         settings = settings or SenderSettings()
+        logger = logger or logging.getLogger("batchsender").getChild(name)
+        letter_handler = None if on_failure is None else as_letter_handler(on_failure)
         if spool is None:
-            self._use(State(settings, failure_binding))
+            state = State(settings, letter_handler)
         else:
             from .spool.state import SpoolState
 
-            self._use(SpoolState(settings, failure_binding, self._logger, spool))
+            state = SpoolState(settings, letter_handler, logger, spool)
+        self._lifecycle = Lifecycle(state, logger)
+        self._keep_shortcuts()
+        renew_after_fork(self._after_fork)
 
-    def _use(self, state: State) -> None:
-        super()._use(state)
-        self._reservations = state.admission.reservations
-        self._binding_for = state.registry.binding_for
+    def _keep_shortcuts(self) -> None:
+        """`enqueue` runs for every message, so it should not have to look these up."""
+        self._state = self._lifecycle.state
+        self._reservations = self._state.admission.reservations
+        self._binding_for = self._state.registry.binding_for
+
+    def _after_fork(self) -> None:
+        self._lifecycle.renew_in_a_child()
+        self._keep_shortcuts()
 
     @property
     def settings(self) -> SenderSettings:
         return self._state.settings
 
     def add_message_handler(
-        self, handler: MessageHandler, channel: str | None = None, *, ordered: bool = False
+        self,
+        handler: MessageHandler,
+        channel: str | None = None,
+        *,
+        ordered: bool = False,
+        **options: Unpack[DestinationOptions],
     ) -> None:
-        """Send `channel` to `handler`; with no channel, every one that has none of its own."""
+        """Send `channel` to `handler`; with no channel, every one that has none of its own.
+
+        `ordered` keeps the order of each key on this channel. The `options` replace the sender's
+        settings for this handler, on all of its channels.
+
+        Raises:
+            ConfigurationError: The channel has a handler or pending messages already, `handler` is
+                no handler, or an option is wrong or differs from one given earlier.
+        """
         if channel is not None:
             check_channel(channel)
         binding = self._state.make_binding(handler, ordered)
-        self._state.lock.run(self._state.add_binding, channel, binding)
-        if self._run is not None:
-            self._run.open_handler(handler)
+        destination = self._state.lock.run(self._state.add_binding, channel, binding, options)
+        if self._lifecycle.session is not None:
+            self._lifecycle.session.open_handler(destination)
 
     def set_channel_weight(self, channel: str, weight: float) -> None:
-        """Set the channel's share of worker time among those with a backlog (default 1)."""
+        """Set the channel's share of worker time among those with a backlog (default 1).
+
+        Raises:
+            ConfigurationError: The weight is not a number above 0.
+        """
         check_weight(channel, weight)
-        self._change_when_safe(self._state.scheduler.set_weight, channel, weight)
+        self._lifecycle.change_when_safe(self._state.set_weight, channel, weight)
+
+    # Starting and closing.
+
+    async def start(self) -> None:
+        """Begin sending. This never waits for a destination, and does nothing if running.
+
+        Raises:
+            SpoolError: The spool cannot be opened.
+            WouldDeadlock: One of the sender's own handlers called it during a close.
+        """
+        await self._lifecycle.start()
+
+    async def aclose(self, timeout: float | None = None) -> None:
+        """Refuse new messages, and send the rest for up to `timeout` (`shutdown_timeout`).
+
+        What is left stays in the spool or, without one, goes to `on_failure`.
+
+        Raises:
+            UndeliveredError: Messages are left, and neither of those took them.
+            WouldDeadlock: One of the sender's own handlers called it.
+        """
+        if leftovers := await self._lifecycle.close(timeout):
+            raise UndeliveredError(leftovers)
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            await self.aclose()
+        else:  # The body's error comes first. `undelivered` has the leftovers.
+            await self._lifecycle.close(None)
+
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """For `FastAPI(lifespan=sender.lifespan)`. It raises as `start` and `aclose` do."""
+        async with self:
+            yield
 
     # Sending.
 
     def enqueue(
         self, payload: Any, channel: str, *, key: str | None = None, headers: Headers = None
     ) -> None:
-        """Accept the message or raise. Never blocks; safe from tasks, threads and signals."""
+        """Accept the message or raise. Never blocks; safe from tasks, threads and signals.
+
+        Raises:
+            BufferFull: There is no room now, and `when_full` is "raise".
+            InvalidMessage: The handler could never send it. MessageTooLarge and EncodeError are
+                kinds of this.
+            NoHandler: The channel has no handler.
+            SenderClosed: The sender is closing or closed.
+            SpoolError: The spool takes no messages now.
+        """
         try:
-            reservation = self._reservations[channel]  # quicker than get()
+            reservation = self._reservations[channel]  # This is quicker than get().
         except KeyError:
             pass
         else:
-            # HandlerBinding.wrap and Reservation.take, written out: this runs for every message.
+            # HandlerBinding.wrap and Reservation.take are written out, since calls cost the most.
             kind = type(payload) if key is None and headers is None else None
             if kind is reservation.flat_type and (size := len(payload)) <= reservation.slot_size:
                 message: Message = FlatMessage(
@@ -126,7 +207,7 @@ class QueueMessageSender(Lifecycle):
         self._offer(binding, [binding.wrap(payload, channel, key, headers)])
 
     def enqueue_many(self, payloads: Iterable[Any], channel: str) -> None:
-        """As `enqueue`, for all of the payloads or none."""
+        """As `enqueue`, for all of the payloads or none. It raises the same errors."""
         if isinstance(payloads, str | bytes | bytearray | Mapping):
             raise InvalidMessage(f"a {type(payloads).__name__} is one payload; use enqueue()")
         binding = self._binding_for(channel)
@@ -142,7 +223,14 @@ class QueueMessageSender(Lifecycle):
         headers: Headers = None,
         timeout: float | None = None,
     ) -> None:
-        """As `enqueue`, but wait up to `timeout` for room. If cancelled, it accepted nothing."""
+        """As `enqueue`, but wait up to `timeout` for room. If cancelled, it accepted nothing.
+
+        Raises:
+            BufferFull: No room came in time.
+            WouldDeadlock: There is no room, and the sender is not started or the caller is one of
+                its own handlers.
+            InvalidMessage, NoHandler, SenderClosed, SpoolError: As for `enqueue`.
+        """
         binding = self._binding_for(channel)
         await self._put(binding, binding.wrap(payload, channel, key, headers), timeout)
 
@@ -155,18 +243,24 @@ class QueueMessageSender(Lifecycle):
         headers: Headers = None,
         timeout: float | None = None,
     ) -> None:
-        """As `put`, for threads other than the event loop's."""
-        run = self._run
-        if run and not run.is_finished and run.loop.thread == threading.get_ident():
+        """As `put`, for threads other than the event loop's.
+
+        Raises:
+            WouldDeadlock: The caller is on the sender's loop, or has interrupted the sender.
+            BufferFull, InvalidMessage, NoHandler, SenderClosed, SpoolError: As for `put`.
+        """
+        if self._lifecycle.is_on_its_loop:
             raise WouldDeadlock("put_blocking() would block the sender's own loop; await put()")
         binding = self._binding_for(channel)
         message = binding.wrap(payload, channel, key, headers)
-        if self._fit_in_the_quota(binding, message):
+        if self._fits_in_the_reservation(binding, message):
             return
-        room: SimpleQueue[None] = SimpleQueue()  # unlike an Event, safe to wake from a signal
+        room: SimpleQueue[None] = (
+            SimpleQueue()
+        )  # Unlike an Event, it is safe to wake from a signal.
         timeout = None if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
         try:
-            with self._in_line(binding, message, partial(room.put, None), timeout, False) as waits:
+            with self._waiting(binding, message, partial(room.put, None), timeout, False) as waits:
                 for seconds in waits:
                     with suppress(Empty):
                         room.get(timeout=seconds)
@@ -185,19 +279,25 @@ class QueueMessageSender(Lifecycle):
         """As `put`, then wait until the destination confirms the message or it is given up.
 
         `timeout` bounds only the wait for room. Cancelling after that leaves delivery as it was.
+
+        Raises:
+            DeliveryFailed: The message was given up.
+            WouldDeadlock: The sender is not started, or the caller is one of its own handlers.
+            BufferFull, InvalidMessage, NoHandler, SenderClosed, SpoolError: As for `put`.
         """
         binding = self._binding_for(channel)
         await self._send(binding, binding.wrap(payload, channel, key, headers), timeout)
 
     async def _send(self, binding: HandlerBinding, message: Message, timeout: float | None) -> None:
-        if deadlock := self._why_waiting_cannot_end("send()"):
+        if deadlock := self._lifecycle.why_waiting_cannot_end("send()"):
             raise deadlock
-        waiter, receipts = Waiter(), self._state.completions.receipts
-        receipt = receipts[message] = Receipt(waiter.wake)
+        waiter = Waiter()
+        receipt = Receipt(waiter.wake)
+        receipts = self._state.completions.receipts
+        receipts[message] = receipt
         try:
             await self._put(binding, message, timeout)
-            if self.settings.linger:
-                self._change(self._state.end_linger, message.channel)
+            self._lifecycle.change(self._state.end_linger, message.channel)
             await waiter.wait()
         finally:
             receipts.pop(message, None)
@@ -206,12 +306,14 @@ class QueueMessageSender(Lifecycle):
 
     def _offer(self, binding: HandlerBinding, messages: list[Message]) -> None:
         try:
-            self._change(self._state.admission.offer, binding, messages, patience=PATIENCE_SECONDS)
+            self._lifecycle.change(
+                self._state.admission.offer, binding, messages, timeout=LOCK_TIMEOUT
+            )
         except Unavailable:
             self._offer_later(binding, messages)
 
     def _offer_later(self, binding: HandlerBinding, messages: list[Message]) -> None:
-        """Answer now, on a rough reading, and make it so when the lock is free."""
+        """Answer now from a rough reading, and accept the messages once the lock is free."""
         state = self._state
         if refusal := state.admission.foresee_refusal(messages):
             name, count = messages[0].channel, len(messages)
@@ -220,14 +322,15 @@ class QueueMessageSender(Lifecycle):
 
         def accept() -> None:
             state.admission.offer(binding, messages, state.clock(), force=True)
-            if self._run is not None:
-                self._run.notice_latecomers()
+            if self._lifecycle.session is not None:
+                self._lifecycle.session.notice_latecomers()
 
         if reservation := self._reservations.get(messages[0].channel):
-            reservation.drain()  # or the caller's next message could get in first
+            reservation.drain()  # Otherwise the caller's next message could get in first.
         state.lock.postpone(accept)
 
-    def _fit_in_the_quota(self, binding: HandlerBinding, message: Message) -> bool:
+    def _fits_in_the_reservation(self, binding: HandlerBinding, message: Message) -> bool:
+        """With a spool, a `put` must wait for its commit, so it never takes this shortcut."""
         reservation = None if binding.is_spooled else self._reservations.get(message.channel)
         return (
             reservation is not None and reservation.binding is binding and reservation.take(message)
@@ -235,107 +338,104 @@ class QueueMessageSender(Lifecycle):
 
     async def _put(self, binding: HandlerBinding, message: Message, timeout: float | None) -> None:
         await anyio.lowlevel.checkpoint_if_cancelled()
-        if not self._fit_in_the_quota(binding, message):
+        if not self._fits_in_the_reservation(binding, message):
             room = Waiter()
-            with self._in_line(binding, message, room.wake, timeout, True) as waits:
+            with self._waiting(binding, message, room.wake, timeout, True) as waits:
                 for seconds in waits:
                     await room.wait(seconds)
 
     @contextmanager
-    def _in_line(
+    def _waiting(
         self,
         binding: HandlerBinding,
         message: Message,
         wake: Wake,
         timeout: float | None,
-        pause: bool,
+        may_yield: bool,
     ) -> Iterator[Iterable[float | None]]:
-        line, deadlock = self._state.line, self._why_waiting_cannot_end("waiting for room")
-        request = PutRequest(binding, message, wake, deadlock, pause)
+        """Join the waiting puts, yield how long to wait for `wake`, and then claim the place."""
+        lifecycle, waiters = self._lifecycle, self._state.put_waiters
+        deadlock = lifecycle.why_waiting_cannot_end("waiting for room")
+        request = PutRequest(binding, message, wake, deadlock, may_yield)
         try:
-            must_wait = self._change(line.join, request)
+            must_wait = lifecycle.change(waiters.join, request)
             yield request.waits(timeout) if must_wait else ()
             if must_wait:
-                self._change(line.claim, request)
+                lifecycle.change(waiters.claim, request)
         except BaseException:
-            self._change_when_safe(line.withdraw, request)
+            lifecycle.change_when_safe(waiters.withdraw, request)
             raise
 
     # Waiting.
 
     async def wait_for_idle(self, timeout: float | None = None) -> bool:
-        """True once every message is sent or given up; False if `timeout` passes first."""
-        state = self._state
-        return await self._watch(
-            "wait_for_idle()", lambda w, _: state.completions.watch(w), timeout
-        )
+        """True once every message is sent or given up; False if `timeout` passes first.
+
+        Raises:
+            WouldDeadlock: The sender is not started, or the caller is one of its own handlers.
+        """
+        return await self._watch("wait_for_idle()", self._state.watch_for_idle, timeout)
 
     async def flush(self, timeout: float | None = None) -> bool:
-        """As `wait_for_idle`, for the messages accepted before this call. It ends any linger."""
+        """As `wait_for_idle`, for the messages accepted before this call. It ends any linger.
+
+        Raises:
+            WouldDeadlock: As for `wait_for_idle`.
+        """
         return await self._watch("flush()", self._state.watch_for_flush, timeout)
 
     async def _watch(
         self, call: str, begin: Callable[[Watch, float], None], timeout: float | None
     ) -> bool:
-        waiter, watches = Waiter(), self._state.completions.watches
+        state, waiter = self._state, Waiter()
         watch = Watch(waiter.wake)
         try:
-            self._change(begin, watch)
+            self._lifecycle.change(begin, watch)
             if watch.is_met:
                 await anyio.lowlevel.checkpoint()
-            elif deadlock := self._why_waiting_cannot_end(call):
+            elif deadlock := self._lifecycle.why_waiting_cannot_end(call):
                 raise deadlock
             else:
                 await waiter.wait(timeout)
         finally:
-            self._state.lock.run_when_safe(lambda: watches.pop(watch, None))
-        return watch.is_met and not self._state.has_left_messages_behind
+            state.lock.run_when_safe(partial(state.completions.unwatch, watch))
+        return watch.is_met and not state.has_left_messages_behind
 
-    # Counts.
+    # Counts. All of these are safe from any thread.
 
     def stats(self) -> Stats:
-        """A frozen snapshot. Safe from any thread."""
-        state = self._state
-        return state.read(lambda: state.registry.snapshot(state.clock()))
+        """A frozen snapshot."""
+        return self._state.stats()
 
     def health(self) -> Health:
-        """Whether each channel is flowing, backing off or blocked. Safe from any thread."""
-        return self._state.health(is_started=self._run is not None)
+        """Whether each channel is flowing, and the limits in force."""
+        return self._state.health(is_started=self._lifecycle.session is not None)
 
     @property
     def enqueued_message_count(self) -> int:
-        return self._total().enqueued if self.settings.statistics_enabled else 0
+        return self._state.total().enqueued if self.settings.statistics_enabled else 0
 
     @property
     def sent_message_count(self) -> int:
-        return self._total().sent if self.settings.statistics_enabled else 0
+        return self._state.total().sent if self.settings.statistics_enabled else 0
 
     @property
     def failed_message_count(self) -> int:
-        return self._total().failed if self.settings.statistics_enabled else 0
+        return self._state.total().failed if self.settings.statistics_enabled else 0
 
     @property
     def pending_message_count(self) -> int:
-        return self._total().pending
+        return self._state.total().pending
 
     @property
     def undelivered(self) -> list[Message]:
         """What the latest close could neither send nor pass to `on_failure`."""
         return list(self._state.completions.leftovers)
 
-    def _total(self) -> Tally:
-        return self._state.read(self._state.registry.total)
-
     def __repr__(self) -> str:
         return f"<QueueMessageSender {self.name!r}>"
 
 
-def check_channel(channel: str) -> None:
-    if not isinstance(channel, str) or not channel:
-        raise ConfigurationError(f"channel={channel!r} is not valid; use a name such as 'events'")
-
-
-def check_weight(channel: str, weight: float) -> None:
-    check_channel(channel)
-    if not isinstance(weight, int | float) or not 0 < weight < math.inf:
-        raise ConfigurationError(f"weight={weight!r} is not valid; use a number above 0")
+def lifecycle_of(sender: QueueMessageSender) -> Lifecycle:
+    """For the other parts of this library that drive a sender, such as `BlockingSender`."""
+    return sender._lifecycle

@@ -1,11 +1,12 @@
 """The sender's settings, and how they are read from a mapping or the environment."""
 
 import difflib
+import math
 import os
 from collections.abc import Collection, Mapping
 from configparser import ConfigParser
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypedDict
 
 import msgspec
 
@@ -14,6 +15,7 @@ from .errors import ConfigurationError
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 PositiveSeconds = Annotated[float, msgspec.Meta(gt=0)]
+Rate = Annotated[float, msgspec.Meta(gt=0, le=1e12)]
 
 MIB = 1024 * 1024
 
@@ -49,6 +51,7 @@ class SenderSettings:
     max_concurrency: Count = 8
     requests_per_worker: Count = 500
     linger: Seconds = 0
+    min_batch_interval: Seconds = 0.01
     max_pending: Count = 100_000
     max_pending_bytes: Count = 64 * MIB
     max_total_bytes: Count = 256 * MIB
@@ -99,6 +102,67 @@ class SenderSettings:
             if value != "":  # as an unset variable in a template leaves it
                 values[owner][name] = _convert(key, value, _TYPES[paths[key]], strict=False)
         return cls(retry=RetryPolicy(**values["retry"]), **values[""])
+
+
+class DestinationOptions(TypedDict, total=False):
+    """What `add_message_handler` may set for one destination. None leaves the default."""
+
+    max_concurrency: int | None
+    requests_per_worker: int | None
+    linger: float | None
+    min_batch_interval: float | None
+    handler_timeout: float | None
+    retry: RetryPolicy | None
+    max_calls_per_second: float | None
+    max_messages_per_second: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DestinationSettings:
+    """The settings in force for one destination: its own options, and else those of its owner."""
+
+    max_concurrency: Count
+    requests_per_worker: Count
+    handler_timeout: PositiveSeconds
+    retry: RetryPolicy
+    linger: Seconds = 0
+    min_batch_interval: Seconds = 0
+    max_calls_per_second: Rate | None = None
+    max_messages_per_second: Rate | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.retry, RetryPolicy):
+            raise ConfigurationError("retry must be a RetryPolicy")
+        validate(self)
+
+    @classmethod
+    def defaults_of(cls, settings: SenderSettings) -> Self:
+        shared = {each.name for each in fields(cls)} & vars(settings).keys()
+        return cls(**{name: getattr(settings, name) for name in shared})
+
+
+def merge_options(earlier: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Join the options of one handler that is added for several channels."""
+    merged = dict(earlier)
+    for name, value in given.items():
+        check_name(name, DestinationOptions.__annotations__)
+        if value is not None and merged.setdefault(name, value) != value:
+            raise ConfigurationError(
+                f"this handler was added with {name}={merged[name]!r}, which holds for all of its "
+                "channels; leave it out here, or make a second handler"
+            )
+    return merged
+
+
+def check_channel(channel: str) -> None:
+    if not isinstance(channel, str) or not channel:
+        raise ConfigurationError(f"channel={channel!r} is not valid; use a name such as 'events'")
+
+
+def check_weight(channel: str, weight: float) -> None:
+    check_channel(channel)
+    if not isinstance(weight, int | float) or not 0 < weight < math.inf:
+        raise ConfigurationError(f"weight={weight!r} is not valid; use a number above 0")
 
 
 def check_name(key: str, known: Collection[str]) -> None:

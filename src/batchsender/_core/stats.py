@@ -41,6 +41,14 @@ class SeriesStats(ChannelStats, frozen=True):
     batch_size: Histogram
     handler_seconds: Histogram
     delivery_seconds: Histogram
+    #: How many of its channels send only probes, and how many get no slot.
+    open_circuits: int
+    starved_channels: int
+    #: Whether a handler of its channels has not opened.
+    has_open_error: bool
+    #: The limits in force. With several destinations under one label, these are the highest.
+    concurrency_limit: int
+    batch_size_limit: int
 
 
 class Stats(ChannelStats, frozen=True):
@@ -52,24 +60,40 @@ class Stats(ChannelStats, frozen=True):
 
 @dataclass(slots=True)
 class Load:
+    """The figures that go up and down. They are worked out for each reading."""
+
     pending_bytes: int = 0
     oldest_pending_seconds: float = 0
     active_workers: int = 0
+    open_circuits: int = 0
+    starved_channels: int = 0
+    has_open_error: bool = False
+    concurrency_limit: int = 0
+    batch_size_limit: int = 0
 
     def add(self, other: "Load") -> None:
         self.pending_bytes += other.pending_bytes
         self.oldest_pending_seconds = max(self.oldest_pending_seconds, other.oldest_pending_seconds)
         self.active_workers += other.active_workers
+        self.open_circuits += other.open_circuits
+        self.starved_channels += other.starved_channels
+        self.has_open_error |= other.has_open_error
+        self.concurrency_limit = max(self.concurrency_limit, other.concurrency_limit)
+        self.batch_size_limit = max(self.batch_size_limit, other.batch_size_limit)
 
 
 @dataclass(eq=False, slots=True)
 class Tally:
+    """Counts that only grow. Admission writes `enqueued` and `refused`, Completions `sent` and
+    `failed`, and the channel `retried`.
+    """
+
     enqueued: int = 0
     sent: int = 0
     failed: int = 0
     retried: int = 0
     refused: int = 0
-    released: int = 0  # by a worker, to its queue
+    released: int = 0  # By a worker, to its queue.
 
     @property
     def pending(self) -> int:
@@ -90,6 +114,8 @@ class Tally:
 
 
 class Buckets:
+    """Owns the running counts of one histogram."""
+
     def __init__(self, bounds: tuple[float, ...]) -> None:
         self._bounds = bounds
         self._counts = [0] * (len(bounds) + 1)
@@ -119,11 +145,16 @@ class Series:
             self.batch_size.freeze(),
             self.handler_seconds.freeze(),
             self.delivery_seconds.freeze(),
+            load.open_circuits,
+            load.starved_channels,
+            load.has_open_error,
+            load.concurrency_limit,
+            load.batch_size_limit,
         )
 
 
 class Labels:
-    """The first channels each get a series for good, and the rest share one."""
+    """Owns the series. The first channels each get one for good, and the rest share one."""
 
     def __init__(self) -> None:
         self.series: dict[str, Series] = {}

@@ -12,8 +12,7 @@ from typing import Any, Self
 import msgspec
 
 from .._core.errors import ConfigurationError
-from .._core.sender import check_weight
-from .._core.settings import MIB, RetryPolicy, check_name
+from .._core.settings import MIB, RetryPolicy, check_name, check_weight
 from ..queues import DEFAULT_URL, Queue, WorkerSettings, open_queue
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(?:i?b)?|(b))?", re.IGNORECASE)

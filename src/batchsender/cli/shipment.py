@@ -6,14 +6,21 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import msgspec
 
-from .._core.errors import ConfigurationError, DestinationError, InvalidMessage, SenderClosed
+from .._core.errors import (
+    BatchRefused,
+    ConfigurationError,
+    DestinationError,
+    InvalidMessage,
+    SenderClosed,
+)
 from .._core.handler import MessageHandler, describe, read_outcome
 from .._core.log_throttle import GIVEN_UP
 from .._core.message import Message
+from .._core.runtime.wrapper import HandlerWrapper
 from .._core.sender import QueueMessageSender
 from .._core.settings import MIB, RetryPolicy, SenderSettings
 from .events import Events, key_of
@@ -21,6 +28,8 @@ from .exits import Exit
 from .terminal import complain
 
 TICK_SECONDS = 0.02
+#: More refused lines than this, with none accepted between, are the receiver's own fault.
+MOST_REFUSED_IN_A_ROW = 10
 LAST_SECONDS = 2.0  # after a stop: for what was read already, and again for calls under way
 
 Span = list[int | None]  # the first and last number; None is the end of the input
@@ -40,23 +49,21 @@ class Summary:
     unit: str
 
 
-class Books:
-    """Stands in for a handler, to see each message go in and each confirmation come back."""
+class Books(HandlerWrapper):
+    """Sees each message go in, and each confirmation come back."""
 
     def __init__(self, handler: MessageHandler) -> None:
-        self._handler = handler
+        super().__init__(handler)
         self.offering = self.last_taken = Place(0, 0)
         self.unconfirmed: dict[Message, Place] = {}
         self.unanswered: set[Message] = set()
+        self._refused: set[Message] = set()  # Alone, since the last confirmation.
         self.sent = self.calls = 0
         self.is_shut = False
         self.mistake: ConfigurationError | None = None  # which no waiting will cure
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._handler, name)
-
     def check(self, message: Message) -> None:
-        self._handler.check(message)
+        self.inner.check(message)
         self.unconfirmed[message] = self.offering
         self.last_taken = self.offering
 
@@ -67,9 +74,11 @@ class Books:
         self.unanswered |= new
         self.calls += 1
         try:
-            failed = list(await self._handler.send_batch(messages, channel))
+            failed = list(await super().send_batch(messages, channel))
         except Exception as error:
             self.unanswered -= new
+            if isinstance(error, BatchRefused) and self._is_to_blame(batch):
+                return [batch[0].reject(describe(error))]
             if isinstance(error, ConfigurationError):
                 self.mistake, self.is_shut = error, True
             raise
@@ -79,7 +88,19 @@ class Books:
         for message in read_outcome(batch, failed, None).sent:
             self.sent += self.unconfirmed.pop(message, None) is not None
             self.unanswered.discard(message)
+            self._refused.clear()
         return failed
+
+    def _is_to_blame(self, refused: list[Message]) -> bool:
+        """Lines go in order, so no later one can show the sender that the receiver accepts others.
+
+        The input still has a line that is named wrongly, so two refusals of it alone are enough.
+        """
+        if len(refused) > 1 or len(self._refused) > MOST_REFUSED_IN_A_ROW:
+            return False
+        was_refused = refused[0] in self._refused
+        self._refused.update(refused)
+        return was_refused
 
 
 class Shipment:
@@ -115,9 +136,7 @@ class Shipment:
         logger.parent = logging.root
         logger.addFilter(lambda line: not self._books.is_shut and line.msg != GIVEN_UP.text)
         self._sender = QueueMessageSender(settings, on_failure=self._note_given_up, logger=logger)
-        self._sender.add_message_handler(
-            cast(MessageHandler, self._books), channel, ordered=ordered
-        )
+        self._sender.add_message_handler(self._books, channel, ordered=ordered)
 
     def interrupt(self, code: Exit) -> None:
         """Safe from a signal handler."""

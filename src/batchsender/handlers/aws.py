@@ -11,8 +11,8 @@ from aiobotocore.session import AioSession
 from botocore.exceptions import ClientError, NoCredentialsError
 from botocore.session import Session
 
-from .._core.errors import ConfigurationError, DestinationError
-from .._core.handler import describe
+from .. import ConfigurationError, DestinationError
+from ..toolkit import describe
 
 _OPTIONS = sorted(
     set(inspect.signature(Session.create_client).parameters) - {"self", "service_name"}

@@ -11,7 +11,7 @@ import msgspec
 
 from .._core.errors import ConfigurationError, InvalidMessage
 from .._core.runtime.adapters import check_function
-from .._core.sender import check_weight
+from .._core.settings import check_weight
 from ..queues import DEFAULT_URL, Queue, Worker, WorkerSettings, open_queue
 from . import builtin
 from .dispatcher import Dispatcher

@@ -24,6 +24,7 @@ from .._core.handler import MessageHandler, describe
 from .._core.message import Message, as_last_error
 from ..queues import Envelope, QueueError
 from ..queues.delivery import NAMES
+from ..queues.worker.poller import Advisor
 from .arguments import to_json
 from .attempt import attempt
 from .context import JobRejected, RunningJob
@@ -41,7 +42,7 @@ _MAY_PASS = (DeliveryFailed, QueueError, BufferFull, SenderClosed)
 _ENDED = object()
 
 
-class Runner(MessageHandler):
+class Runner(MessageHandler, Advisor):
     max_batch_messages = 1
     codec = DEFAULT_CODEC  # so that arguments go straight from bytes to their types
 

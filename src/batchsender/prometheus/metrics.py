@@ -50,6 +50,34 @@ GAUGES = [
         combine=max,
     ),
     Definition("batchsender_active_workers", "active_workers", "Handler calls that are running."),
+    Definition(
+        "batchsender_open_circuits",
+        "open_circuits",
+        "Channels that send only probes, because their calls fail.",
+    ),
+    Definition(
+        "batchsender_starved_channels",
+        "starved_channels",
+        "Channels that have had a batch ready for long, and no call.",
+    ),
+    Definition(
+        "batchsender_handler_open_failed",
+        "has_open_error",
+        "1 while the channel's handler cannot open.",
+        combine=max,
+    ),
+    Definition(
+        "batchsender_concurrency_limit",
+        "concurrency_limit",
+        "Calls that the channel's destination may have at once.",
+        combine=max,
+    ),
+    Definition(
+        "batchsender_batch_size_limit_messages",
+        "batch_size_limit",
+        "Messages that one call to the channel's destination may have.",
+        combine=max,
+    ),
 ]
 HISTOGRAMS = [
     Definition("batchsender_batch_size_messages", "batch_size", "Messages in each handler call."),

@@ -35,7 +35,7 @@ class Connection:
         self._secrets = sorted({*found, *map(unquote, found), *driver.secrets} - {""}, key=len)
         self._drivers: dict[EventLoopToken, Driver] = {}
         self._users: Counter[EventLoopToken] = Counter()
-        renew_after_fork(self)
+        renew_after_fork(self._after_fork)
 
     def _after_fork(self) -> None:
         keep_inherited(self._drivers)

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from .._core.codec import BINARY, TEXT, Format, decode, format_of, unpack_headers
-from .._core.message import printable
+from .._core.codec import BINARY, TEXT, decode, format_of, unpack_headers
+from .._core.message import Format, printable
 
 VERSION = 1
 

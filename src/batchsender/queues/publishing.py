@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from .._core.binding import HandlerBinding
 from .._core.codec import Codec, pack_headers
 from .._core.errors import InvalidMessage, MessageTooLarge
-from .._core.handler import NO_LIMIT, MessageHandler
+from .._core.handler import NO_LIMIT, MessageHandler, clear_marks
 from .._core.message import MAX_ERROR_LENGTH, Message, count_within, ids_of, is_unicode
 from .connection import Connection
 from .delivery import Seconds, delivery, envelope_of, fix_the_times
@@ -22,7 +22,6 @@ LONGEST_CHANNEL = 200
 
 class Publisher(MessageHandler):
     codec: Codec
-    _stores_as_failed = False
 
     def __init__(self, connection: Connection, prefix: str, codec: Codec) -> None:
         self._prefix = Prefix(prefix, connection)
@@ -82,7 +81,9 @@ class Publisher(MessageHandler):
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
         ids_of(messages)
-        name, failed = self._name_of(channel), self._stores_as_failed
+        clear_marks(messages)
+        name = self._name_of(channel)
+        failed = bool(messages) and messages[0].is_dead_letter  # A batch never mixes the two kinds.
         envelopes = list(map(envelope_of, messages))
         if failed:
             for envelope, message in zip(envelopes, messages, strict=True):
@@ -124,9 +125,3 @@ class Publisher(MessageHandler):
     def _in_batches(self, items: list[T]) -> list[list[T]]:
         size = self.max_batch_messages
         return [items[start : start + size] for start in range(0, len(items), size)]
-
-
-class DeadLetters(Publisher):
-    """What a queue becomes as `on_failure`."""
-
-    _stores_as_failed = True

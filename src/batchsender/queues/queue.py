@@ -14,7 +14,7 @@ from .connection import Connection
 from .driver import Driver, Length, State
 from .envelope import Envelope
 from .errors import Unsupported
-from .publishing import DeadLetters, Publisher
+from .publishing import Publisher
 
 EXPIRED = "its time to live ran out"
 CLOCK_SLACK = 0.002  # between a driver's reading of a time and ours
@@ -39,8 +39,7 @@ class Queue(Publisher):
         self._call = self._connection.call
         self.max_unpacked_bytes = max_unpacked_bytes
         self.poll_seconds = self._driver.poll_seconds
-        self.as_on_failure = DeadLetters(self._connection, prefix, codec)
-        self.sqlite_file: str | None = getattr(self._driver, "sqlite_file", None)
+        self.sqlite_file = self._driver.sqlite_file
 
     def with_prefix(self, prefix: str) -> "Queue":
         """The same service, for another environment."""

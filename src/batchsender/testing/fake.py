@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 
 from .._core.codec import Codec
-from .._core.handler import MessageHandler
+from .._core.handler import MessageHandler, clear_marks
 from .._core.message import Message
 
 
@@ -73,6 +73,7 @@ class FakeHandler(MessageHandler):
         self.is_open = False
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
+        clear_marks(messages)
         self.batches.append([message.payload for message in messages])
         while self._script and self._script[0][1] <= 0:
             self._script.popleft()
@@ -88,7 +89,7 @@ class FakeHandler(MessageHandler):
         failed = []
         for message in messages:
             if message.payload in self._rejected:
-                message.reject("FakeHandler rejected it")
+                failed.append(message.reject("FakeHandler rejected it"))
             elif self._use_up_a_failure(message.payload):
                 failed.append(message.fail("FakeHandler failed it"))
             else:

@@ -9,17 +9,16 @@ from functools import partial
 from queue import Empty
 from time import monotonic
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, Unpack
 
 from ..errors import UndeliveredError, WouldDeadlock
 from ..forks import keep_inherited, renew_after_fork
 from ..handler import MessageHandler, describe
 from ..health import Health
 from ..message import Message
-from ..runtime.lock import Unavailable
 from ..runtime.session import GRACE_SECONDS
-from ..sender import Headers, QueueMessageSender
-from ..settings import SenderSettings
+from ..sender import Headers, QueueMessageSender, lifecycle_of
+from ..settings import DestinationOptions, SenderSettings
 from ..stats import Stats
 from . import process
 from .loop_thread import LoopThread
@@ -49,20 +48,21 @@ class BlockingSender:
             settings, name=name, on_failure=on_failure, logger=logger, spool=spool
         )
         self._has_a_spool = spool is not None
-        self._sender._is_closed_at_exit = True
+        self._lifecycle = lifecycle_of(self._sender)
+        self._lifecycle.hand_to_a_blocking_sender()
         self._made_at = monotonic()
         self._is_unused = True
         self._thread = self._new_thread()
-        renew_after_fork(self)
+        renew_after_fork(self._after_fork)
 
     def _new_thread(self) -> LoopThread:
-        return LoopThread(f"batchsender-{self.name}", partial(_is_running, self._sender))
+        lifecycle = self._lifecycle  # The thread must not keep this object alive.
+        return LoopThread(f"batchsender-{self.name}", lambda: lifecycle.has_a_live_session)
 
     def _after_fork(self) -> None:
         keep_inherited(self._thread)
         self._thread = self._new_thread()
         self._start_on_next_use()
-        self._sender._state.admission.is_closed = False  # it need not wait for a call of start()
 
     def _start_on_next_use(self) -> None:
         self._is_unused = True
@@ -76,10 +76,15 @@ class BlockingSender:
         return self._sender.settings
 
     def add_message_handler(
-        self, handler: MessageHandler, channel: str | None = None, *, ordered: bool = False
+        self,
+        handler: MessageHandler,
+        channel: str | None = None,
+        *,
+        ordered: bool = False,
+        **options: Unpack[DestinationOptions],
     ) -> None:
         """Send `channel` to `handler`; with no channel, every one that has none of its own."""
-        self._sender.add_message_handler(handler, channel, ordered=ordered)
+        self._sender.add_message_handler(handler, channel, ordered=ordered, **options)
 
     def set_channel_weight(self, channel: str, weight: float) -> None:
         """Set the channel's share of worker time among those with a backlog (default 1)."""
@@ -166,15 +171,9 @@ class BlockingSender:
             raise
 
     def _check_that_waiting_can_end(self, call: str) -> None:
-        run = self._sender._run
-        if self._thread.is_current or (run is not None and run.is_current_handler()):
+        if self._thread.is_current:
             raise WouldDeadlock(f"{call} in the sender's own handler would wait for that handler")
-        try:
-            self._sender._state.lock.run(lambda: None)
-        except Unavailable:
-            raise WouldDeadlock(f"{call} interrupted the sender, so cannot wait for it") from None
-        if run is not None:  # a signal handler may have interrupted the waking of the loop
-            run._send_loop._step_is_requested = False
+        self._lifecycle.prepare_to_block(call)
 
     # Counts.
 
@@ -212,9 +211,9 @@ class BlockingSender:
 
     def start(self) -> None:
         """Begin now and not on first use, or again after `close`. Does nothing if running."""
-        if _is_running(self._sender):
-            if not self._sender._state.admission.is_closed:
-                return
+        if self._lifecycle.is_running:
+            return
+        if self._lifecycle.has_a_live_session:
             self._check_that_waiting_can_end("start()")
         process.prepare_to_start(self)
         self._thread.submit(partial(self._start, again=True)).result()
@@ -244,16 +243,16 @@ class BlockingSender:
     def _close(self, timeout: float | None) -> list[Message]:
         async def close(seconds: float) -> list[Message]:
             self._is_unused = False
-            leftovers = await self._sender._close(seconds)
-            if not _is_running(self._sender):
+            leftovers = await self._lifecycle.close(seconds)
+            if not self._lifecycle.has_a_live_session:
                 process.forget(self)
             return leftovers
 
         self._check_that_waiting_can_end("close()")
-        if not (self._is_unused or _is_running(self._sender)):
+        if not (self._is_unused or self._lifecycle.has_a_live_session):
             return []
         seconds = self.settings.shutdown_timeout if timeout is None else max(timeout, 0)
-        afterward = self._sender._state.most_seconds_to_save + self.settings.handler_timeout
+        afterward = self._lifecycle.state.most_seconds_to_save + self.settings.handler_timeout
         try:
             errand = self._thread.submit(partial(close, seconds))
             return errand.result(seconds + afterward + 4 * GRACE_SECONDS)
@@ -265,12 +264,11 @@ class BlockingSender:
 
     def _give_up_on_the_loop(self) -> list[Message]:
         """An async handler blocks it, so this thread has to count and log what is left."""
-        if self._sender._run is not None:
-            self._sender._run._finish()
+        self._lifecycle.finish_without_the_loop()
         return self.undelivered
 
     def _flush_for_exit(self) -> None:
-        if _is_running(self._sender):
+        if self._lifecycle.has_a_live_session:
             seconds = self.settings.shutdown_timeout / 2
             self.flush(min(seconds, SPOOLED_FLUSH_SECONDS) if self._has_a_spool else seconds)
 
@@ -283,7 +281,7 @@ class BlockingSender:
         except Exception as error:
             if count := self.pending_message_count:
                 text = "%d message(s) are lost, because the sender could not start: %s"
-                self._sender._logger.error(text, count, describe(error))
+                self._lifecycle.logger.error(text, count, describe(error))
 
     def __enter__(self) -> Self:
         self.start()
@@ -302,7 +300,3 @@ class BlockingSender:
 
     def __repr__(self) -> str:
         return f"<BlockingSender {self.name!r}>"
-
-
-def _is_running(sender: QueueMessageSender) -> bool:
-    return sender._run is not None and not sender._run.is_finished

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..runtime.lock import PATIENCE_SECONDS
+from ..runtime.lock import LOCK_TIMEOUT
 
 NUDGES, NUDGE_SECONDS = 20, 0.1
 
@@ -24,7 +24,7 @@ def before_dying_of_sigterm(act: Callable[[], None]) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         closer = threading.Thread(target=act_and_die, name="batchsender-exit", daemon=False)
         closer.start()
-        closer.join(PATIENCE_SECONDS)  # no longer: the interrupted code may hold a lock it needs
+        closer.join(LOCK_TIMEOUT)  # no longer: the interrupted code may hold a lock it needs
 
     is_main = threading.current_thread() is threading.main_thread()
     if is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:

@@ -1,4 +1,4 @@
-"""Room in the buffers: who gets it, and who is refused or dropped."""
+"""Admission control: which messages get room in the buffers, and which are refused or dropped."""
 
 from math import inf, nextafter
 
@@ -10,44 +10,70 @@ from .channel import GATHER_SECONDS, Channel
 from .completion import Completions
 from .registry import ChannelRegistry
 from .reservation import Reservation
+from .scheduler import Scheduler
 
+#: The most messages that one reservation takes.
 MOST_SLOTS = 1000
 
 
 class Admission:
+    """Owns the room: each channel's `pending`, the reservations, and `enqueued` and `refused`.
+
+    A message takes up room from its acceptance until `release`, in flight or not.
+    """
+
     def __init__(
-        self, settings: SenderSettings, registry: ChannelRegistry, completions: Completions
+        self,
+        settings: SenderSettings,
+        registry: ChannelRegistry,
+        scheduler: Scheduler,
+        completions: Completions,
     ) -> None:
         self._settings = settings
         self._registry = registry
+        self._scheduler = scheduler
         self._completions = completions
         self.is_closed = False
+        #: By channel name. `enqueue` reads this without the lock.
         self.reservations: dict[str, Reservation] = {}
-        self.last_accepted_at = self._all_hurried_for = -inf
-        self._bytes = self._reserved_bytes = 0
-        self.freed: dict[Channel, None] = {}  # those where a waiting put may now fit
-        self.is_starved = False  # a put waits for room that all channels share
+        #: It rises strictly, so a time also marks a place in the order of acceptance.
+        self.last_accepted_at = -inf
+        self._bytes = 0
+        self._reserved_bytes = 0
+        #: The channels in which a waiting `put` may now fit. PutWaiters pops them.
+        self.freed: dict[Channel, None] = {}
+        #: Set by PutWaiters while a `put` waits for the room that all channels share.
+        self.shared_room_is_awaited = False
+
+    def open(self) -> None:
+        self.is_closed = False
+
+    def close(self) -> None:
+        self.is_closed = True
+
+    # Accepting and refusing.
 
     def offer(
         self, binding: HandlerBinding, messages: list[Message], now: float, force: bool = False
     ) -> None:
         """Accept them all, or raise. With `force`, the caller has been told yes already."""
-        name, size = messages[0].channel, total_size(messages)
-        channel = self.prepare(binding, name, len(messages), size, now, force)
-        if why_full := self.why_full(channel, len(messages), size):
+        name, count = messages[0].channel, len(messages)
+        size = messages[0]._size if count == 1 else total_size(messages)
+        channel = self.prepare(binding, name, count, size, now, force)
+        if why_full := self.why_full(channel, count, size):
             self.hurry_for_room(channel, size)
             if self._may_drop():
-                if not self._drop_oldest(channel, len(messages), size):
+                if not self._drop_oldest(channel, count, size):
                     self._drop_newest(channel, messages, now)
                     return
             elif not force:
-                raise self.refuse(name, len(messages), buffer_full(why_full))
+                raise self.refuse(name, count, buffer_full(why_full))
         self._stamp(messages, now)
         self._occupy(channel, messages, size, accepted=True)
         self.reserve(channel, messages[-1], now)
 
     def foresee_refusal(self, messages: list[Message]) -> BatchSenderError | None:
-        """For code that interrupts a change: a rough answer that only reads."""
+        """A rough answer that only reads, for code that has interrupted a change."""
         channel = self._registry.channels.get(messages[0].channel)
         if refusal := self._why_no_channel(channel):
             return refusal
@@ -55,6 +81,7 @@ class Admission:
         return buffer_full(why_full) if why_full and not self._may_drop() else None
 
     def refuse(self, name: str, count: int, error: BatchSenderError) -> BatchSenderError:
+        """Count the refusal, and return the error for the caller to raise."""
         channel = self._registry.channels.get(name)
         for tally in channel.tallies if channel else [self._registry.labels.find(name).tally]:
             tally.refused += count
@@ -69,15 +96,16 @@ class Admission:
         now: float,
         force: bool = False,
     ) -> Channel:
-        """Find the channel, and call in the reservations that would blur the answer on room."""
+        """Find or create the channel, and drain reservations to make the check for room exact."""
         channel = self._registry.channels.get(name)
         if not force and (refusal := self._why_no_channel(channel)):
             raise self.refuse(name, count, refusal)
         channel = channel or self._registry.open(name)
         if channel.binding is not binding and not force:
             raise NoHandler(f"channel {name!r} got a new handler during this call; call again")
-        self.drain(channel, now)
-        self.reclaim_reserved_room(size, now)
+        if self.reservations:
+            self.drain(channel, now)
+            self.reclaim_reserved_room(size, now)
         return channel
 
     def _why_no_channel(self, channel: Channel | None) -> BatchSenderError | None:
@@ -91,9 +119,10 @@ class Admission:
         return None
 
     def why_full(self, channel: Channel | None, count: int, size: int) -> str | None:
+        """Room that a `put` is waiting for counts as taken."""
         if channel and channel.waiting_puts:
             return f"put() calls are waiting for room in channel {channel.name!r}"
-        if self.is_starved:
+        if self.shared_room_is_awaited:
             return "put() calls are waiting for room in the sender"
         return self.why_channel_is_full(channel, count, size) or self.why_sender_is_full(size)
 
@@ -118,19 +147,13 @@ class Admission:
         return None
 
     def hurry_for_room(self, channel: Channel, size: int) -> None:
-        # A caller who finds no room cannot fill a batch, so lingering gains nothing.
-        if self._settings.linger:
-            self.end_linger(channel if self.why_sender_is_full(size) is None else None)
+        """A caller that finds no room cannot fill a batch, so waiting for one gains nothing."""
+        if self.why_sender_is_full(size) is None:
+            self._scheduler.end_linger(channel, self.last_accepted_at)
+        else:
+            self._scheduler.end_every_linger(self.last_accepted_at)
 
-    def end_linger(self, channel: Channel | None) -> None:
-        if channel is None:
-            if self._all_hurried_for == self.last_accepted_at:
-                return
-            self._all_hurried_for = self.last_accepted_at
-        for hurried in [channel] if channel else list(self._registry.busy):
-            if hurried.linger_ends_for != self.last_accepted_at:
-                hurried.linger_ends_for = self.last_accepted_at
-                self._registry.note_change(hurried)
+    # The drop policies.
 
     def _may_drop(self) -> bool:
         return self._settings.when_full != "raise" and not self._completions.is_swamped
@@ -139,7 +162,7 @@ class Admission:
         """Make room in the channel, unless that would take messages in flight or a put's turn."""
         if self._settings.when_full != "drop_oldest":
             return False
-        if channel.waiting_puts or channel.buffer.unclaimed or self.is_starved:
+        if channel.waiting_puts or channel.buffer.unclaimed or self.shared_room_is_awaited:
             return False
         spare, spare_bytes = channel.not_in_flight()
         if self.why_full(channel, count - spare, size - spare_bytes):
@@ -155,23 +178,35 @@ class Admission:
     def _drop_newest(self, channel: Channel, messages: list[Message], now: float) -> None:
         self._stamp(messages, now)
         self._completions.unfinished += len(messages)
-        for tally in channel.tallies:
-            tally.enqueued += len(messages)
+        self.count_as_enqueued(channel, len(messages))
         explain_giving_up(messages, "dropped on arrival, because the buffer was full")
         self._completions.give_up(channel, messages)
 
-    # The books.
+    # Taking room, and giving it back.
 
     def _stamp(self, messages: list[Message], now: float) -> float:
-        # Strictly rising, so that a time also marks a place in the order of acceptance.
-        self.last_accepted_at = moment = max(now, nextafter(self.last_accepted_at, inf))
+        moment = now if now > self.last_accepted_at else nextafter(self.last_accepted_at, inf)
+        self.last_accepted_at = moment
         for message in messages:
             message._accepted_at = moment
         return moment
 
+    def count_as_enqueued(self, channel: Channel, count: int) -> None:
+        channel.tally.enqueued += count
+        channel.series.tally.enqueued += count
+
     def hold_a_place(self, channel: Channel, message: Message, now: float) -> None:
+        """For a `put` that is granted room. Its message is not accepted or sent until the claim."""
         self._stamp([message], now)
         self._occupy(channel, [message], message._size, accepted=False)
+        channel.entrance.unclaimed[message] = None
+
+    def claim_a_place(self, channel: Channel, message: Message, now: float) -> None:
+        del channel.entrance.unclaimed[message]
+        self.count_as_enqueued(channel, 1)
+        self.note_change(channel)
+        if channel.name not in self.reservations:
+            self.reserve(channel, message, now)
 
     def give_up_a_place(self, channel: Channel, message: Message) -> None:
         channel.entrance.withdraw(message)
@@ -180,12 +215,13 @@ class Admission:
 
     def _occupy(self, channel: Channel, messages: list[Message], size: int, accepted: bool) -> None:
         count = len(messages)
-        self._registry.note_change(channel, expecting=count)
-        # No call or loop from here on: those are where a KeyboardInterrupt can strike.
+        self._registry.set_busy(channel, True)
+        self._scheduler.review_later(channel)
+        # No call or loop follows, since those are where a KeyboardInterrupt can strike.
         channel.entrance.messages += messages
+        channel.entrance.bytes += size
         channel.pending += count
         channel.pending_bytes += size
-        channel.entrance.bytes += size
         self._bytes += size
         self._completions.unfinished += count
         if accepted:
@@ -193,6 +229,7 @@ class Admission:
             channel.series.tally.enqueued += count
 
     def release(self, channel: Channel, messages: list[Message], size: int | None = None) -> None:
+        """Give back the room of messages that have left the channel."""
         size = total_size(messages) if size is None else size
         channel.pending -= len(messages)
         channel.pending_bytes -= size
@@ -200,7 +237,11 @@ class Admission:
         channel.buffer.unblock(messages)
         if channel.waiting_puts:
             self.freed[channel] = None
-        self._registry.note_change(channel)
+        self.note_change(channel)
+
+    def note_change(self, channel: Channel) -> None:
+        self._registry.set_busy(channel, channel.pending > 0 or channel.waiting_puts > 0)
+        self._scheduler.review_later(channel)
 
     def abandon(self, channel: Channel, in_flight: list[Message], waiting: list[Message]) -> None:
         """Empty the channel, at the end of a close."""
@@ -211,25 +252,30 @@ class Admission:
         channel.clear()
         self.release(channel, left)
 
-    # Quotas.
+    # Reservations.
 
     def reserve(self, channel: Channel, sample: Message, now: float) -> None:
-        """It ends one short of any limit, so that the message which reaches it is noticed."""
+        """Open a reservation for messages like the sample, which has just been accepted.
+
+        The sample is what brings the scheduler to the channel, and so to the reservation. It ends
+        one short of any limit, so that the message which reaches the limit is noticed.
+        """
         waiting = max(len(channel.buffer.messages), len(channel.entrance.messages))
-        if not channel.used_its_quota and waiting < 2:
-            return  # a trickle would only pay for reservations that it does not use
+        gathers = channel.gathers(now)
+        if not (gathers or channel.used_its_reservation or waiting >= 2):
+            return  # A trickle would only pay for reservations that it does not use.
+        if self.is_closed or channel.waiting_puts or self.shared_room_is_awaited:
+            return
         # A larger message ends the reservation, so slots grow at once and shrink slowly.
         slot_size = max(sample._size * 9 // 8 + 8, channel.slot_size * 15 // 16)
         slot_size = channel.slot_size = min(slot_size, channel.binding.max_size)
         room = self._room_to_reserve(channel, slot_size)
-        # A full batch is news only to a channel that waits for one.
-        if channel.is_gathering and (room_in_batch := channel.room_in_batch(slot_size)) > 0:
+        if gathers and (room_in_batch := channel.room_in_batch(slot_size)) > 0:
             room = min(room, room_in_batch)
         slots = min(room - 1, MOST_SLOTS)
-        if slots > 0 and not (self.is_closed or channel.waiting_puts or self.is_starved):
-            reservation = Reservation(
-                channel.binding, slots, slot_size, self._stamp([], now), sample
-            )
+        if slots > 0:
+            opened_at = self._stamp([], now)
+            reservation = Reservation(channel.binding, slots, slot_size, opened_at, sample)
             self._reserved_bytes += slots * slot_size
             self.reservations[channel.name] = reservation
 
@@ -244,20 +290,23 @@ class Admission:
         return min(settings.max_pending - channel.pending, free_bytes // slot_size)
 
     def drain(self, channel: Channel, now: float) -> None:
-        """Move what the reservation holds to the buffer, and refund the rest of its room."""
+        """Close the channel's reservation, move its messages to the buffer, and refund the rest."""
         reservation = self.reservations.get(channel.name)
         if reservation is None:
             return
         messages = reservation.drain()
-        if self._settings.retry.max_age and now - reservation.opened_at > GATHER_SECONDS:
-            self._stamp(messages, now)  # their true times are unknown; none may expire early
-        self._occupy(channel, messages, total_size(messages), accepted=True)
+        if messages:
+            if channel.destination.policy.max_age and now - reservation.opened_at > GATHER_SECONDS:
+                self._stamp(
+                    messages, now
+                )  # Their true times are unknown, and none may expire early.
+            self._occupy(channel, messages, total_size(messages), accepted=True)
         del self.reservations[channel.name]
         self._reserved_bytes -= reservation.capacity * reservation.slot_size
-        channel.used_its_quota = bool(messages)
+        channel.used_its_reservation = bool(messages)
 
     def reclaim_reserved_room(self, size: int, now: float) -> None:
-        """Take back the reservations' room if the sender seems to have none for `size` bytes."""
+        """Drain every reservation if the sender seems to have no room for `size` bytes."""
         if self._bytes + self._reserved_bytes + size > self._settings.max_total_bytes:
             self.drain_all(now)
 

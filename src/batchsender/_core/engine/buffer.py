@@ -1,23 +1,22 @@
-"""A channel's messages that have not been tried yet."""
+"""A channel's messages that wait for their first attempt."""
 
 from collections import Counter, deque
 from collections.abc import Iterator, MutableSequence
 from itertools import islice, repeat, starmap
 from operator import indexOf
 
-from ..binding import HandlerBinding
 from ..message import Message, count_within, total_size
 
 
 class Buffer:
-    """First in, first out."""
+    """Owns a first-in, first-out queue of messages. Admission adds, and the channel takes."""
 
-    def __init__(self, binding: HandlerBinding) -> None:
-        self.binding = binding
+    def __init__(self) -> None:
         self.messages: deque[Message] = deque()
-        self.bytes = 0  # of `messages`, or a little more after some were dropped
-        # Messages whose put() has been given room but has not resumed. It could still be
-        # cancelled, so they hold their place, and nothing from there on is sent.
+        #: The size of `messages`, or a little more after some were dropped.
+        self.bytes = 0
+        #: Messages whose `put` has been granted room but has not resumed. It could still be
+        #: cancelled, so they hold their place, and nothing from there on is sent.
         self.unclaimed: dict[Message, None] = {}
 
     def oldest_sendable(self) -> Message | None:
@@ -25,34 +24,50 @@ class Buffer:
             return self.messages[0]
         return None
 
-    def move_batch_to(self, batch: list[Message], waiting: tuple[int, int]) -> int:
-        """Return its size, which needs no adding up if it is all that the channel has `waiting`."""
-        self._pick(batch)
+    def move_batch_to(
+        self, batch: list[Message], most_messages: int, most_bytes: int, waiting: tuple[int, int]
+    ) -> int:
+        """Return the batch's size.
+
+        `waiting` is the count and the size of all that the channel has and that is not in flight.
+        If the batch is all of that, its size needs no adding up.
+        """
+        self._pick(batch, most_messages)
         size = waiting[1] if len(batch) == waiting[0] else total_size(batch)
-        if size > self.binding.batch_bytes:
-            count = count_within(batch, self.binding.batch_bytes)
+        if size > most_bytes:
+            count = count_within(batch, most_bytes)
             self._put_back(batch[count:])
             del batch[count:]
             size = total_size(batch)
         self.bytes = self.bytes - size if self.messages else 0
         return size
 
+    def move_probe_to(self, batch: list[Message]) -> None:
+        """Take the newest message. The oldest may be the start of a long run of bad ones."""
+        if self.unclaimed:
+            self._pick(batch, 1)
+        else:
+            batch.append(self.messages[-1])
+            self.messages.pop()
+        self.bytes -= total_size(batch)
+
     def withdraw(self, message: Message) -> None:
-        from_the_end = indexOf(reversed(self.messages), message)  # it is near the end
+        """Remove the message of a `put` that was cancelled. It is near the end."""
+        from_the_end = indexOf(reversed(self.messages), message)
         del self.unclaimed[message], self.messages[-1 - from_the_end]
 
     def queues(self) -> Iterator[MutableSequence[Message]]:
         """Every run of messages here, each with its oldest first."""
         yield self.messages
 
-    def block(self, failed: list[Message]) -> None:
-        """Only an ordered channel holds anything behind a failed message."""
+    def block(self, unsent: list[Message]) -> None:
+        """Only an ordered channel holds anything back behind an unsent message."""
 
     def unblock(self, settled: list[Message]) -> None:
-        """The end of `block`, for any of these that had failed."""
+        """Undo `block` for any of these that it applied to."""
 
-    def _pick(self, batch: list[Message]) -> None:
-        count = min(len(self.messages), self.binding.batch_size)
+    def _pick(self, batch: list[Message], most: int) -> None:
+        count = min(len(self.messages), most)
         if self.unclaimed:
             for position, message in enumerate(islice(self.messages, count)):
                 if message in self.unclaimed:
@@ -69,27 +84,34 @@ class Buffer:
 
 
 class OrderedBuffer(Buffer):
-    """Sets a message aside while an earlier one of its key is failing, and lets other keys pass."""
+    """Also owns a queue for each key that has an unsent message ahead. Other keys pass it."""
 
-    def __init__(self, binding: HandlerBinding) -> None:
-        super().__init__(binding)
-        self._aside: dict[str | None, deque[Message]] = {}
-        self._free_keys: dict[str | None, None] = {}  # set aside, and free to go again
+    def __init__(self, one_per_key: bool) -> None:
+        super().__init__()
+        self._one_per_key = one_per_key
+        self._held: dict[str | None, deque[Message]] = {}
+        #: The keys in `_held` that are free to go again.
+        self._free_keys: dict[str | None, None] = {}
+        #: The unsent messages that wait elsewhere, each with its key, which a handler could change.
         self._blockers: dict[Message, str | None] = {}
         self._blocked_keys: Counter[str | None] = Counter()
 
     def oldest_sendable(self) -> Message | None:
         for key in self._free_keys:
-            if self._aside[key]:
-                return self._aside[key][0]
+            if self._held[key]:
+                return self._held[key][0]
         return super().oldest_sendable()
 
+    def move_probe_to(self, batch: list[Message]) -> None:
+        self._pick(batch, 1)
+        self.bytes -= total_size(batch)
+
     def queues(self) -> Iterator[MutableSequence[Message]]:
-        yield from self._aside.values()
+        yield from self._held.values()
         yield self.messages
 
-    def block(self, failed: list[Message]) -> None:
-        for message in failed:
+    def block(self, unsent: list[Message]) -> None:
+        for message in unsent:
             if message not in self._blockers:
                 self._blockers[message] = message.key
                 self._blocked_keys[message.key] += 1
@@ -102,41 +124,45 @@ class OrderedBuffer(Buffer):
                 self._blocked_keys[key] -= 1
                 if not self._blocked_keys[key]:
                     del self._blocked_keys[key]
-                    if key in self._aside:
+                    if key in self._held:
                         self._free_keys[key] = None
 
-    def _pick(self, batch: list[Message]) -> None:
-        size = self.binding.batch_size
-        one_per_key = self.binding.ordering == "one_per_key"
-        for key in list(islice(self._free_keys, size)):
-            queue = self._aside[key]
-            count = min(len(queue), size - len(batch), 1 if one_per_key else size)
+    def requeue(self, messages: list[Message]) -> None:
+        """Take back the later part of a failed batch, ahead of the rest of each key."""
+        self._put_back(messages)
+        self.bytes += total_size(messages)
+        self.unblock(messages)
+
+    def _pick(self, batch: list[Message], most: int) -> None:
+        for key in list(islice(self._free_keys, most)):
+            queue = self._held[key]
+            count = min(len(queue), most - len(batch), 1 if self._one_per_key else most)
             batch.extend(starmap(queue.popleft, repeat((), count)))
             del self._free_keys[key]
             if queue:
-                self._free_keys[key] = None  # to the back, so that keys take turns
+                self._free_keys[key] = None  # To the back, so that keys take turns.
             else:
-                del self._aside[key]
+                del self._held[key]
 
-        taken = {message.key for message in batch} if one_per_key else set()
-        while len(batch) < size and self.messages and self.messages[0] not in self.unclaimed:
+        taken = {message.key for message in batch} if self._one_per_key else set()
+        while len(batch) < most and self.messages and self.messages[0] not in self.unclaimed:
             message = self.messages[0]
             key = message.key
-            if key in self._aside or key in self._blocked_keys or key in taken:
-                self._aside_queue(key).append(message)
+            if key in self._held or key in self._blocked_keys or key in taken:
+                self._queue_of(key).append(message)
             else:
                 batch.append(message)
-                if one_per_key:
+                if self._one_per_key:
                     taken.add(key)
             del self.messages[0]
 
     def _put_back(self, excess: list[Message]) -> None:
         for message in reversed(excess):
-            self._aside_queue(message.key).appendleft(message)
+            self._queue_of(message.key).appendleft(message)
 
-    def _aside_queue(self, key: str | None) -> deque[Message]:
-        if key not in self._aside:
-            self._aside[key] = deque()
+    def _queue_of(self, key: str | None) -> deque[Message]:
+        if key not in self._held:
+            self._held[key] = deque()
             if key not in self._blocked_keys:
                 self._free_keys[key] = None
-        return self._aside[key]
+        return self._held[key]

@@ -1,51 +1,95 @@
 """The one way out: every accepted message ends here, and whoever waits for it is told."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 
 from .. import log_throttle
+from ..handler import Outcome
 from ..message import Message, accepted_at
-from .channel import Channel
-from .failures import FailureBacklog, Report
+from .channel import Attempt, Channel
+from .failures import FailureBacklog
 
 Wake = Callable[[], object]
 
 
 @dataclass(eq=False, slots=True)
 class Watch:
-    """Waits for `remaining` messages accepted up to `until` or, with None, for idleness."""
+    """A `flush` that waits for the messages accepted up to `until`, or a wait for idleness."""
 
     wake: Wake
-    until: float | None = None
+    until: float = 0
+    #: The unfinished messages that it covers and that no earlier flush does.
     remaining: int = 0
     is_met: bool = False
 
 
 @dataclass(eq=False, slots=True)
 class Receipt:
+    """A `send` that waits for its message."""
+
     wake: Wake
     was_sent: bool = False
 
 
+_until = attrgetter("until")
+
+
 class Completions:
+    """Owns the `sent` and `failed` counts, the callers who wait, and the leftovers of a close."""
+
+    #: What is logged for a message that is given up when there is no `on_failure`.
     without_on_failure = log_throttle.LOST
 
-    def __init__(self, reports: FailureBacklog | None, wake_later: Callable[[Wake], None]) -> None:
-        self.reports = reports
+    def __init__(self, failures: FailureBacklog | None, wake_later: Callable[[Wake], None]) -> None:
+        self.failures = failures
         self._wake_later = wake_later
         self.log = log_throttle.LogThrottle()
-        self.unfinished = 0  # pending, or given up and not yet through on_failure
-        self.watches: dict[Watch, None] = {}
+        #: The messages that are pending, or given up and not yet through `on_failure`.
+        #: Admission adds to it in place, since a KeyboardInterrupt could strike at a method call.
+        self.unfinished = 0
+        #: A `send` adds and removes its own, which needs no lock.
         self.receipts: dict[Message, Receipt] = {}
-        self.is_closing = False
-        self.leftovers: list[Message] = []  # what the latest close could not hand over
+        #: What the latest close could not hand over.
+        self.leftovers: list[Message] = []
+        self._is_closing = False
+        self._idle_watches: dict[Watch, None] = {}
+        #: Oldest first. Each message counts for one of them, so a batch does not visit them all.
+        self._flushes: list[Watch] = []
+        self._covered_by_flushes = 0
 
-    def watch(self, watch: Watch) -> None:
-        watch.remaining = self.unfinished
+    # Waiting.
+
+    def watch_for_idle(self, watch: Watch) -> None:
         watch.is_met = not self.unfinished
         if not watch.is_met:
-            self.watches[watch] = None
+            self._idle_watches[watch] = None
+
+    def watch_for_flush(self, watch: Watch, accepted_until: float) -> None:
+        watch.is_met = not self.unfinished
+        if not watch.is_met:
+            watch.until = accepted_until
+            watch.remaining = self.unfinished - self._covered_by_flushes
+            self._covered_by_flushes = self.unfinished
+            self._flushes.append(watch)
+
+    def unwatch(self, watch: Watch) -> None:
+        self._idle_watches.pop(watch, None)
+        flushes = self._flushes
+        if watch.is_met or not flushes:
+            return
+        try:
+            position = flushes.index(watch, bisect_left(flushes, watch.until, key=_until))
+        except ValueError:
+            return
+        del flushes[position]
+        if position < len(flushes):
+            flushes[position].remaining += watch.remaining
+        else:
+            self._covered_by_flushes -= watch.remaining
+
+    # Ending messages.
 
     def confirm(self, channel: Channel, messages: list[Message]) -> None:
         for tally in channel.tallies:
@@ -55,42 +99,20 @@ class Completions:
     def give_up(
         self, channel: Channel, messages: list[Message], *, left_over: bool = False
     ) -> None:
+        """`left_over` means that a close has run out of time for them."""
         if not messages:
             return
         for tally in channel.tallies:
             tally.failed += len(messages)
-        if self.reports is not None:
-            self.reports.add(channel, messages)
+        if self.failures is not None:
+            self.failures.add(channel, messages)
             self.log.note(log_throttle.GIVEN_UP, channel, messages)
             return
-        self.log.note(
-            log_throttle.LOST if left_over else self.without_on_failure, channel, messages
-        )
+        topic = log_throttle.LOST if left_over else self.without_on_failure
+        self.log.note(topic, channel, messages)
         if left_over:
             self.leftovers += messages
         self.finish(messages)
-
-    @property
-    def is_swamped(self) -> bool:
-        return self.reports is not None and self.reports.is_swamped
-
-    def end_report(
-        self, report: Report, not_taken: list[Message], error: BaseException | None = None
-    ) -> None:
-        if self.reports is None or report not in self.reports.running:
-            return
-        if not_taken:
-            self.log.note(log_throttle.NOT_TAKEN, report.channel, not_taken, error)
-            if self.is_closing:
-                self.leftovers += not_taken
-        self.reports.end(report)
-        self.finish(list(report.reasons))
-
-    def abandon_reports(self) -> None:
-        if self.reports is not None:
-            self.reports.begin(everything=True)
-            for report in list(self.reports.running):
-                self.end_report(report, list(report.reasons))
 
     def finish(self, messages: list[Message], *, was_sent: bool = False) -> None:
         self.unfinished -= len(messages)
@@ -98,19 +120,78 @@ class Completions:
             if receipt := self.receipts.pop(message, None):
                 receipt.was_sent = was_sent
                 self._wake_later(receipt.wake)
-
-        if self.watches:
+        if self._flushes:
             self._count_down(messages)
+        if self._idle_watches and not self.unfinished:
+            for watch in list(self._idle_watches):
+                self._meet(watch)
+            self._idle_watches.clear()
 
     def _count_down(self, messages: list[Message]) -> None:
-        times: list[float] = []
-        for watch in list(self.watches):
-            if watch.until is None:
-                watch.remaining = self.unfinished
-            else:
-                times = times or sorted(map(accepted_at, messages))
-                watch.remaining -= bisect_right(times, watch.until)
-            if not watch.remaining:
-                watch.is_met = True
-                del self.watches[watch]
-                self._wake_later(watch.wake)
+        flushes = self._flushes
+        times = sorted(map(accepted_at, messages))
+        start = 0
+        while start < len(times) and times[start] <= flushes[-1].until:
+            flush = flushes[bisect_left(flushes, times[start], key=_until)]
+            end = bisect_right(times, flush.until)
+            flush.remaining -= end - start
+            self._covered_by_flushes -= end - start
+            start = end
+        met = 0
+        while met < len(flushes) and not flushes[met].remaining:
+            self._meet(flushes[met])
+            met += 1
+        del flushes[:met]
+
+    def _meet(self, watch: Watch) -> None:
+        watch.is_met = True
+        self._wake_later(watch.wake)
+
+    def recount(self, change: int, accepted_until: float) -> None:
+        """For messages that come or go unseen, as a spool's do. Each flush then covers them all."""
+        self.unfinished += change
+        for flush in self._flushes:
+            flush.until = accepted_until
+            flush.remaining = 0
+        if self._flushes:
+            self._flushes[0].remaining = self._covered_by_flushes = self.unfinished
+        self.finish([])
+
+    # on_failure.
+
+    @property
+    def is_swamped(self) -> bool:
+        return self.failures is not None and self.failures.is_swamped
+
+    def settle_dead_letters(self, attempt: Attempt, outcome: Outcome, now: float) -> None:
+        """For the end of a call of `on_failure`."""
+        if self.failures is not None and attempt.is_open:
+            taken, not_taken = self.failures.judge(attempt, outcome, now)
+            self._lose(attempt.channel, not_taken, outcome.error)
+            self.failures.end_attempt(attempt, taken + not_taken, now)
+            self.finish([letter.payload for letter in taken + not_taken])
+
+    def abandon_dead_letters(self) -> None:
+        if self.failures is not None:
+            for channel, letters in self.failures.abandon():
+                self._lose(channel, letters, None)
+                self.finish([letter.payload for letter in letters])
+
+    def _lose(self, channel: Channel, letters: list[Message], error: BaseException | None) -> None:
+        if letters:
+            self.log.note(log_throttle.NOT_TAKEN, channel, letters, error)
+            if self._is_closing:
+                self.leftovers += [letter.payload for letter in letters]
+
+    # Closing.
+
+    def begin_closing(self) -> None:
+        self._is_closing = True
+        self.leftovers = []
+        if self.failures is not None:
+            self.failures.begin_closing()
+
+    def reopen(self) -> None:
+        self._is_closing = False
+        if self.failures is not None:
+            self.failures.scheduler.reopen()

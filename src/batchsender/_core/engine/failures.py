@@ -1,29 +1,29 @@
-"""Messages that are given up, on their way to `on_failure`."""
+"""Messages that are given up, on their way to `on_failure`.
 
-from collections import deque
-from dataclasses import dataclass
-from itertools import islice
+`on_failure` is a destination like any other, with slots of its own. Each message travels there as
+the payload of a *letter*, which is another message. The letter takes the marks and counts the
+attempts, so the original keeps the reason for which it was given up.
+"""
 
 from ..binding import HandlerBinding
-from ..message import Message, count_within, history_of, total_size
-from ..settings import SenderSettings
-from .channel import Channel
+from ..handler import NO_LIMIT, Outcome
+from ..message import Message, explain_giving_up, history_of, total_size
+from ..settings import DestinationSettings, RetryPolicy, SenderSettings
+from ..stats import Series
+from .channel import Attempt, Channel
+from .destination import Destination
+from .scheduler import Scheduler
 
+#: The backlog may hold this many messages even when `max_pending` is smaller.
 LEAST_BACKLOG = 100_000
-
-
-@dataclass(eq=False, slots=True)
-class Report:
-    """One call of `on_failure`."""
-
-    channel: Channel  # of its first message
-    reasons: dict[Message, str | None]  # its messages, and why each was given up
+MOST_ATTEMPTS = 5
 
 
 class FailureBacklog:
-    """A function gets all that wait in one call at a time, so it may simply append to a file.
+    """Owns the letters, and the channels and the scheduler that take them to `on_failure`.
 
-    A handler gets batches as it always does: of one channel, within its limits, several at once.
+    A function gets all that wait, of any channel, in one call at a time. So it may simply append to
+    a file. A handler gets batches as it always does.
     """
 
     def __init__(
@@ -32,9 +32,26 @@ class FailureBacklog:
         self.binding = binding
         self._settings = settings
         self._is_function = is_function
-        self._waiting: dict[str | None, tuple[Channel, deque[Message]]] = {}
-        self.running: dict[Report, None] = {}
-        self._count = self._bytes = 0
+        retry = RetryPolicy(
+            max_attempts=MOST_ATTEMPTS,
+            initial_delay=settings.retry.initial_delay,
+            max_delay=settings.retry.max_delay,
+        )
+        defaults = DestinationSettings(
+            max_concurrency=1 if is_function else settings.max_concurrency,
+            requests_per_worker=NO_LIMIT,
+            handler_timeout=settings.handler_timeout,
+            retry=retry,
+        )
+        self.destination = Destination(binding.handler, defaults)
+        self.scheduler = Scheduler(defaults.max_concurrency, [self.destination], lambda *_: False)
+        #: Only those that have letters, by the name of the original channel.
+        self._channels: dict[str | None, Channel] = {}
+        self._count = 0
+        self._bytes = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._channels)
 
     @property
     def is_swamped(self) -> bool:
@@ -44,32 +61,64 @@ class FailureBacklog:
             or self._bytes >= self._settings.max_total_bytes
         )
 
-    def add(self, channel: Channel, messages: list[Message]) -> None:
-        group = None if self._is_function else channel.name
-        self._waiting.setdefault(group, (channel, deque()))[1].extend(messages)
-        self._count += len(messages)
-        self._bytes += total_size(messages)
+    def failing_for(self, now: float) -> float:
+        """For how long every call has failed."""
+        return now - self.destination.failing_since if self.destination.circuit.failed_calls else 0
 
-    def begin(self, *, everything: bool = False) -> list[Report]:
-        most = 1 if self._is_function else self._settings.max_concurrency
-        begun = []
-        while self._waiting and (everything or len(self.running) < most):
-            group, (channel, waiting) = next(iter(self._waiting.items()))
-            messages = list(islice(waiting, self.binding.batch_size))
-            del messages[count_within(messages, self.binding.batch_bytes) :]
-            report = Report(channel, {message: message.last_error for message in messages})
-            self.running[report] = None
-            begun.append(report)
-            for _ in messages:
-                history = history_of(waiting.popleft())
-                history.verdict = history.pace = None
-            if not waiting:
-                del self._waiting[group]
-        return begun
+    def add(self, origin: Channel, messages: list[Message]) -> None:
+        group = None if self._is_function else origin.name
+        if group not in self._channels:
+            series = Series(origin.series.label)  # Only its label is used, by the log.
+            self._channels[group] = Channel(
+                origin.name, self.binding, self.destination, series, self._settings
+            )
+        channel = self._channels[group]
+        size = total_size(messages)
+        channel.buffer.messages += map(_letter_for, messages)
+        channel.buffer.bytes += size
+        self._resize(channel, len(messages), size)
+        self.scheduler.review_later(channel)
 
-    def end(self, report: Report) -> None:
-        del self.running[report]
-        self._count -= len(report.reasons)
-        self._bytes -= total_size(report.reasons)
-        for message, reason in report.reasons.items():
-            history_of(message).last_error = reason  # not on_failure's own trouble
+    def judge(
+        self, attempt: Attempt, outcome: Outcome, now: float
+    ) -> tuple[list[Message], list[Message]]:
+        """Return the letters that `on_failure` has taken, and those that it never will."""
+        not_taken = self.scheduler.judge(attempt, outcome, now)
+        return outcome.sent, not_taken
+
+    def end_attempt(self, attempt: Attempt, settled: list[Message], now: float) -> None:
+        channel = attempt.channel
+        self.scheduler.end_attempt(attempt, now)
+        self._resize(channel, -len(settled), -total_size(settled))
+        if not channel.pending:
+            del self._channels[None if self._is_function else channel.name]
+
+    def _resize(self, channel: Channel, count: int, size: int) -> None:
+        channel.pending += count
+        channel.pending_bytes += size
+        self._count += count
+        self._bytes += size
+
+    def begin_closing(self) -> None:
+        self.scheduler.begin_closing(self._channels.values())
+
+    def abandon(self) -> list[tuple[Channel, list[Message]]]:
+        """Let go of every letter."""
+        left = []
+        self.scheduler.abandon(self._channels.values())
+        for channel in self._channels.values():
+            in_flight, waiting = channel.all_messages()
+            explain_giving_up(in_flight + waiting, "the sender closed first")
+            left.append((channel, in_flight + waiting))
+            channel.clear()
+        self._channels = {}
+        self._count = 0
+        self._bytes = 0
+        return left
+
+
+def _letter_for(message: Message) -> Message:
+    history = history_of(message)
+    history.is_dead_letter = True
+    history.verdict = history.retry_after = history.limiter = None
+    return Message(message, message.channel, None, None, None, message._size, message._accepted_at)

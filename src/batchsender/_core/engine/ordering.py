@@ -1,55 +1,54 @@
-"""Corrections to an outcome on an ordered channel, so that no message passes one of its key."""
+"""Corrections to an outcome on an ordered channel, so that no message passes one of its key.
 
-from msgspec.structs import replace
+The rule behind them: the unsent messages at the front of a key wait together in one place, and
+the buffer holds back the rest of that key until they are settled.
+"""
 
 from ..handler import Outcome
 from ..message import Message, history_of
 
 
-def keep_keys_together(
-    messages: list[Message], outcome: Outcome, followers: list[Message]
-) -> Outcome:
-    """If any unsent message of a key waits at a gate, all do, side by side at the same one."""
-    unsent, at_gates = {*outcome.failed, *outcome.postponed}, {*outcome.postponed, *followers}
-    runs: dict[str | None, list[Message]] = {}
-    for message in [*filter(unsent.__contains__, messages), *followers]:
-        runs.setdefault(message.key, []).append(message)
-    postponed = []
-    for run in runs.values():
-        if first := next(filter(at_gates.__contains__, run), None):
-            for message in run:
-                history = history_of(message)
-                history.pace = history_of(first).pace
-                if message not in at_gates:
-                    history.verdict = "throttled"  # so that its attempt counts
-            postponed += run
-    moved = set(postponed)
-    return replace(
-        outcome, failed=[m for m in outcome.failed if m not in moved], postponed=postponed
-    )
-
-
-def retry_instead_of_postponing(messages: list[Message], outcome: Outcome) -> Outcome:
-    """For part of a split batch, since only the retries keep the later parts behind it."""
-    for history in map(history_of, outcome.postponed):
-        history.verdict = "deferred"
-    unsent = {*outcome.failed, *outcome.postponed}
-    return replace(outcome, failed=list(filter(unsent.__contains__, messages)), postponed=[])
-
-
-def resend_followers(
-    messages: list[Message], retried: list[Message], confirmed: list[Message]
-) -> tuple[list[Message], list[Message]]:
-    """Move to the retry each confirmed message that passed a failed one of its key."""
-    is_retried, is_confirmed = set(retried), set(confirmed)
-    failed_keys = set()
-    again, sent = [], []
+def resend_followers(messages: list[Message], outcome: Outcome) -> None:
+    """Count as failed each confirmed message that passed an unsent one of its key."""
+    unsent = {*outcome.failed, *outcome.delayed}
+    confirmed = set(outcome.sent)
+    broken_keys = set()
+    outcome.sent = []
     for message in messages:
-        if message in is_retried:
-            failed_keys.add(message.key)
-            again.append(message)
-        elif message in is_confirmed and message.key in failed_keys:
-            again.append(message.defer("an earlier message of its key failed"))
-        elif message in is_confirmed:
-            sent.append(message)
-    return again, sent
+        if message in unsent:
+            broken_keys.add(message.key)
+        elif message in confirmed and message.key in broken_keys:
+            outcome.failed.append(message.defer("an earlier message of its key failed"))
+        elif message in confirmed:
+            outcome.sent.append(message)
+
+
+def pop_key(messages: list[Message], key: str | None) -> list[Message]:
+    """For a probe that was delayed: the rest of its key must leave its batch and wait with it."""
+    followers = [message for message in messages if message.key == key]
+    messages[:] = [message for message in messages if message.key != key]
+    return followers
+
+
+def keep_keys_together(messages: list[Message], outcome: Outcome) -> None:
+    """Have each unsent message wait where the first unsent message of its key waits.
+
+    The delayed messages of a key end up side by side, so a turn divides at most one key.
+    """
+    failed = set(outcome.failed)
+    unsent = failed.union(outcome.delayed)
+    runs: dict[str | None, list[Message]] = {}
+    outcome.failed = []
+    for message in filter(unsent.__contains__, messages):
+        run = runs.setdefault(message.key, [])
+        run.append(message)
+        if run[0] in failed:
+            outcome.failed.append(message)
+    outcome.delayed = []
+    for run in runs.values():
+        if run[0] not in failed:
+            leader = history_of(run[0])
+            for history in map(history_of, run):
+                history.limiter = leader.limiter
+                history.retry_after = leader.retry_after
+            outcome.delayed += run

@@ -1,25 +1,35 @@
-"""The sender's channels by name, with their handlers and weights."""
+"""The sender's channels by name, with their handlers, destinations and weights."""
 
-from collections import OrderedDict
-from types import MappingProxyType
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
+from typing import Any
 
 from ..binding import HandlerBinding
 from ..errors import ConfigurationError, InvalidMessage, NoHandler
-from ..settings import SenderSettings
-from ..stats import ChannelStats, Labels, Load, Stats, Tally
+from ..settings import DestinationSettings, SenderSettings
+from ..stats import Labels, Tally
 from .channel import Channel
+from .destination import Destination
 
 
 class ChannelRegistry:
+    """Owns the channels, and forgets the one that has been idle longest when there are too many."""
+
     def __init__(self, settings: SenderSettings) -> None:
         self._settings = settings
-        self.bindings: dict[str | None, HandlerBinding] = {}  # None stands for every other channel
+        self._defaults = DestinationSettings.defaults_of(settings)
+        #: By channel name. None stands for every other channel.
+        self.bindings: dict[str | None, HandlerBinding] = {}
+        #: By the `id` of the handler.
+        self.destinations: dict[int, Destination] = {}
+        #: These outlast their channels.
         self.weights: dict[str, float] = {}
-        self.channels: dict[str, Channel] = {}
-        self.busy: dict[Channel, None] = {}
-        self._idle: OrderedDict[Channel, None] = OrderedDict()  # longest idle first
-        self.changed: dict[Channel, None] = {}  # since the scheduler last looked
         self.labels = Labels()
+        self.channels: dict[str, Channel] = {}
+        #: Each channel is in one of these two. A busy one has messages pending or puts waiting.
+        self.busy: dict[Channel, None] = {}
+        self._idle: OrderedDict[Channel, None] = OrderedDict()  # The longest idle first.
+        self._channel_counts: Counter[Destination] = Counter()
 
     def binding_for(self, name: str) -> HandlerBinding:
         """Needs no lock."""
@@ -33,7 +43,12 @@ class ChannelRegistry:
             )
         return binding
 
-    def add_binding(self, name: str | None, binding: HandlerBinding) -> None:
+    def destination_of(self, binding: HandlerBinding) -> Destination:
+        return self.destinations[id(binding.handler)]
+
+    def add_binding(
+        self, name: str | None, binding: HandlerBinding, options: Mapping[str, Any]
+    ) -> Destination:
         if name in self.bindings:
             which = "every other channel" if name is None else f"channel {name!r}"
             raise ConfigurationError(f"{which} has a handler already; give each channel one")
@@ -43,12 +58,18 @@ class ChannelRegistry:
                 f"channel {name!r} has messages pending for the default handler; "
                 "add its own before it is used, or after wait_for_idle()"
             )
+        handler = binding.handler
+        destination = self.destinations.get(id(handler)) or Destination(handler, self._defaults)
+        destination.configure(options)
+        self.destinations[id(handler)] = destination
         self.bindings[name] = binding
         if known is not None:
-            known.binding = binding
-            known.clear()
+            self._channel_counts[known.destination] -= 1
+            self._channel_counts[destination] += 1
+            known.bind(binding, destination)
         elif name is not None and self.has_room_for_a_channel:
             self.open(name)
+        return destination
 
     @property
     def has_room_for_a_channel(self) -> bool:
@@ -56,42 +77,42 @@ class ChannelRegistry:
 
     def open(self, name: str) -> Channel:
         if len(self.channels) >= self._settings.max_channels and self._idle:
-            del self.channels[self._idle.popitem(last=False)[0].name]
-        channel = Channel(name, self.binding_for(name), self.labels.claim(name), self._settings)
+            forgotten, _ = self._idle.popitem(last=False)
+            del self.channels[forgotten.name]
+            self._channel_counts[forgotten.destination] -= 1
+        binding = self.binding_for(name)
+        destination = self.destination_of(binding)
+        channel = Channel(name, binding, destination, self.labels.claim(name), self._settings)
         channel.share.weight = self.weights.get(name, 1)
         self.channels[name] = channel
         self._idle[channel] = None
+        self._channel_counts[destination] += 1
         return channel
 
-    def note_change(self, channel: Channel, expecting: int = 0) -> None:
-        self.changed[channel] = None
-        if channel.pending or channel.waiting_puts or expecting:
+    def set_weight(self, name: str, weight: float) -> Channel | None:
+        """Return the channel, if it exists."""
+        self.weights[name] = weight
+        return self.channels.get(name)
+
+    def set_busy(self, channel: Channel, is_busy: bool) -> None:
+        if is_busy:
             self.busy[channel] = None
             self._idle.pop(channel, None)
         elif channel in self.busy:
             del self.busy[channel]
             self._idle[channel] = None
 
-    def knows_others_than(self, names: set[str]) -> bool:
-        return len(self.channels) > len(names) or not self.weights.keys() <= names
+    def has_other_channels(self, destination: Destination, names: set[str]) -> bool:
+        """A channel is known once it has its own handler, a weight or a message."""
+        if self._channel_counts[destination] > len(names):
+            return True
+        default = self.bindings.get(None)
+        if default is None or default.handler is not destination.handler:
+            return False
+        return any(name not in names and name not in self.bindings for name in self.weights)
 
     def total(self) -> Tally:
         total = Tally()
         for series in self.labels.series.values():
             total.add(series.tally)
         return total
-
-    def snapshot(self, now: float) -> Stats:
-        loads = {label: Load() for label in self.labels.series}
-        total = Load()
-        channels = {}
-        for name, channel in self.channels.items():
-            load = channel.load(now)
-            channels[name] = ChannelStats(*channel.tally.figures(load))
-            if channel.pending:
-                loads[channel.series.label].add(load)
-                total.add(load)
-        series = {label: self.labels.series[label].freeze(load) for label, load in loads.items()}
-        return Stats(
-            *self.total().figures(total), MappingProxyType(channels), MappingProxyType(series)
-        )

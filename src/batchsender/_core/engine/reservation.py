@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from ..binding import SIZED, HandlerBinding
-from ..message import Message
+from ..binding import HandlerBinding
+from ..message import SIZED, Message
 
-_SEAL: Any = object()
+_END: Any = object()
 
 
 class _NoPayload:
@@ -13,10 +13,11 @@ class _NoPayload:
 
 
 class Reservation:
-    """Room for `capacity` messages of at most `slot_size` bytes each.
+    """Room for `capacity` messages of at most `slot_size` bytes each, in an append-only list.
 
-    A caller appends first and asks afterward. The list only grows, so its contents alone decide: a
-    message is accepted if it stands within the capacity and before the drain.
+    Any thread or signal handler appends first and asks afterward. `drain` appends an end marker in
+    the same way. The list only grows, so its contents alone decide: a message is accepted if it
+    stands within the capacity and before the first end marker.
     """
 
     __slots__ = (
@@ -40,7 +41,9 @@ class Reservation:
     ) -> None:
         self.binding = binding
         self.entries: list[Message] = []
-        self.capacity = self.room = capacity  # room is 0 from just before the drain
+        self.capacity = capacity
+        #: The capacity until just before the drain, and then 0. So one comparison usually decides.
+        self.room = capacity
         self.slot_size = slot_size
         self.opened_at = opened_at
         # A payload like the sample, with no key or headers, needs none of the binding's checks.
@@ -59,13 +62,13 @@ class Reservation:
         """For an entry that met the end of the room, or a drain that may have come after it."""
         if message in self.entries[self.capacity :]:
             return False
-        return _SEAL not in self.entries[: self.entries.index(message)]
+        return _END not in self.entries[: self.entries.index(message)]
 
     def drain(self) -> list[Message]:
         """Close it, and return the messages that it accepted. Safe to repeat, anywhere."""
         start = len(self.entries)
-        if not self.room:  # an earlier drain is further back
+        if not self.room:  # The marker of an earlier drain is further back.
             start = 0
         self.room = 0
-        self.entries.append(_SEAL)
-        return self.entries[: min(self.entries.index(_SEAL, start), self.capacity)]
+        self.entries.append(_END)
+        return self.entries[: min(self.entries.index(_END, start), self.capacity)]

@@ -1,186 +1,339 @@
-"""A channel's failed batches: when each is tried again, split, or given up."""
+"""A channel's failed batches: which is probed, bisected or retried next, and what is given up.
 
-from __future__ import annotations
+A failed batch is *undecided* until a later call on its channel succeeds. That success shows that
+the destination was up, and only then is the batch judged:
 
+* If chance explains its failures, or the handler blamed the destination, it is retried whole.
+* Otherwise it is bisected, and its parts are sent at once, the smallest first.
+* A message that fails alone becomes a *suspect*. It is retried with backoff, in spare slots.
+
+If no success comes, the undecided batches serve as probes.
+"""
+
+from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 from itertools import count
-from math import inf
+from math import ceil, inf
+from typing import Literal
 
 import msgspec
-from msgspec.structs import replace
 
-from ..errors import DestinationError
-from ..handler import Outcome
-from ..message import Message, explain_giving_up, history_of
+from ..message import Message, count_within, explain_giving_up, history_of, total_size
 from ..settings import RetryPolicy
-from .backoff import Progress
+from .circuit import BISECT_ODDS, Chance
+from .destination import Destination
 
-_tiebreak = count()
+#: A message from a failed batch of at least this size is still a fair sample.
+FAIR_BATCH_SIZE = 8
+#: Every so many probes of a batch, it is tried whole.
+PROBES_IN_A_ROUND = 3
+#: While no call succeeds, a suspect gets one repeat in this many.
+REPEATS_FOR_A_SUSPECT = 4
 
-
-class NotYet(DestinationError):
-    """For built-in handlers: this retry is to come again as it is, with no attempt counted."""
-
-    def __init__(self, seconds: float) -> None:
-        super().__init__(f"the destination asked for a pause, which ends in {seconds:.1f} s")
-        self.seconds = seconds
+Cause = Literal["unknown", "destination", "timeout", "size"]
 
 
 class Batch(msgspec.Struct, eq=False):
-    """Messages that are tried together. A batch only ever shrinks or splits."""
+    """Messages that are retried together."""
 
     messages: list[Message]
-    deliveries_seen: int  # the channel's, when its last failed attempt began
-    attempts: int = 0
-    failures: int = 0  # since it was split off
-    raises: int = 0  # errors that a message could have caused
-    first_failed_after: int | None = None  # the channel's deliveries, at that moment
-    successor: Batch | None = None  # later messages of the same key, on an ordered channel
-    # For the halves of a last attempt:
-    sibling: Batch | None = None
-    got_through: bool | None = None
-    awaits_sibling: bool = False
+    #: What its latest failure pointed to.
+    cause: Cause = "unknown"
+    #: The calls in a row that delivered none of it.
+    failures: int = 0
+    #: All of its failures. This is the exponent of its backoff.
+    backoffs: int = 0
+    due_at: float = -inf
+    #: A random number that breaks ties, so that no batch always meets the same refusal.
+    jitter: float = 0
+    #: The probes that it has supplied.
+    probes: int = 0
+    #: It may have a message that has never been sent alone.
+    has_untried: bool = True
+    #: Its size when it last failed. Probes that succeed make it smaller.
+    failed_count: int = 0
+    #: It comes from a bisection.
+    is_part: bool = False
+    #: The handler named these messages as failed, in a call that delivered others.
+    was_named: bool = False
+    #: It is expected to fail, so its failures say nothing about the destination.
+    is_suspect: bool = False
 
 
-class Retries:
-    def __init__(self, ordered: bool) -> None:
-        self._ordered = ordered
-        self.waiting: dict[Batch, None] = {}
-        self._timers: list[tuple[float, int, Batch]] = []
-        self._due: list[tuple[int, int, int, Batch]] = []
+class _DueQueue:
+    """Owns the order of scheduled batches: by time until they are due, and then by priority."""
+
+    def __init__(self) -> None:
+        self._timers: list[tuple[float, int, float, Batch]] = []
+        self._due: list[tuple[float, int, Batch]] = []
+        self._numbers = count()
 
     def due_at(self) -> float:
         if self._due:
             return -inf
         return self._timers[0][0] if self._timers else inf
 
-    def next_due(self, now: float) -> Batch:
-        """The due batch that has failed least, and of those the smallest: the likeliest to pass."""
+    def push(self, batch: Batch, priority: float) -> None:
+        heappush(self._timers, (batch.due_at, next(self._numbers), priority, batch))
+
+    def pop(self, now: float) -> Batch:
         self.make_due(now)
         return heappop(self._due)[-1]
 
-    def make_due(self, until: float = inf) -> None:
+    def make_due(self, until: float) -> None:
         while self._timers and self._timers[0][0] <= until:
-            self._push_due(heappop(self._timers)[-1])
+            _, number, priority, batch = heappop(self._timers)
+            heappush(self._due, (priority, number, batch))
 
-    def judge(
-        self,
-        batch: Batch,
-        outcome: Outcome,
-        progress: Progress,
-        policy: RetryPolicy,
-        now: float,
-        jitter: float,
-    ) -> list[Message]:
-        """Decide what follows an attempt, and return the messages that are given up."""
-        batch.messages = outcome.failed
-        if isinstance(outcome.error, NotYet) and batch.messages:
-            batch.attempts -= 1
-            self._schedule(batch, now + outcome.error.seconds)
-            return []
-        batch.failures += 1
-        raised = outcome.error is not None and len(batch.messages) > 1
-        suspect = raised and not isinstance(outcome.error, OSError)  # timeouts are OSErrors
-        batch.raises += suspect
-        attempts_left = inf if policy.max_attempts is None else policy.max_attempts - batch.attempts
-        if attempts_left <= 0:
-            batch.got_through = bool(outcome.sent or not outcome.failed)
-            return self._after_last_attempt(batch, suspect)
-
-        if suspect and batch.sibling is not None and not batch.sibling.failures:
-            self._bring_forward(batch.sibling)
-        batch.sibling = None
-        stuck = _find_stuck(batch, progress, policy)
-        retry_at = now + policy.delay(batch.failures, jitter)
-        if (suspect and (batch.raises >= 2 or attempts_left == 1)) or (raised and stuck):
-            self._split(batch, retry_at)
-            return []
-        if stuck:
-            explain_giving_up(stuck, f"failed for {policy.stuck_after:g} s while others were sent")
-            gone = set(stuck)
-            batch.messages = [message for message in batch.messages if message not in gone]
-        if batch.messages:
-            self._schedule(batch, retry_at)
-        else:
-            self._finish(batch)
-        return stuck
-
-    def _bring_forward(self, sibling: Batch) -> None:
-        """The fault is likely in the half that failed, and a success ends the channel's backoff."""
-        self._due = [(-1, *entry[1:]) if entry[-1] is sibling else entry for entry in self._due]
+    def remove(self, batch: Batch) -> None:
+        self._timers = [entry for entry in self._timers if entry[-1] is not batch]
+        self._due = [entry for entry in self._due if entry[-1] is not batch]
+        heapify(self._timers)
         heapify(self._due)
 
-    def _after_last_attempt(self, batch: Batch, suspect: bool) -> list[Message]:
-        """A half that fails is split on, free of charge, while its sibling gets through."""
-        sibling = batch.sibling
-        if suspect and sibling is not None and sibling.got_through is None:
-            if batch.successor is sibling:  # order forbids trying the sibling first
-                return self._conclude(batch, split=True)
-            batch.awaits_sibling = True
-            self.waiting[batch] = None
-            return []
-        given_up = self._conclude(batch, split=bool(suspect and sibling and sibling.got_through))
-        if sibling is not None and sibling.awaits_sibling:
-            del self.waiting[sibling]
-            given_up += self._conclude(sibling, split=bool(batch.got_through))
-        return given_up
 
-    def _conclude(self, batch: Batch, *, split: bool) -> list[Message]:
-        batch.sibling, batch.awaits_sibling = None, False
-        if split and len(batch.messages) > 1:
-            batch.attempts -= 1
-            self._split(batch, -inf)
-            return []
-        given_up = list(batch.messages)
-        explain_giving_up(given_up, f"failed {batch.attempts} attempt(s)")
-        self._finish(batch)
-        return given_up
+class RetryQueue:
+    """Owns a channel's failed messages while they are not in flight.
 
-    def _split(self, batch: Batch, retry_at: float) -> None:
-        messages, batch.messages = batch.messages, []
-        right = replace(batch, failures=0, got_through=None)
-        left = replace(right, successor=None)
-        left.sibling, right.sibling = right, left
-        keys = list(dict.fromkeys(message.key for message in messages)) if self._ordered else []
-        if len(keys) > 1:  # halves that share no key may go in any order
-            first_keys = set(keys[: len(keys) // 2])
-            left.messages = [message for message in messages if message.key in first_keys]
-            right.messages = [message for message in messages if message.key not in first_keys]
-        else:
-            middle = len(messages) // 2
-            left.messages, right.messages = messages[:middle], messages[middle:]
-        self._schedule(left, retry_at)
-        if len(keys) == 1:
-            left.successor = right
-            self.waiting[right] = None
-        else:
-            self._schedule(right, retry_at)
+    On an ordered channel only one batch may hold messages of a key. So when a batch is divided
+    there, the later part goes back to the buffer through `requeue`.
+    """
 
-    def _schedule(self, batch: Batch, retry_at: float) -> None:
+    def __init__(
+        self,
+        destination: Destination,
+        chance: Chance,
+        requeue: Callable[[list[Message]], None] | None,
+    ) -> None:
+        self._destination = destination
+        self._chance = chance
+        self._requeue = requeue
+        #: Every batch here. Each is also in exactly one of the three collections below.
+        self.waiting: dict[Batch, None] = {}
+        self._undecided: dict[Batch, None] = {}
+        self.scheduled = _DueQueue()
+        self.suspects = _DueQueue()
+        #: When the first undecided batch has waited out its own backoff.
+        self.undecided_due_at = inf
+        #: Whether an undecided batch would be bisected if a probe succeeded.
+        self.needs_a_probe = False
+        self._repeats = 0
+
+    # After a failure.
+
+    def add_remainder(self, batch: Batch, now: float, jitter: float) -> None:
+        """The call delivered other messages, so the destination is up and named these."""
+        batch.was_named = True
+        batch.failures = 0
+        self._back_off(batch, now, jitter)
+        self._schedule(batch)
+
+    def add_failure(
+        self, batch: Batch, cause: Cause, may_decide: bool, now: float, jitter: float
+    ) -> None:
+        """The call delivered nothing. With `may_decide`, a bisection needs no new success."""
+        if batch.cause == "destination" and cause != "destination":
+            batch.failures = 0
+        # An outage in between neither clears a batch that is in doubt nor counts against it.
+        if not (batch.failures and batch.cause != "destination" and cause == "destination"):
+            batch.cause = cause
+            batch.failures += 1
+            batch.failed_count = len(batch.messages)
+        batch.is_suspect |= batch.was_named
+        self._back_off(batch, now, jitter)
         self.waiting[batch] = None
-        heappush(self._timers, (retry_at, next(_tiebreak), batch))
+        if may_decide and batch.is_part and cause in ("unknown", "size"):
+            self._decide(batch, now)
+            return
+        self._undecided[batch] = None
+        self.undecided_due_at = min(self.undecided_due_at, batch.due_at)
+        self.needs_a_probe |= self._would_bisect(batch) and not batch.is_suspect
 
-    def _push_due(self, batch: Batch) -> None:
-        heappush(self._due, (batch.failures, len(batch.messages), next(_tiebreak), batch))
+    def rejoin(self, probe: Message, batch: Batch, position: int) -> bool:
+        """Put a failed probe back in its batch. False if that batch has moved on meanwhile."""
+        if batch not in self.waiting:
+            return False
+        if self._requeue is not None:  # It must stay ahead of its key, whatever has been dropped.
+            keys = [message.key for message in batch.messages[:position]]
+            position = keys.index(probe.key) if probe.key in keys else position
+        batch.messages.insert(position, probe)
+        return True
 
-    def _finish(self, batch: Batch) -> None:
-        batch.messages = []
-        if batch.successor is not None:
-            self._push_due(batch.successor)
+    def _back_off(self, batch: Batch, now: float, jitter: float) -> None:
+        batch.backoffs += 1
+        batch.jitter = jitter
+        batch.due_at = now + self._destination.policy.delay(batch.backoffs, jitter)
+
+    # After a success.
+
+    def decide(self, was_an_outage: bool, now: float) -> None:
+        """Judge the undecided batches, now that the destination has shown itself to be up."""
+        if not self._undecided:
+            return
+        undecided = list(self._undecided)
+        self._undecided.clear()
+        self._review_the_undecided()
+        if was_an_outage:
+            self._merge([batch for batch in undecided if not batch.is_suspect])
+        for batch in undecided:
+            if batch in self.waiting:
+                self._decide(batch, now)
+
+    def _merge(self, batches: list[Batch]) -> None:
+        """An outage explains their failures, so they start afresh and go in full batches."""
+        filled = [batch.messages for batch in batches if batch.messages]
+        filled.sort(key=lambda messages: messages[0]._accepted_at)
+        if filled:
+            self._schedule(Batch([message for messages in filled for message in messages]))
+        for batch in batches:
+            del self.waiting[batch]
+
+    def _decide(self, batch: Batch, now: float) -> None:
+        if self._would_bisect(batch):
+            self._bisect(batch, now)
+            return
+        if self._is_beyond_chance(batch):
+            # The destination is given a second time to blame itself before that looks like a habit.
+            batch.is_suspect |= batch.cause != "destination" or batch.failures > 1
+        elif batch.is_part and batch.failed_count > 1:
+            batch.due_at = -inf
+        self._schedule(batch)
+
+    def _is_beyond_chance(self, batch: Batch) -> bool:
+        return batch.failures >= self._chance.run_length(BISECT_ODDS)
+
+    def _would_bisect(self, batch: Batch) -> bool:
+        if batch.failed_count == 1 or batch.cause == "destination":
+            return False
+        # Each further timeout would cost a long wait, and perhaps a copy of each message.
+        return batch.cause == "timeout" or self._is_beyond_chance(batch)
+
+    def _bisect(self, batch: Batch, now: float) -> None:
+        messages = batch.messages
+        for message in messages:
+            history_of(message).is_in_search = True
+        if batch.cause == "size" and messages:
+            self._destination.batch_size.too_large(len(messages), total_size(messages), now)
+        size = ceil(len(messages) / (3 if batch.cause == "timeout" else 2)) or 1
+        starts = range(0, len(messages), size)
+        if self._requeue is not None:
+            self._requeue(messages[size:])
+            starts = starts[:1]
+        for start in starts:
+            part = Batch(messages[start : start + size], is_part=not batch.is_suspect)
+            if batch.is_suspect:  # Most of them are bad, so their search is in no hurry.
+                part.is_suspect = True
+                part.backoffs = batch.backoffs
+                part.due_at = batch.due_at
+            self._schedule(part)
+        del self.waiting[batch]
+
+    def _schedule(self, batch: Batch) -> None:
+        self.waiting[batch] = None
+        if batch.is_suspect:
+            # When suspects queue for their slots, backoff has no ceiling. So those that have failed
+            # least go first, and the others still get their turn.
+            policy = self._destination.policy
+            uncapped = policy.initial_delay * 2.0 ** min(batch.backoffs, 30)
+            self.suspects.push(batch, batch.due_at + min(uncapped, 12 * policy.max_delay))
+        else:
+            self.scheduled.push(batch, len(batch.messages))
+
+    # Choosing what goes next. A batch stays in `waiting` until `take` moves it to an attempt.
+    # While the channel is up, only the undecided batches supply probes.
+
+    @property
+    def has_untried_messages(self) -> bool:
+        """Whether a failed batch has a message that could well succeed by itself."""
+        return any(map(_may_supply_a_fresh_probe, self.waiting))
+
+    def choose_for_a_fresh_probe(self, is_up: bool) -> Batch | None:
+        """The largest such batch, since its messages are the least likely to be bad."""
+        candidates = filter(_may_supply_a_fresh_probe, self._undecided if is_up else self.waiting)
+        return max(candidates, key=lambda batch: len(batch.messages), default=None)
+
+    def choose_for_a_repeat(self, is_up: bool) -> Batch:
+        """Suspects get a few of the turns, even while other batches wait."""
+        candidates = self._undecided if is_up else self.waiting
+        self._repeats += 1
+        wants_a_suspect = self._repeats % REPEATS_FOR_A_SUSPECT == 0
+        preferred = [batch for batch in candidates if batch.is_suspect == wants_a_suspect]
+        return min(preferred or candidates, key=_rank_for_a_repeat)
+
+    def position_of_a_probe(self, batch: Batch, must_be_single: bool) -> int | None:
+        """Which message of the batch goes alone, a different one each time. None means all."""
+        turn = batch.probes
+        batch.probes += 1
+        if len(batch.messages) <= 1 or batch.cause == "destination":
+            return None
+        if not must_be_single and self._is_time_to_try_it_whole(batch, turn):
+            return None
+        positions = list(range(len(batch.messages)))
+        if self._requeue is not None:  # Only the first message of each key may go.
+            firsts = {batch.messages[at].key: at for at in reversed(positions)}
+            positions = sorted(firsts.values())
+        untried = [at for at in positions if history_of(batch.messages[at]).deliveries_seen is None]
+        batch.has_untried = len(untried) > 1
+        return untried[0] if untried else positions[turn % len(positions)]
+
+    def _is_time_to_try_it_whole(self, batch: Batch, turn: int) -> bool:
+        if self._destination.policy.max_attempts is not None:
+            return turn >= PROBES_IN_A_ROUND - 1  # Only whole tries use its attempts up in time.
+        if batch.cause == "timeout":
+            return False
+        return not self._would_bisect(batch) or turn % PROBES_IN_A_ROUND == PROBES_IN_A_ROUND - 1
+
+    def unschedule(self, batch: Batch) -> None:
+        """For a batch that was chosen for a probe, and that goes whole."""
+        if batch in self._undecided:
+            del self._undecided[batch]
+            self._review_the_undecided()
+        else:
+            (self.suspects if batch.is_suspect else self.scheduled).remove(batch)
+
+    def take(self, batch: Batch, most_messages: int, most_bytes: int) -> None:
+        """Let go of a batch that is unscheduled, and keep the part that is past the limits."""
+        fitting = count_within(batch.messages[:most_messages], most_bytes)
+        if rest := batch.messages[fitting:]:
+            if self._requeue is not None:
+                self._requeue(rest)
+            else:
+                self._schedule(msgspec.structs.replace(batch, messages=rest, due_at=-inf))
+            del batch.messages[fitting:]
+        del self.waiting[batch]
+
+    def retry_at_once(self) -> None:
+        self.scheduled.make_due(inf)
+        self.suspects.make_due(inf)
+        for batch in self._undecided:
+            batch.due_at = -inf
+        self._review_the_undecided()
+
+    def _review_the_undecided(self) -> None:
+        self.undecided_due_at = min((batch.due_at for batch in self._undecided), default=inf)
+        self.needs_a_probe = any(
+            not batch.is_suspect and self._would_bisect(batch) for batch in self._undecided
+        )
 
 
-def _find_stuck(batch: Batch, progress: Progress, policy: RetryPolicy) -> list[Message]:
-    """A failure counts against a message only if the channel has delivered since its last one."""
-    others_were_sent = progress.deliveries > batch.deliveries_seen
-    batch.deliveries_seen = progress.deliveries
-    stuck = []
-    for message in batch.messages:
+def _rank_for_a_repeat(batch: Batch) -> tuple[int, float]:
+    """Batches take turns. One that has often failed while others were sent gets fewer."""
+    blame = history_of(batch.messages[0]).blame if batch.messages else 0
+    return (1 + batch.probes) * (1 + blame), batch.jitter
+
+
+def _may_supply_a_fresh_probe(batch: Batch) -> bool:
+    is_in_doubt = batch.cause != "destination" and not batch.is_suspect
+    return is_in_doubt and batch.has_untried and len(batch.messages) > 1
+
+
+def count_attempts(messages: list[Message], policy: RetryPolicy) -> list[Message]:
+    """Count a failed attempt for each message, and return those that have none left."""
+    spent = []
+    for message in messages:
         history = history_of(message)
-        if history.verdict == "deferred" or policy.stuck_after is None:
-            history.blamed_since = None
-        elif others_were_sent:
-            if history.blamed_since is None:
-                history.blamed_since = progress.seconds
-            elif progress.seconds - history.blamed_since >= policy.stuck_after:
-                stuck.append(message)
-    return stuck
+        history.attempts += 1
+        if policy.max_attempts is not None and history.attempts >= policy.max_attempts:
+            explain_giving_up([message], f"failed {history.attempts} attempt(s)")
+            spent.append(message)
+    return spent

@@ -1,166 +1,255 @@
-"""Hands the worker slots to channels, and settles the calls that come back."""
+"""Hands the slots to channels.
+
+A free slot goes to the ready channel that fair queuing puts first, among those that these rules
+allow:
+
+1. Its destination must be willing: see `Destination.free_at`.
+2. Its pool must have room: see `slots.Pool`.
+3. A slot stays free for each other destination that has no call running, up to half of the slots.
+4. The last slot that a destination may use is kept for a channel that has no call running.
+"""
 
 import random
-from dataclasses import replace
+from collections.abc import Callable, Collection
+from functools import partial
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
 
-from .. import log_throttle
 from ..handler import Outcome
-from ..message import explain_giving_up
-from ..settings import SenderSettings
-from .admission import Admission
-from .attempt import Attempt
-from .channel import Channel
-from .completion import Completions
-from .fairness import Fairness
-from .put_waiters import PutWaiters
-from .registry import ChannelRegistry
-from .throttle import throttled_among
+from ..message import Message
+from .channel import Attempt, Channel, Haste, Lane
+from .destination import Destination
+from .fairness import Access, Fairness, Share
+from .judgement import judge, record_overdue
+from .slots import Slots
 
-LONGEST_DELAY_WHILE_CLOSING = 0.4
+#: With fewer slots than this, none is kept for another channel of the same destination.
+FEWEST_SLOTS_TO_KEEP_ONE = 3
 
 
 class Scheduler:
+    """Owns the slots, the fair queue of ready channels, and the timers of those that wait.
+
+    `destinations` is a live view of all that share the slots. `has_other_channels` tells whether
+    a destination has a channel besides the given ones.
+    """
+
     def __init__(
         self,
-        settings: SenderSettings,
-        registry: ChannelRegistry,
-        admission: Admission,
-        line: PutWaiters,
-        completions: Completions,
+        slots: int,
+        destinations: Collection[Destination],
+        has_other_channels: Callable[[Destination, set[str]], bool],
     ) -> None:
-        self._settings = settings
-        self._registry = registry
-        self._admission = admission
-        self._line = line
-        self._completions = completions
-        self._fairness: Fairness[Channel] = Fairness()
+        self._destinations = destinations
+        self._has_other_channels = has_other_channels
+        self._jitter = random.Random().random  # This leaves the program's own random numbers alone.
+        self._haste = Haste()
+        self._slots = Slots(slots)
+        self._fairness: Fairness[Channel, Lane] = Fairness()
+        #: The destinations that have a call running.
+        self._busy: set[Destination] = set()
+        #: The channels to review in the next step.
+        self._changed: dict[Channel, None] = {}
+        #: The channels that wait for a timer, perhaps only to gather a fuller batch.
+        self._gathering: dict[Channel, None] = {}
         self._timers: list[tuple[float, int, Channel]] = []
-        self._tiebreak = count()
-        self._jitter = random.Random().random  # leaves the program's own random numbers alone
-        longest = min(settings.retry.max_delay, LONGEST_DELAY_WHILE_CLOSING)
-        self._closing_policy = replace(settings.retry, max_delay=longest)
+        self._numbers = count()
+        #: When a destination that has refused a ready channel may take it.
+        self._unblocked_at = inf
+
+    def review_later(self, channel: Channel) -> None:
+        self._changed[channel] = None
 
     def due_at(self) -> float:
-        return self._timers[0][0] if self._timers else inf
+        """When `begin_attempts` has more to do, if nothing else happens."""
+        return min(self._timers[0][0], self._unblocked_at) if self._timers else self._unblocked_at
 
-    def begin_calls(self, calls: list[Attempt], now: float) -> None:
-        """They are added to `calls`, so that an interrupt cannot keep the caller from them."""
-        changed = self._registry.changed
+    # Beginning attempts.
+
+    def begin_attempts(
+        self, attempts: list[Attempt], now: float, drain: Callable[[Channel, float], None]
+    ) -> None:
+        """Add them to `attempts`, so that an interrupt cannot keep the caller from them.
+
+        `drain` moves to a channel's buffer what it has accepted without the lock.
+        """
         while self._timers and self._timers[0][0] <= now:
             channel = heappop(self._timers)[-1]
-            if channel.timer_at <= now:
-                channel.timer_at = inf
-                changed[channel] = None
+            if channel.review_at <= now:
+                channel.review_at = inf
+                self._changed[channel] = None
 
         while True:
-            if self._admission.freed or self._admission.is_starved:
-                self._line.serve(now)
-            for channel in changed:
+            for channel in self._changed:
                 self._review(channel, now)
-            changed.clear()
-            chosen = self._choose(now)
-            if chosen is None:
+            self._changed.clear()
+            self._unblocked_at = inf
+            if not self._fairness.ready or len(self._slots.running) >= self._slots.cap:
                 return
-            changed[chosen] = None
-            if chosen.gates.queues and chosen.due_at(self._admission.is_closed) > now:
-                continue  # another channel has taken the turn at a pace that they share
-            self._admission.drain(chosen, now)
-            call = chosen.begin_call(now, self._admission.is_closed)
-            self._fairness.call_started(chosen.share, now)
-            if call.messages:
-                calls.append(call)
-            else:
-                self.end_call(call, Outcome([], [], [], []), now)
+            share = self._fairness.pick(now, partial(self._access_of, now))
+            if share is None:
+                return
+            drain(share.owner, now)
+            self._changed[share.owner] = None
+            if attempt := self._begin(share, now):
+                attempts.append(attempt)
 
     def _review(self, channel: Channel, now: float) -> None:
-        due_at = channel.due_at(self._admission.is_closed)
-        if due_at > now and channel.buffer.messages and not channel.is_gathering:
-            channel.is_gathering = True  # so its next reservation ends where a batch is full
-            self._admission.drain(channel, now)
-            due_at = channel.due_at(self._admission.is_closed)
-        self._fairness.set_ready(channel.share, due_at <= now, now)
-        if now < due_at < channel.timer_at:
-            channel.timer_at = due_at
-            heappush(self._timers, (due_at, next(self._tiebreak), channel))
+        lane, next_at = channel.plan(now, self._haste)
+        self._fairness.set_ready(channel.share, lane, now)
+        if lane is None:
+            channel.ready_since = inf
+        elif now < channel.ready_since:
+            channel.ready_since = now
+        if next_at < inf:
+            self._gathering[channel] = None
+            if next_at < channel.review_at:
+                channel.review_at = next_at
+                heappush(self._timers, (next_at, next(self._numbers), channel))
+        elif self._gathering:
+            self._gathering.pop(channel, None)
 
-    def _choose(self, now: float) -> Channel | None:
-        slots = self._settings.max_concurrency
-        running = self._fairness.running_calls
-        if running >= slots or not self._fairness.ready_count:
-            return None
-        keep_last_slot = (
-            slots >= 3
-            and running == slots - 1
-            and self._registry.knows_others_than({s.owner.name for s in self._fairness.running})
+    def _access_of(self, now: float, lane: Lane) -> Access:
+        destination = lane.destination
+        if not self._slots.has_room_in(lane.pool):
+            return "none"
+        free_at = destination.free_at(lane.rank, lane.pool, now)
+        if free_at > now:
+            self._unblocked_at = min(self._unblocked_at, free_at)
+            return "none"
+        if not destination.slots.running:
+            return "all"
+
+        idle_destinations = len(self._destinations) - len(self._busy)
+        usable = min(
+            self._slots.cap
+            - len(self._slots.running)
+            - min(idle_destinations, self._slots.cap // 2),
+            destination.slots.cap - len(destination.slots.running),
         )
-        share = self._fairness.pick(now, only_unserved=keep_last_slot)
-        return share.owner if share else None
+        if usable <= 0:
+            return "none"
+        if usable == 1 and destination.slots.cap >= FEWEST_SLOTS_TO_KEEP_ONE:
+            channels = (share.owner for share in self._fairness.running)
+            served = {channel.name for channel in channels if channel.destination is destination}
+            if self._has_other_channels(destination, served):
+                return "unserved"
+        return "all"
 
-    def end_call(self, call: Attempt, outcome: Outcome, now: float) -> None:
-        if not call.is_open:
-            return
-        channel = call.channel
-        policy = self._closing_policy if self._admission.is_closed else self._settings.retry
-        failed = outcome.failed
-        if outcome.postponed:
-            failed = failed + throttled_among(outcome.postponed)
-        if failed:
-            self._completions.log.note(log_throttle.FAILING, channel, failed, outcome.error)
-        if troubled := failed or outcome.rejected:
-            channel.condition.last_error = troubled[0].last_error
-        channel.condition.call_ended(bool(outcome.sent), bool(failed), call.started_at, now)
-        self._observe(call, outcome, now)
-        sent, given_up = channel.end_call(call, outcome, policy, now, self._jitter())
-        if failed and policy.max_age is not None:
-            self._admission.drain(channel, now)
-            expired = channel.pop_older_than(now - policy.max_age)
-            explain_giving_up(expired, f"older than max_age={policy.max_age:g} s")
-            given_up = given_up + expired
-        self._completions.give_up(channel, given_up)
-        channel.calls.remove(call)
-        self._fairness.call_ended(channel.share, call.started_at, now)
-        if len(sent) == len(call.messages) and not given_up:
-            self._admission.release(channel, sent, call.size)
-        else:
-            self._admission.release(channel, sent + given_up)
-        self._completions.confirm(channel, sent)
-        if given_up and not channel.pending:
-            channel.condition.ran_empty(now)
-        if sent and self._completions.log.has_trouble and channel.is_recovered:
-            self._completions.log.recovered(channel)
+    def _begin(self, share: Share[Channel, Lane], now: float) -> Attempt | None:
+        channel, lane = share.owner, share.group
+        assert lane is not None
+        destination = channel.destination
+        suspects_fit = False
+        if channel.retries.waiting or channel.throttles:
+            # Another channel may have used the turn of a limiter that they share.
+            if channel.plan(now, self._haste)[0] != lane:
+                return None
+            suspects_fit = (
+                not destination.circuit.is_open
+                and self._slots.has_room_in("suspect")
+                and destination.slots.has_room_in("suspect")
+            )
+        attempt = channel.begin_attempt(lane, now, self._haste, suspects_fit)
+        if not attempt.messages:
+            channel.remove_attempt(attempt)
+            return None
+        channel.ready_since = inf
+        self._slots.take(attempt)
+        self._busy.add(destination)
+        destination.call_started(attempt)
+        self._fairness.call_started(share, now)
+        return attempt
 
-    def _observe(self, call: Attempt, outcome: Outcome, now: float) -> None:
-        if self._settings.statistics_enabled and call.messages:
-            series = call.channel.series
-            series.batch_size.observe(len(call.messages))
-            series.handler_seconds.observe(now - call.started_at)
-            if outcome.sent:
-                series.delivery_seconds.observe(max(0.0, now - outcome.sent[0]._accepted_at))
+    # Ending them.
 
-    def set_weight(self, name: str, weight: float, now: float) -> None:
-        self._registry.weights[name] = weight
-        if channel := self._registry.channels.get(name):
-            self._fairness.set_ready(channel.share, False, now)
-            channel.share.weight = weight
-            self._registry.note_change(channel)
+    def judge(self, attempt: Attempt, outcome: Outcome, now: float) -> list[Message]:
+        """Apply the sending policy, and return the messages that are given up.
 
-    def retry_at_once(self) -> None:
-        for channel in list(self._registry.busy):
-            channel.backoff.hurry()
-            channel.retries.make_due()
-            for pace in channel.gates.queues:
-                pace.start_afresh()
-            self._registry.note_change(channel)
+        The attempt stays open until `end_attempt`, so the caller can first put them elsewhere.
+        """
+        destination = attempt.channel.destination
+        if not outcome.timed_out and attempt.channel.regular_lane in self._fairness.ready:
+            destination.record_duration(attempt, now)
+        was_open, proven = destination.circuit.is_open, destination.proven_channel
+        given_up = judge(attempt, outcome, now, self._jitter())
+        if destination.circuit.is_open != was_open:
+            self._review_the_proven(proven)
+        return given_up
 
-    def abandon_all(self, now: float) -> None:
-        """Let go of whatever is pending. No reservation or put is open by now."""
-        for channel in list(self._registry.busy):
-            for started_at in list(channel.share.running_since):
-                self._fairness.call_ended(channel.share, started_at, now)
-            # Dicts, since a move that a KeyboardInterrupt cut short leaves a message in two places.
-            in_flight = {message: None for call in channel.calls for message in call.messages}
-            waiting = {m: None for q in channel.waiting_queues() for m in q if m not in in_flight}
-            self._admission.abandon(channel, list(in_flight), list(waiting))
+    def record_overdue(self, attempt: Attempt, now: float) -> None:
+        if attempt.is_open and not attempt.is_overdue:
+            record_overdue(attempt, now, self._jitter())
+            self._changed[attempt.channel] = None
+            self._review_the_proven(attempt.channel.destination.proven_channel)
+
+    def _review_the_proven(self, channel: object) -> None:
+        """It has a lane of its own while its destination's circuit is open."""
+        if isinstance(channel, Channel):
+            self._changed[channel] = None
+
+    def end_attempt(self, attempt: Attempt, now: float) -> None:
+        channel = attempt.channel
+        destination = channel.destination
+        channel.remove_attempt(attempt)
+        self._changed[channel] = None
+        self._slots.free(attempt)
+        destination.slots.free(attempt)
+        if not destination.slots.running:
+            self._busy.discard(destination)
+        self._fairness.call_ended(channel.share, attempt.started_at, now)
+
+    # Ending waits early. Each takes the time of the latest acceptance.
+
+    def end_linger(self, channel: Channel, accepted_until: float) -> None:
+        if channel.linger_ends_for != accepted_until:
+            channel.linger_ends_for = accepted_until
+            self._changed[channel] = None
+
+    def end_every_linger(self, accepted_until: float) -> None:
+        if self._haste.linger_ends_for != accepted_until:
+            self._haste.linger_ends_for = accepted_until
+            self._review_the_gathering()
+
+    def end_every_interval(self, accepted_until: float) -> None:
+        if self._haste.interval_ends_for != accepted_until:
+            self._haste.interval_ends_for = accepted_until
+            self._review_the_gathering()
+
+    def _review_the_gathering(self) -> None:
+        self._changed |= self._gathering
+        self._gathering.clear()
+
+    def set_weight(self, channel: Channel, weight: float, now: float) -> None:
+        self._fairness.set_ready(channel.share, None, now)
+        channel.share.weight = weight
+        self._changed[channel] = None
+
+    # Closing.
+
+    def begin_closing(self, channels: Collection[Channel]) -> None:
+        self._haste.is_closing = True
+        for destination in self._destinations:
+            destination.begin_closing()
+        for channel in channels:
+            channel.retry_at_once()
+            self._changed[channel] = None
+
+    def abandon(self, channels: Collection[Channel]) -> None:
+        """Forget their calls. The counts start afresh, since an interrupt may have bent them."""
+        for channel in [*channels, *self._changed, *(s.owner for s in self._fairness.running)]:
+            channel.share = Share(channel, channel.share.weight)
+            channel.ready_since = inf
+        self._fairness = Fairness()
+        self._slots.running.clear()
+        self._busy.clear()
+        for destination in self._destinations:
+            destination.slots.running.clear()
+
+    def reopen(self) -> None:
+        """For a start after a close."""
+        if self._haste.is_closing:
+            self._haste.is_closing = False
+            for destination in self._destinations:
+                destination.forget_trouble()

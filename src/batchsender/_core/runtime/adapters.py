@@ -6,12 +6,14 @@ from typing import Any, cast
 
 from ..codec import Codec
 from ..errors import ConfigurationError
-from ..handler import MessageHandler, describe
+from ..handler import MessageHandler, all_undelivered, clear_marks, describe
 from ..message import Message
 from .tasks import as_async
 
 
 class _FunctionHandler(MessageHandler):
+    """Owns an action and its `on_error`, each made awaitable."""
+
     def __init__(
         self,
         action: Callable[..., object],
@@ -26,14 +28,14 @@ class _FunctionHandler(MessageHandler):
         self.codec = codec
 
     async def _call(self, messages: list[Message], *channel: str) -> Any:
-        if self._on_error is None:
-            return await self._action(messages, *channel)
+        clear_marks(messages)
         try:
-            # A copy, so that on_error sees the whole batch even if the action consumed its list.
+            # The action may consume its list, and the whole batch is needed afterward.
             return await self._action(list(messages), *channel)
         except Exception as error:
             try:
-                await self._on_error(messages, *channel, error)
+                if self._on_error is not None:
+                    await self._on_error(list(messages), *channel, error)
             except Exception as callback_error:
                 error.add_note(f"on_error raised too: {describe(callback_error)}")
             raise
@@ -52,7 +54,7 @@ class GlobalMessageHandler(_FunctionHandler):
         super().__init__(action, on_error, codec)
 
     async def send_batch(self, messages: list[Message], channel: str) -> Iterable[Message]:
-        return _failures_if_any(await self._call(messages))
+        return _answer(messages, _failures_if_any(await self._call(messages)))
 
 
 class ChannelSpecificMessageHandler(_FunctionHandler):
@@ -68,14 +70,18 @@ class ChannelSpecificMessageHandler(_FunctionHandler):
         super().__init__(action, on_error, codec)
 
     async def send_batch(self, messages: list[Message], channel: str) -> Iterable[Message]:
-        return _failures_if_any(await self._call(messages, channel))
+        return _answer(messages, _failures_if_any(await self._call(messages, channel)))
 
 
 class CustomMessageHandler(ChannelSpecificMessageHandler):
     """As `ChannelSpecificMessageHandler`, but `action` must return the messages that failed."""
 
     async def send_batch(self, messages: list[Message], channel: str) -> Iterable[Message]:
-        return cast(Iterable[Message], await self._call(messages, channel))
+        return _answer(messages, await self._call(messages, channel))
+
+
+def _answer(messages: list[Message], returned: object) -> Iterable[Message]:
+    return cast("list[Message]", all_undelivered(messages, returned))
 
 
 def _failures_if_any(returned: object) -> list[Message]:
@@ -87,27 +93,6 @@ def _failures_if_any(returned: object) -> list[Message]:
     if isinstance(returned, (list, tuple, set, frozenset, Iterator)):
         return [item for item in returned if item is not None]
     return []
-
-
-class FailureFunction(_FunctionHandler):
-    """A function given as `on_failure`. It has taken the messages unless it raises."""
-
-    def __init__(self, on_failure: Callable[[list[Message]], object]) -> None:
-        check_function("on_failure", on_failure)
-        super().__init__(on_failure, None, None)
-
-    async def send_batch(self, messages: list[Message], channel: str) -> Iterable[Message]:
-        await self._call(messages)
-        return []
-
-
-def as_failure_handler(
-    on_failure: MessageHandler | Callable[[list[Message]], object],
-) -> MessageHandler:
-    if hasattr(on_failure, "send_batch"):
-        # A queue has a second face, which stores what it is sent as failed.
-        return cast(MessageHandler, getattr(on_failure, "as_on_failure", on_failure))
-    return FailureFunction(on_failure)
 
 
 def check_function(name: str, function: object) -> None:

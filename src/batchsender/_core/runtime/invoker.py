@@ -1,92 +1,137 @@
-"""The handlers of one run: opened once, called, and closed."""
+"""Opens the handlers of one session, calls them, and closes them."""
 
 import logging
-from collections.abc import Iterable, Mapping
+import random
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import anyio
 
-from ..binding import HandlerBinding
+from ..engine.destination import Destination
 from ..errors import DestinationError
-from ..handler import MessageHandler, describe, read_outcome
+from ..handler import MessageHandler, as_list, describe
 from ..log_throttle import log_safely
-from ..message import Message, history_of
-from ..rate_limiter import QUANTUM
+from ..message import Message, as_last_error
+from .dead_letters import LettersToAHandler
+from .loop import Cancel
 from .tasks import Task, Tasks, as_async
 
+#: Nobody waits for an attempt in the background, so it need not follow a very short backoff.
+LEAST_REOPEN_SECONDS = 0.05
 
-class _Opening:
+
+class Opening:
+    """Owns one handler's state of being open. It lives on the loop's thread."""
+
     def __init__(self, handler: MessageHandler) -> None:
         self.handler = handler
-        self.send_batch = as_async(handler.send_batch)
-        self.is_ready = self._is_open = False
+        #: Each is told why an attempt to open has failed, or None after one that succeeded.
+        self.listeners: list[Callable[[str | None], None]] = []
+        self.attempts = 0
+        self.is_open = False
+        #: It is open, and no batch still waits to learn that. None may overtake such a batch.
+        self.is_ready = False
         self._lock = anyio.Lock(fast_acquire=True)
 
     async def ensure(self) -> None:
+        """Raises DestinationError if `open` fails."""
         async with self._lock:
-            try:
-                if not self._is_open:
-                    await as_async(self.handler.open)()
-            except DestinationError:
+            if not self.is_open:
+                await self._open()
+        self.is_ready = not self._lock.locked()
+
+    async def _open(self) -> None:
+        self.attempts += 1
+        try:
+            await as_async(self.handler.open)()
+        except Exception as error:
+            self.report(error)
+            if isinstance(error, DestinationError) and error.certain:
                 raise
-            except Exception as error:
-                raise DestinationError(f"opening the handler: {describe(error)}") from error
-            self._is_open = True
-        self.is_ready = not self._lock.locked()  # while it is locked, earlier batches wait
+            raise DestinationError(f"opening the handler: {describe(error)}") from error
+        self.is_open = True
+        self.report(None)
+
+    def report(self, error: BaseException | None) -> None:
+        reason = None if error is None else as_last_error(f"opening the handler: {describe(error)}")
+        for listener in self.listeners:
+            listener(reason)
 
 
 class HandlerInvoker:
+    """Owns the open handlers of one session. It lives on the loop's thread."""
+
     def __init__(self, tasks: Tasks, logger: logging.Logger) -> None:
         self._tasks = tasks
         self._logger = logger
-        self._openings: dict[int, _Opening] = {}
+        #: By the `id` of the handler. One that also serves as `on_failure` is opened only once.
+        self._openings: dict[int, Opening] = {}
+        self._entries: dict[Destination, tuple[Opening, Callable[..., Awaitable[object]]]] = {}
+        self._timers: dict[Opening, Cancel] = {}
+        self._jitter = random.Random().random
+        self._is_stopped = False
 
-    def open(self, handler: MessageHandler, timeout: float) -> None:
-        if id(handler) not in self._openings:
-            done = partial(self._log_error, "a handler did not open; its batches will try again")
-            self._tasks.spawn(self._opening(handler).ensure, timeout, done)
-
-    async def close_all(self, timeout: float) -> None:
-        while self._openings:
-            _, opening = self._openings.popitem()
-            done = partial(self._log_error, "a handler did not close cleanly")
-            self._tasks.spawn(as_async(opening.handler.aclose), timeout, done)
-        await self._tasks.wait(timeout + 0.1)
-
-    async def send(self, handler: MessageHandler, messages: list[Message], channel: str) -> object:
-        opening = self._opening(handler)
+    async def send(self, destination: Destination, messages: list[Message], channel: str) -> object:
+        """Return the handler's answer, for `read_outcome`."""
+        opening, send_batch = self._entries.get(destination) or self._add(destination)
         if not opening.is_ready:
             await opening.ensure()
-        returned = await opening.send_batch(list(messages), channel)
-        is_a_collection = type(returned) is not list and isinstance(returned, Iterable)
-        if is_a_collection and not isinstance(returned, (str, bytes, Mapping)):
-            return list(returned)
-        return returned
+        return as_list(await send_batch(list(messages), channel))
 
-    async def hand_over(
-        self, binding: HandlerBinding, messages: list[Message], channel: str
-    ) -> list[Message]:
-        """Send messages that were made for another handler, and return those not taken."""
-        originals = {}
-        for message in messages:
-            try:
-                originals[binding.adopt(message)] = message
-            except Exception as error:
-                message.fail(describe(error))
-        batch, not_taken = list(originals), []
-        while batch:
-            outcome = read_outcome(batch, await self.send(binding.handler, batch, channel), None)
-            not_taken += outcome.failed + outcome.rejected
-            batch = outcome.postponed  # on_failure has no scheduler, so they wait here
-            for history in map(history_of, batch):
-                history.verdict = history.pace = None
-            await anyio.sleep(QUANTUM if batch else 0)
-        return [originals[copy].fail(str(copy.last_error)) for copy in not_taken]
+    def _add(self, destination: Destination) -> tuple[Opening, Callable[..., Awaitable[object]]]:
+        handler = destination.handler
+        owner = handler.inner if isinstance(handler, LettersToAHandler) else handler
+        opening = self._openings.setdefault(id(owner), Opening(owner))
+        opening.listeners.append(destination.report_opening)
+        self._entries[destination] = opening, as_async(handler.send_batch)
+        return self._entries[destination]
 
-    def _opening(self, handler: MessageHandler) -> _Opening:
-        if id(handler) not in self._openings:
-            self._openings[id(handler)] = _Opening(handler)
-        return self._openings[id(handler)]
+    def open(self, destination: Destination) -> None:
+        """Open it in the background, and go on trying until that succeeds.
+
+        Batches try too. But a readiness probe may keep them all away while the handler is not open.
+        """
+        if destination not in self._entries:
+            opening, _ = self._add(destination)
+            if len(opening.listeners) == 1:
+                self._try_to_open(opening, destination, 0)
+
+    def _try_to_open(self, opening: Opening, destination: Destination, failures: int) -> None:
+        def ended(task: Task) -> None:
+            if task.error is None or task.is_cancelled:
+                return
+            if task.timed_out and not opening.is_open:
+                opening.report(task.error)
+            if not failures:
+                self._log_error("a handler did not open, and will be tried again", task)
+            self._open_later(opening, destination, failures + 1)
+
+        self._tasks.spawn(opening.ensure, destination.settings.handler_timeout, ended)
+
+    def _open_later(self, opening: Opening, destination: Destination, failures: int) -> None:
+        def try_again() -> None:
+            if opening.attempts == attempts and not destination.slots.running:
+                self._try_to_open(opening, destination, failures)
+            else:  # A batch has tried meanwhile, which is enough for a destination that is down.
+                self._open_later(opening, destination, failures + 1)
+
+        attempts = opening.attempts
+        if not (opening.is_open or self._is_stopped):
+            delay = max(destination.policy.delay(failures, self._jitter()), LEAST_REOPEN_SECONDS)
+            self._timers[opening] = self._tasks.loop.call_later(delay, try_again)
+
+    def stop_opening(self) -> None:
+        self._is_stopped = True
+        while self._timers:
+            self._timers.popitem()[1]()
+
+    async def close_all(self, timeout: float) -> None:
+        self.stop_opening()
+        while self._openings:
+            _, opening = self._openings.popitem()
+            ended = partial(self._log_error, "a handler did not close cleanly")
+            self._tasks.spawn(as_async(opening.handler.aclose), timeout, ended)
+        await self._tasks.wait(timeout + 0.1)
 
     def _log_error(self, text: str, task: Task) -> None:
         if task.error is not None and not task.is_cancelled:

@@ -1,16 +1,16 @@
-"""The half of the sender that starts, closes and renews it."""
+"""Starts and closes a sender's sessions, and lets any thread change its state."""
 
 import atexit
 import logging
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from types import TracebackType
-from typing import Self, TypeVar, TypeVarTuple
+import threading
+from collections.abc import Callable
+from typing import TypeVar, TypeVarTuple
 from weakref import WeakSet
 
-from ..errors import UndeliveredError, WouldDeadlock
-from ..forks import keep_inherited, renew_after_fork
+from ..errors import WouldDeadlock
+from ..forks import keep_inherited
 from ..message import Message
+from .lock import Unavailable
 from .session import Session
 from .state import State
 
@@ -19,112 +19,129 @@ T = TypeVar("T")
 
 
 class Lifecycle:
-    _logger: logging.Logger
-    _is_closed_at_exit = False
+    """Owns a sender's state and its latest session. Every method is safe from any thread."""
 
-    def _use(self, state: State) -> None:
-        self._state = state
-        self._run: Session | None = None
-        renew_after_fork(self)
-        _senders.add(self)
+    def __init__(self, state: State, logger: logging.Logger) -> None:
+        self.state = state
+        self.logger = logger
+        #: It stays after it has finished. None means that the sender was never started.
+        self.session: Session | None = None
+        self._starts_and_closes_itself = False
+        _lifecycles.add(self)
 
-    def _after_fork(self) -> None:
-        keep_inherited((self._state, self._run))
-        if self._run is not None:
-            self._run.disown()
-        self._use(self._state.for_a_child(was_running=self._run is not None))
+    def hand_to_a_blocking_sender(self) -> None:
+        """That starts the sender on first use, and closes it when the process exits."""
+        self._starts_and_closes_itself = True
 
-    async def start(self) -> None:
-        """Begin sending. This never waits for a destination, and does nothing if running."""
-        await self._start(for_a_close=False)
+    def renew_in_a_child(self) -> None:
+        keep_inherited((self.state, self.session))
+        # A child must not fill a buffer that nothing sends, in the belief that it is running too.
+        is_closed = self.session is not None or self.state.admission.is_closed
+        if self.session is not None:
+            self.session.disown()
+        self.state = self.state.for_a_child(is_closed and not self._starts_and_closes_itself)
+        self.session = None
 
-    async def _start(self, *, for_a_close: bool) -> None:
-        if not await self._is_running():
-            await self._state.open(self._request_step, for_a_close=for_a_close)
-            if not await self._is_running():  # another task may have started it meanwhile
-                self._run = Session(self._state, self._logger)
-                self._run.start()
+    @property
+    def has_a_live_session(self) -> bool:
+        """Whether it is running or closing."""
+        return self.session is not None and not self.session.is_finished
 
-    async def _is_running(self) -> bool:
-        """Waits for the end of a close that is under way."""
-        self._request_step()  # which finishes a run whose loop has gone
-        while self._run is not None and not self._run.is_finished:
-            if not self._state.admission.is_closed:
-                return True
-            if deadlock := self._why_waiting_cannot_end("start()"):
-                raise deadlock
-            await self._run.wait_until_finished()
-        return False
+    @property
+    def is_running(self) -> bool:
+        return self.has_a_live_session and not self.state.admission.is_closed
 
-    async def aclose(self, timeout: float | None = None) -> None:
-        """Refuse new messages, and send the rest for up to `timeout` (`shutdown_timeout`).
-
-        What is left goes to `on_failure`. Without one, or if it fails, raises UndeliveredError.
-        """
-        if leftovers := await self._close(timeout):
-            raise UndeliveredError(leftovers)
-
-    async def _close(self, timeout: float | None) -> list[Message]:
-        if self._run is None:
-            await self._start(
-                for_a_close=True
-            )  # what was buffered before start deserves its chance
-        if deadlock := self._why_waiting_cannot_end("aclose()"):
-            raise deadlock
-        assert self._run is not None
-        return await self._run.close(
-            self._state.settings.shutdown_timeout if timeout is None else timeout
+    @property
+    def is_on_its_loop(self) -> bool:
+        session = self.session
+        return bool(
+            session and not session.is_finished and session.loop.thread == threading.get_ident()
         )
 
-    async def __aenter__(self) -> Self:
-        await self.start()
-        return self
+    # Starting and closing.
 
-    async def __aexit__(
-        self,
-        error_type: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if error is None:
-            await self.aclose()
-        else:
-            await self._close(None)  # the body's error comes first; see `undelivered`
+    async def start(self, *, for_a_close: bool = False) -> None:
+        if not await self._outlast_a_close():
+            await self.state.open(self.request_step, for_a_close=for_a_close)
+            if not await self._outlast_a_close():  # Another task may have started it meanwhile.
+                self.session = Session(self.state, self.logger)
+                self.session.start()
 
-    @asynccontextmanager
-    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
-        """For `FastAPI(lifespan=sender.lifespan)`."""
-        async with self:
-            yield
+    async def _outlast_a_close(self) -> bool:
+        """Wait for the end of a close that is under way. Return whether the sender is running."""
+        self.request_step()  # This finishes a session whose loop has gone.
+        while self.session is not None and not self.session.is_finished:
+            if not self.state.admission.is_closed:
+                return True
+            if deadlock := self.why_waiting_cannot_end("start()"):
+                raise deadlock
+            await self.session.wait_until_finished()
+        return False
 
-    def _why_waiting_cannot_end(self, call: str) -> WouldDeadlock | None:
-        if self._run is None:
+    async def close(self, timeout: float | None) -> list[Message]:
+        """Return what could be neither sent nor handed over."""
+        if self.session is None:  # What was buffered before the start deserves its chance.
+            await self.start(for_a_close=True)
+        if deadlock := self.why_waiting_cannot_end("aclose()"):
+            raise deadlock
+        assert self.session is not None
+        return await self.session.close(
+            self.state.settings.shutdown_timeout if timeout is None else timeout
+        )
+
+    def finish_without_the_loop(self) -> None:
+        """For when a handler blocks the loop: count and log what is left, on this thread."""
+        if self.session is not None:
+            self.session.finish()
+
+    # Waiting.
+
+    def why_waiting_cannot_end(self, call: str) -> WouldDeadlock | None:
+        if self.session is None:
             return WouldDeadlock(f"{call} needs a running sender; await start() first")
-        if self._run.is_current_handler():
+        if self.session.is_current_handler():
             return WouldDeadlock(f"{call} in the sender's own handler would wait for that handler")
         return None
 
-    def _change(self, change: Callable[[*Args, float], T], *args: *Args, patience: float = -1) -> T:
+    def prepare_to_block(self, call: str) -> None:
+        """Raise WouldDeadlock unless this thread can block until the sender has done something."""
+        if self.session is not None and (deadlock := self.why_waiting_cannot_end(call)):
+            raise deadlock
         try:
-            return self._state.lock.run(change, *args, self._state.clock(), patience=patience)
+            self.state.lock.run(lambda: None)
+        except Unavailable:
+            raise WouldDeadlock(f"{call} interrupted the sender, so cannot wait for it") from None
+        if self.session is not None:
+            self.session.forget_step_request()
+
+    # Changing the state. A change gets the time as its last argument.
+
+    def change(self, change: Callable[[*Args, float], T], *args: *Args, timeout: float = -1) -> T:
+        """Raises Unavailable as `StateLock.run` does."""
+        state = self.state
+        try:
+            return state.lock.run(change, *args, state.clock(), timeout=timeout)
         finally:
-            self._request_step()
+            self.request_step()
 
-    def _change_when_safe(self, change: Callable[[*Args, float], object], *args: *Args) -> None:
-        self._state.lock.run_when_safe(lambda: change(*args, self._state.clock()))
-        self._request_step()
+    def change_when_safe(self, change: Callable[[*Args, float], object], *args: *Args) -> None:
+        self.state.lock.run_when_safe(lambda: change(*args, self.state.clock()))
+        self.request_step()
 
-    def _request_step(self) -> None:
-        if self._run is not None:
-            self._run.request_step()
+    def request_step(self) -> None:
+        if self.session is not None:
+            self.session.request_step()
+
+    def log_what_an_exit_loses(self) -> None:
+        if not self._starts_and_closes_itself and (count := self.state.count_only_in_memory()):
+            undone = "started" if self.session is None else "closed"
+            self.logger.error("%d message(s) are lost: the sender was never %s", count, undone)
 
 
-_senders: WeakSet[Lifecycle] = WeakSet()
+_lifecycles: WeakSet[Lifecycle] = WeakSet()
 
 
 @atexit.register
-def _say_what_the_exit_loses() -> None:
-    for sender in list(_senders):
-        if not sender._is_closed_at_exit and (count := sender._state.count_only_in_memory()):
-            undone = "started" if sender._run is None else "closed"
-            sender._logger.error("%d message(s) are lost: the sender was never %s", count, undone)
+def _log_what_the_exit_loses() -> None:
+    for lifecycle in list(_lifecycles):
+        lifecycle.log_what_an_exit_loses()

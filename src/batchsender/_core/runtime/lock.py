@@ -8,7 +8,7 @@ from typing import TypeVar, TypeVarTuple
 Args = TypeVarTuple("Args")
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 1.0
+LOCK_TIMEOUT = 1.0
 
 
 class Unavailable(Exception):
@@ -31,16 +31,16 @@ class StateLock:
         self._postponed: deque[Callable[[], object]] = deque()
         self._wakeups: deque[Callable[[], object]] = deque()
 
-    def run(self, change: Callable[[*Args], T], *args: *Args, patience: float = -1) -> T:
-        """Raises Unavailable in interrupting code, or after waiting for `patience` seconds."""
+    def run(self, change: Callable[[*Args], T], *args: *Args, timeout: float = -1) -> T:
+        """Raises Unavailable in interrupting code, or after waiting for `timeout` seconds."""
         try:
-            return self._run_alone(change, args, patience)
+            return self._run_alone(change, args, timeout)
         finally:
             self._catch_up()
 
-    def _run_alone(self, change: Callable[[*Args], T], args: tuple[*Args], patience: float) -> T:
+    def _run_alone(self, change: Callable[[*Args], T], args: tuple[*Args], timeout: float) -> T:
         try:
-            if not self._lock.acquire(True, patience) or self._is_busy:
+            if not self._lock.acquire(True, timeout) or self._is_busy:
                 raise Unavailable
             try:
                 self._is_busy = True
@@ -58,7 +58,7 @@ class StateLock:
 
     def run_when_safe(self, change: Callable[[], object]) -> None:
         try:
-            self.run(change, patience=PATIENCE_SECONDS)
+            self.run(change, timeout=LOCK_TIMEOUT)
         except Unavailable:
             self.postpone(change)
 
@@ -75,7 +75,7 @@ class StateLock:
         # Whoever has the lock comes here next, so what cannot be done now is left to them.
         while self._postponed:
             try:
-                self._run_alone(lambda: None, (), patience=0)
+                self._run_alone(lambda: None, (), timeout=0)
             except Unavailable:
                 return
         while self._wakeups and not self._is_busy:

@@ -1,12 +1,12 @@
-"""Carries out the scheduler's decisions on the event loop."""
+"""Carries out the engine's decisions on the event loop."""
 
 import logging
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 
-from ..engine.attempt import Attempt
-from ..engine.failures import Report
+from ..engine.channel import Attempt
+from ..engine.destination import Destination
 from ..handler import read_outcome
 from ..log_throttle import Line, write
 from .invoker import HandlerInvoker
@@ -16,18 +16,23 @@ from .tasks import Task, Tasks, current_task
 
 
 class SendLoop:
-    """Takes a step when a caller asks, a call ends or the alarm rings. A step never waits."""
+    """Owns the tasks that call handlers, and the alarm for the engine's next decision.
+
+    It takes a step when a caller asks, a call ends or the alarm rings. A step never waits. All of
+    it runs on the loop's thread, except `request_step`.
+    """
 
     def __init__(self, state: State, loop: Loop, logger: logging.Logger) -> None:
         self._state = state
         self._loop = loop
         self._logger = logger
-        self._timeout = state.settings.handler_timeout
         self.tasks = Tasks(loop)
         self.invoker = HandlerInvoker(self.tasks, logger)
-        self.is_stopped = self._step_is_requested = False
-        self._calls_to_start: deque[Attempt] = deque()
-        self._calls: dict[Task | None, Attempt] = {}
+        self.is_stopped = False
+        self._step_is_requested = False
+        #: The attempts whose tasks have not begun yet.
+        self._unstarted: defaultdict[Destination, deque[Attempt]] = defaultdict(deque)
+        self._attempts: dict[Task | None, Attempt] = {}
         self._alarm = Alarm(loop, state.clock, self.step)
 
     def request_step(self) -> bool:
@@ -37,95 +42,95 @@ class SendLoop:
         self._step_is_requested = True
         try:
             return self._loop.call_soon(self._requested_step)
-        except BaseException:  # a KeyboardInterrupt here must not end all waking
+        except BaseException:  # A KeyboardInterrupt here must not end all waking.
             self._step_is_requested = False
             raise
+
+    def forget_request(self) -> None:
+        """For a signal handler, which may interrupt `request_step` before it wakes the loop."""
+        self._step_is_requested = False
 
     def _requested_step(self) -> None:
         self._step_is_requested = False
         self.step()
 
     def step(self, change: Callable[[float], None] | None = None) -> None:
-        calls: list[Attempt] = []
+        """Make the change under the lock, and start whatever is due after it."""
+        attempts: list[Attempt] = []
         try:
-            decided = self._state.lock.run(self._decide, change, calls)
+            decided = self._state.lock.run(self._decide, change, attempts)
         finally:
-            for call in calls:
-                self._start_call(call)
+            for attempt in attempts:
+                self._start(attempt)
         if decided:
-            reports, lines, next_step_at = decided
-            for report in reports:
-                self._start_report(report)
+            lines, next_step_at = decided
             self._alarm.ring_by(next_step_at)
             if lines:
                 self.log(lines)
 
     def _decide(
-        self, change: Callable[[float], None] | None, calls: list[Attempt]
-    ) -> tuple[list[Report], list[Line], float] | None:
+        self, change: Callable[[float], None] | None, attempts: list[Attempt]
+    ) -> tuple[list[Line], float] | None:
         if self.is_stopped:
             return None
-        scheduler, completions, now = (
-            self._state.scheduler,
-            self._state.completions,
-            self._state.clock(),
-        )
+        state = self._state
+        now = state.clock()
         if change is not None:
             change(now)
-        scheduler.begin_calls(calls, now)
-        reports = completions.reports.begin() if completions.reports else []
-        if completions.log.is_quiet:
-            return reports, [], scheduler.due_at()
-        lines = completions.log.take_lines(now)
-        return reports, lines, min(scheduler.due_at(), completions.log.due_at())
+        due_at = state.begin_attempts(attempts, now)
+        log = state.completions.log
+        if log.is_quiet:
+            return [], due_at
+        lines = log.take_lines(now)
+        return lines, min(due_at, log.due_at())
 
-    def _start_call(self, call: Attempt) -> None:
-        """Each task takes the oldest call as it begins, since trio runs tasks in random order."""
-        self._calls_to_start.append(call)
-        self.tasks.spawn(self._send_next, self._timeout, self._settle, outwaits_threads=True)
+    def _start(self, attempt: Attempt) -> None:
+        destination = attempt.channel.destination
+        self._unstarted[destination].append(attempt)
+        self.tasks.spawn(
+            partial(self._call_the_handler, destination),
+            destination.settings.handler_timeout,
+            self._settle,
+            # A thread that hangs must not end all calls of on_failure, which may have one slot.
+            outwaits_threads=not self._state.is_for_on_failure(attempt),
+            overdue=self._record_overdue,
+        )
 
-    async def _send_next(self) -> object:
-        if not self._calls_to_start:
+    async def _call_the_handler(self, destination: Destination) -> object:
+        """Each task takes the oldest attempt, since trio begins tasks in random order."""
+        unstarted = self._unstarted[destination]
+        if not unstarted:
             return None
-        call = self._calls[current_task.get()] = self._calls_to_start.popleft()
-        channel = call.channel
-        if not call.is_open:
+        attempt = unstarted.popleft()
+        self._attempts[current_task.get()] = attempt
+        if not attempt.is_open:
             return None
-        return await self.invoker.send(channel.binding.handler, call.messages, channel.name)
+        return await self.invoker.send(destination, attempt.messages, attempt.channel.name)
 
     def _settle(self, task: Task) -> None:
-        call = self._calls.pop(task, None)
-        if call is not None and call.is_open:
-            outcome = read_outcome(call.messages, task.result, task.error, call.unmarked_at)
-            self.step(partial(self._state.scheduler.end_call, call, outcome))
+        attempt = self._attempts.pop(task, None)
+        if attempt is not None and attempt.is_open:
+            outcome = read_outcome(attempt.messages, task.result, task.error, task.timed_out)
+            self.step(partial(self._state.settle, attempt, outcome))
 
-    def cancel_calls(self) -> None:
-        for task in filter(None, self._calls):
-            task.cancel()
+    def _record_overdue(self, task: Task) -> None:
+        if (attempt := self._attempts.get(task)) is not None:
+            self.step(partial(self._state.record_overdue, attempt))
 
-    def forget_calls(self) -> None:
-        self._calls_to_start.clear()
+    def cancel_abandoned_calls(self) -> None:
+        for task, attempt in self._attempts.items():
+            if task is not None and not attempt.is_open:
+                task.cancel()
 
-    def _start_report(self, report: Report, *, is_repeat: bool = False) -> None:
-        binding, messages = self._state.on_failure, list(report.reasons)
+    def stop(self) -> None:
+        """Begin no more calls. Safe from any thread."""
+        self.is_stopped = True
 
-        def settle(task: Task) -> None:
-            if self.is_stopped:
-                return
-            if task.was_interrupted and not is_repeat:  # asyncio.run cancels every task as it ends
-                self._start_report(report, is_repeat=True)
-                return
-            outcome = read_outcome(messages, task.result, task.error)
-            not_taken = outcome.failed + outcome.rejected
-            self.step(
-                lambda now: self._state.completions.end_report(report, not_taken, outcome.error)
-            )
-
-        assert binding is not None
-        work = partial(self.invoker.hand_over, binding, messages, report.channel.name)
-        self.tasks.spawn(work, self._timeout, settle)
+    def forget_unstarted_calls(self) -> None:
+        self._unstarted.clear()
 
     def stop_for_good(self) -> None:
+        self.invoker.stop_opening()
         self.tasks.cancel_all()
         self.tasks.watchdog.stop()
         self._alarm.stop()

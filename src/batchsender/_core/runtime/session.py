@@ -1,4 +1,4 @@
-"""One run of a sender, from `start` to the end of its close."""
+"""One session of a sender, from `start` to the end of its close."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -9,21 +9,34 @@ from math import inf
 import anyio
 
 from ..engine.completion import Watch
-from ..handler import MessageHandler
+from ..engine.destination import Destination
 from ..message import Message
 from .loop import Loop, Waiter
 from .send_loop import SendLoop
 from .state import State
 from .tasks import current_task
 
-GRACE_SECONDS = 1.0  # for cancelled calls to unwind, and at the least for handlers to close
+#: The time for cancelled calls to unwind, and the least time for handlers to close.
+GRACE_SECONDS = 1.0
+#: A close stops waiting for an `on_failure` whose every call has failed for this long.
+ON_FAILURE_PATIENCE_SECONDS = 2.0
 
 #: Called when any sender has closed, before its `aclose` returns.
 after_each_close: list[Callable[[], None]] = []
 
 
 class Session:
-    """Made and started on the loop. Its other public methods are safe from any thread."""
+    """Owns the send loop, and the task that supervises the close.
+
+    It is made and started on the loop. Its other public methods are safe from any thread.
+
+    A close has four stages, each with a deadline:
+
+    1. Admission stops, and what is pending is sent.
+    2. What is left is abandoned, to the spool or to `on_failure`.
+    3. `on_failure` takes it.
+    4. The remaining tasks are cancelled, and the handlers close.
+    """
 
     def __init__(self, state: State, logger: logging.Logger) -> None:
         self._state = state
@@ -31,7 +44,9 @@ class Session:
         self.loop = Loop.current()
         self._send_loop = SendLoop(state, self.loop, logger)
         self.is_finished = False
-        self._close_by = self._hand_over_by = inf
+        #: The deadlines of the first and the third stage.
+        self._close_by = inf
+        self._hand_over_by = inf
         self._closers = 0
         self._closing = anyio.Event()
         self._drain_scope = anyio.CancelScope()
@@ -42,31 +57,44 @@ class Session:
         self._state.clock.follow(self.loop)
         self._state.lock.run(self._state.open_admission)
         self.loop.spawn(self._supervise, shield=False)
-        for binding in [*self._state.registry.bindings.values(), self._state.on_failure]:
-            if binding is not None:
-                self._open(binding.handler)
+        for destination in self._state.destinations():
+            self._open(destination)
         self.request_step()
 
-    def open_handler(self, handler: MessageHandler) -> None:
-        self.loop.call_soon(partial(self._open, handler))
+    def open_handler(self, destination: Destination) -> None:
+        self.loop.call_soon(partial(self._open, destination))
 
-    def _open(self, handler: MessageHandler) -> None:
+    def _open(self, destination: Destination) -> None:
         if not self._send_loop.is_stopped:
-            self._send_loop.invoker.open(handler, self._timeout)
+            self._send_loop.invoker.open(destination)
 
     def request_step(self) -> None:
         if not self._send_loop.request_step():
-            self._finish()  # the loop is gone, so take no more messages
+            self.finish()  # The loop is gone, so take no more messages.
+
+    def forget_step_request(self) -> None:
+        self._send_loop.forget_request()
 
     def disown(self) -> None:
-        """In a forked child, which may go on running the loop, and must send none of this."""
-        self.is_finished = self._send_loop.is_stopped = True
-        self._state.lock.reset()  # a thread that is gone may have held it
-        self._send_loop.forget_calls()
+        """For a forked child, which may go on running the loop and must send none of this."""
+        self.is_finished = True
+        self._send_loop.stop()
+        self._state.lock.reset()  # A thread that is gone may have held it.
+        self._send_loop.forget_unstarted_calls()
 
     def is_current_handler(self) -> bool:
+        """Whether the caller is running inside one of this session's handler calls."""
         task = current_task.get()
         return task is not None and task.owner is self._send_loop.tasks and not task.is_done
+
+    def notice_latecomers(self) -> None:
+        """Under the lock, after a postponed `enqueue` that the session's end may have overtaken."""
+        if self.is_finished:
+            self._give_up_everything()
+        else:
+            self._state.lock.wake_later(self.request_step)
+
+    # The caller's side of a close.
 
     async def close(self, timeout: float) -> list[Message]:
         """Return what is left over. Of several closers only one gets it, so none is saved twice."""
@@ -75,7 +103,7 @@ class Session:
             self._begin_close(timeout)
             with anyio.CancelScope(shield=True):
                 await self.wait_until_finished()
-        except BaseException:  # asyncio's own cancellation passes through the shield
+        except BaseException:  # asyncio's own cancellation passes through the shield.
             if self._closers == 1:
                 self._abandon()
             raise
@@ -117,14 +145,9 @@ class Session:
             await waiter.wait(
                 remaining + self._timeout + self._state.most_seconds_to_save + 3 * GRACE_SECONDS
             )
-            self._finish()
+            self.finish()
 
-    def notice_latecomers(self) -> None:
-        """Under the lock, after a postponed `enqueue`, which the run's end may have overtaken."""
-        if self.is_finished:
-            self._close_the_books()
-        else:
-            self._state.lock.wake_later(self.request_step)
+    # The supervisor's side.
 
     def _begin_drain(self) -> None:
         self._drain_scope.deadline = self._on_the_loops_clock(self._close_by)
@@ -144,12 +167,12 @@ class Session:
                     await self._shut_down()
                     return
         finally:
-            self._finish()
+            self.finish()
             for hook in after_each_close:
                 hook()
 
     async def _shut_down(self) -> None:
-        """Can be cancelled at any point and run again, since its deadlines are kept."""
+        """It can be cancelled at any point and run again, since its deadlines are kept."""
         state, send_loop = self._state, self._send_loop
         if not state.admission.is_closed:
             self._begin_close(state.settings.shutdown_timeout)
@@ -159,33 +182,44 @@ class Session:
         spare_time = self._close_by - state.clock()
 
         self._abandon()
-        send_loop.cancel_calls()
+        send_loop.cancel_abandoned_calls()
         await state.save()
+
         self.request_step()
         self._hand_over_by = min(self._hand_over_by, state.clock() + self._timeout)
         with anyio.CancelScope(deadline=self._on_the_loops_clock(self._hand_over_by)):
-            await self._until_idle()  # only on_failure has work now
+            await self._until_idle(self._while_on_failure_works)
 
-        send_loop.is_stopped = True
+        send_loop.stop()
+        send_loop.invoker.stop_opening()
         send_loop.tasks.cancel_all()
         await send_loop.tasks.wait(GRACE_SECONDS)
         await send_loop.invoker.close_all(max(GRACE_SECONDS, min(spare_time, self._timeout)))
 
-    async def _until_idle(self, wait: Callable[[Waiter], Awaitable[object]] = Waiter.wait) -> None:
+    async def _until_idle(self, wait: Callable[[Waiter], Awaitable[object]]) -> None:
         waiter = Waiter()
         watch = Watch(waiter.wake)
-        self._state.lock.run(self._state.completions.watch, watch)
+        self._state.lock.run(self._state.completions.watch_for_idle, watch)
         if not watch.is_met:
             await wait(waiter)
 
-    def _finish(self) -> None:
-        """The last act of a run, however it ends. It never waits, so nothing can cancel it."""
+    async def _while_on_failure_works(self, idle: Waiter) -> None:
+        failures, began_at = self._state.failures, self._state.clock()
+        while not await idle.wait(0.1):
+            now = self._state.clock()
+            failing_for = 0 if failures is None else failures.failing_for(now)
+            if min(failing_for, now - began_at) >= ON_FAILURE_PATIENCE_SECONDS:
+                return
+
+    def finish(self) -> None:
+        """The last act of a session, however it ends. It never waits, so nothing can cancel it."""
 
         def finish() -> None:
             if not self.is_finished:
-                self._close_the_books()
+                self._give_up_everything()
                 self._state.clock.follow(None)
-                self.is_finished = self._send_loop.is_stopped = True
+                self.is_finished = True
+                self._send_loop.stop()
                 wake_later = self._state.lock.wake_later
                 wake_later(partial(self.loop.call_soon, self._send_loop.stop_for_good))
                 for waiter in self._close_waiters:
@@ -193,11 +227,12 @@ class Session:
 
         self._state.lock.run_when_safe(finish)
 
-    def _close_the_books(self) -> None:
-        state, now = self._state, self._state.clock()
+    def _give_up_everything(self) -> None:
+        state = self._state
+        now = state.clock()
         state.stop_admission(now)
         state.abandon_all()
-        state.completions.abandon_reports()
+        state.completions.abandon_dead_letters()
         self._leftovers = list(state.completions.leftovers)
         lines = state.completions.log.take_lines(now, everything=True)
         state.lock.wake_later(partial(self._send_loop.log, lines))

@@ -1,22 +1,26 @@
-"""The parts of one sender that outlive a run, joined together behind their lock."""
+"""The engine's parts for one sender, joined together behind their lock and their clock."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..binding import HandlerBinding
 from ..engine.admission import Admission
-from ..engine.channel import Channel
+from ..engine.channel import Attempt
 from ..engine.completion import Completions, Watch
+from ..engine.destination import Destination
 from ..engine.failures import FailureBacklog
 from ..engine.put_waiters import PutWaiters
+from ..engine.readings import read_health, read_stats
 from ..engine.registry import ChannelRegistry
 from ..engine.scheduler import Scheduler
+from ..engine.settlement import Settlement
 from ..errors import SpoolError
-from ..handler import MessageHandler
-from ..health import ChannelHealth, Health
+from ..handler import MessageHandler, Outcome
+from ..health import Health
 from ..settings import SenderSettings
-from .adapters import FailureFunction
+from ..stats import Stats, Tally
+from .dead_letters import LettersToAFunction
 from .lock import StateLock, Unavailable
 from .loop import Clock, Waiter
 
@@ -24,75 +28,155 @@ T = TypeVar("T")
 
 
 class State:
+    """Owns all of a sender that outlasts a session. Any thread may change it, under `lock`.
+
+    A sender with a spool has a subclass, which overrides the methods of the last section.
+    """
+
+    #: How long a close may take to save what is left.
     most_seconds_to_save = 0.0
 
-    def __init__(self, settings: SenderSettings, on_failure: HandlerBinding | None) -> None:
+    def __init__(self, settings: SenderSettings, on_failure: MessageHandler | None) -> None:
         self.settings = settings
         self.clock = Clock()
-        self.born_at = self.clock()
+        self._born_at = self.clock()
         self.lock = StateLock()
-        self.registry = ChannelRegistry(settings)
         self.on_failure = on_failure
-        reports = None
+        self.failures = None
         if on_failure is not None:
-            reports = FailureBacklog(
-                on_failure, settings, isinstance(on_failure.handler, FailureFunction)
-            )
-        self._build(reports)
+            is_function = isinstance(on_failure, LettersToAFunction)
+            self.failures = FailureBacklog(HandlerBinding(on_failure), settings, is_function)
+        self.registry = registry = ChannelRegistry(settings)
         self.scheduler = Scheduler(
-            settings, self.registry, self.admission, self.line, self.completions
+            settings.max_concurrency, registry.destinations.values(), registry.has_other_channels
+        )
+        self.completions, self.admission, self.put_waiters = self._make_parts()
+        self._settlement = Settlement(
+            settings, registry, self.scheduler, self.admission, self.completions
         )
 
-    def _build(self, reports: FailureBacklog | None) -> None:
-        self.completions = Completions(reports, self.lock.wake_later)
-        self.admission = Admission(self.settings, self.registry, self.completions)
-        self.line = PutWaiters(self.registry, self.admission, self.lock.wake_later)
+    def for_a_child(self, is_closed: bool) -> "State":
+        """For a forked child: the same handlers, options and weights, and nothing else."""
+        state = self._make_blank()
+        for weighted, weight in self.registry.weights.items():
+            state.registry.set_weight(weighted, weight)
+        for name, binding in self.registry.bindings.items():
+            state.registry.add_binding(name, binding, self.registry.destination_of(binding).options)
+        if is_closed:
+            state.admission.close()
+        return state
 
-    def _blank(self) -> "State":
-        return State(self.settings, self.on_failure)
+    def destinations(self) -> list[Destination]:
+        """That of `on_failure` is among them."""
+        own = list(self.registry.destinations.values())
+        return own if self.failures is None else [*own, self.failures.destination]
 
-    def make_binding(self, handler: MessageHandler, ordered: bool) -> HandlerBinding:
-        return HandlerBinding.within(self.settings, handler, ordered)
+    def is_for_on_failure(self, attempt: Attempt) -> bool:
+        return attempt.channel.binding.handler is self.on_failure
 
-    def read(self, reader: Callable[[], T]) -> T:
+    # Readings. They take the lock themselves.
+
+    def stats(self) -> Stats:
+        return self._read(lambda: read_stats(self.registry, self.clock()))
+
+    def total(self) -> Tally:
+        return self._read(self.registry.total)
+
+    def health(self, is_started: bool) -> Health:
+        channels = self._read(lambda: list(self.registry.channels.values()))
+        destinations = list(self.registry.destinations.values())
+        # Handlers are asked outside the lock, since they are user code.
+        why_blocked = {each: each.handler.why_blocked() for each in destinations}
+
+        def read() -> Health:
+            now = self.clock()
+            readings = {
+                each.name: read_health(each, why_blocked.get(each.destination), now, self._born_at)
+                for each in channels
+            }
+            return Health(
+                is_running=is_started and not self.admission.is_closed,
+                channels=MappingProxyType(readings),
+                spool_error=str(error) if (error := self.spool_error) else None,
+                open_error=next(filter(None, (each.open_error for each in destinations)), None),
+            )
+
+        return self._read(read)
+
+    def _read(self, reader: Callable[[], T]) -> T:
         """Read with the reservations drained, unless this call interrupts a change."""
 
-        def seal_and_read() -> T:
+        def drain_and_read() -> T:
             self.admission.drain_all(self.clock())
             return reader()
 
         try:
-            return self.lock.run(seal_and_read)
+            return self.lock.run(drain_and_read)
         except Unavailable:
             return reader()
 
-    def health(self, is_started: bool) -> Health:
-        channels = self.read(lambda: list(self.registry.channels.values()))
-        # Handlers are asked outside the lock, since they are user code.
-        reasons = {
-            binding: binding.why_blocked() for binding in {each.binding for each in channels}
-        }
+    # Changes. The caller holds the lock.
 
-        def read(channel: Channel) -> ChannelHealth:
-            oldest_call_at = channel.calls[0].started_at if channel.calls else None
-            why_blocked = reasons.get(channel.binding) if channel.pending else None
-            return channel.condition.read(oldest_call_at, why_blocked, self.clock(), self.born_at)
+    def begin_attempts(self, attempts: list[Attempt], now: float) -> float:
+        """Add those that are due to the list, and return when more may be."""
+        self.put_waiters.serve(now)
+        self.scheduler.begin_attempts(attempts, now, self.admission.drain)
+        if not self.failures:
+            return self.scheduler.due_at()
+        self.failures.scheduler.begin_attempts(attempts, now, lambda channel, now: None)
+        return min(self.scheduler.due_at(), self.failures.scheduler.due_at())
 
-        readings = self.read(lambda: {channel.name: read(channel) for channel in channels})
-        is_running, trouble = is_started and not self.admission.is_closed, self.spool_error
-        return Health(is_running, MappingProxyType(readings), str(trouble) if trouble else None)
+    def settle(self, attempt: Attempt, outcome: Outcome, now: float) -> None:
+        if self.is_for_on_failure(attempt):
+            self.completions.settle_dead_letters(attempt, outcome, now)
+        else:
+            self._settlement.settle(attempt, outcome, now)
 
-    def for_a_child(self, was_running: bool) -> "State":
-        """The same handlers and weights, and nothing else."""
-        state = self._blank()
-        state.registry.weights.update(self.registry.weights)
-        for name, binding in self.registry.bindings.items():
-            state.registry.add_binding(name, binding)
-        # Or the child would fill a buffer that nothing sends, as if it were running too.
-        state.admission.is_closed = was_running or self.admission.is_closed
-        return state
+    def record_overdue(self, attempt: Attempt, now: float) -> None:
+        if not self.is_for_on_failure(attempt):
+            self.scheduler.record_overdue(attempt, now)
+
+    def set_weight(self, name: str, weight: float, now: float) -> None:
+        if channel := self.registry.set_weight(name, weight):
+            self.scheduler.set_weight(channel, weight, now)
+
+    def watch_for_idle(self, watch: Watch, now: float) -> None:
+        self.completions.watch_for_idle(watch)
+        self.scheduler.end_every_interval(self.admission.last_accepted_at)
+
+    def watch_for_flush(self, watch: Watch, now: float) -> None:
+        self.admission.drain_all(now)
+        self.completions.watch_for_flush(watch, self.admission.last_accepted_at)
+        self.scheduler.end_every_linger(self.admission.last_accepted_at)
+
+    def end_linger(self, name: str, now: float) -> None:
+        if channel := self.registry.channels.get(name):
+            self.scheduler.end_linger(channel, self.admission.last_accepted_at)
+
+    def stop_admission(self, now: float) -> None:
+        """The first step of a close. Safe to repeat."""
+        was_open = not self.admission.is_closed
+        self.admission.close()
+        if was_open:
+            self.completions.begin_closing()
+        self.admission.drain_all(now)
+        self.put_waiters.turn_everyone_away(now)
+        if was_open:
+            self.scheduler.begin_closing(self.registry.busy)
 
     # Where a spool has more to do.
+
+    def _make_parts(self) -> tuple[Completions, Admission, PutWaiters]:
+        completions = Completions(self.failures, self.lock.wake_later)
+        admission = Admission(self.settings, self.registry, self.scheduler, completions)
+        return completions, admission, PutWaiters(admission, self.lock.wake_later)
+
+    def _make_blank(self) -> "State":
+        return State(self.settings, self.on_failure)
+
+    def make_binding(self, handler: MessageHandler, ordered: bool) -> HandlerBinding:
+        largest = HandlerBinding.largest_in(self.settings)
+        return HandlerBinding(handler, ordered=ordered, buffer_bytes=largest)
 
     @property
     def spool_error(self) -> SpoolError | None:
@@ -103,46 +187,28 @@ class State:
         return False
 
     def count_only_in_memory(self) -> int:
-        return self.read(self.registry.total).pending
+        return self.total().pending
 
     async def open(self, request_step: Callable[[], object], *, for_a_close: bool) -> None:
-        """Before a run."""
+        """Runs before each session."""
 
     async def drain(self, idle: Waiter) -> None:
+        """Wait, during a close, for as long as that may help."""
         await idle.wait()
 
     async def save(self) -> None:
-        """After `abandon_all`."""
+        """Runs after `abandon_all`."""
 
-    # The methods below run under the lock.
-
-    def add_binding(self, name: str | None, binding: HandlerBinding) -> None:
-        self.registry.add_binding(name, binding)
-
-    def abandon_all(self) -> None:
-        self.scheduler.abandon_all(self.clock())
-
-    def watch_for_flush(self, watch: Watch, now: float) -> None:
-        self.admission.drain_all(now)
-        watch.until = self.admission.last_accepted_at
-        self.completions.watch(watch)
-        if self.settings.linger:
-            self.admission.end_linger(None)
-
-    def end_linger(self, name: str, now: float) -> None:
-        if channel := self.registry.channels.get(name):
-            self.admission.drain(channel, now)
-            self.admission.end_linger(channel)
+    def add_binding(
+        self, name: str | None, binding: HandlerBinding, options: Mapping[str, Any]
+    ) -> Destination:
+        """The caller holds the lock, as for the two methods below."""
+        return self.registry.add_binding(name, binding, options)
 
     def open_admission(self) -> None:
-        self.admission.is_closed = self.completions.is_closing = False
+        self.admission.open()
+        self.completions.reopen()
+        self.scheduler.reopen()
 
-    def stop_admission(self, now: float) -> None:
-        was_open = not self.admission.is_closed
-        if was_open:
-            self.admission.is_closed = self.completions.is_closing = True
-            self.completions.leftovers = []
-        self.admission.drain_all(now)
-        self.line.turn_everyone_away(now)
-        if was_open:
-            self.scheduler.retry_at_once()
+    def abandon_all(self) -> None:
+        self._settlement.abandon_all()

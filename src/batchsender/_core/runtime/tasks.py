@@ -22,12 +22,19 @@ current_task: ContextVar[Task | None] = ContextVar("batchsender.current_task", d
 
 
 class Task:
-    """Work with a time limit that never raises: it ends with a `result` or an `error`."""
+    """Work with a time limit that never raises: it ends with a `result` or an `error`.
+
+    It lives on the loop's thread.
+    """
 
     result: object = None
     error: BaseException | None = None
-    has_begun = is_done = is_cancelled = is_overdue = is_in_a_thread = False
-    was_interrupted = False  # cancelled by someone else
+    has_begun = False
+    is_done = False
+    is_in_a_thread = False
+    is_overdue = False
+    #: Its owner has cancelled it.
+    is_cancelled = False
 
     def __init__(
         self,
@@ -36,11 +43,13 @@ class Task:
         timeout: float,
         done: Callable[[Task], None],
         outwaits_threads: bool,
+        overdue: Callable[[Task], None] | None,
     ) -> None:
         self.owner = owner
         self.deadline = owner.loop.time() + timeout
         self._timeout = timeout
         self._outwaits_threads = outwaits_threads
+        self._overdue = overdue
         self._interrupt = owner.loop.spawn(partial(self._run, work, done))
 
     async def _run(
@@ -52,7 +61,6 @@ class Task:
             if not self.is_cancelled:
                 self.result = await work()
         except self.owner.cancellations:
-            self.was_interrupted = not (self.is_overdue or self.is_cancelled)
             why = f"no answer within {self._timeout:g} s" if self.is_overdue else "it was cancelled"
             self.error = TimeoutError(f"{why}: outcome unknown")
         except BaseException as error:
@@ -61,22 +69,32 @@ class Task:
                 raise
         finally:
             self.is_done = True
-            if not isinstance(self.error, GeneratorExit):  # then the loop is gone
+            if not isinstance(self.error, GeneratorExit):  # With that error, the loop is gone.
                 self.owner.end(self, done)
-            self.result = self.error = None  # what the work started may keep this object alive
+            self.result = self.error = None  # What the work started may keep this object alive.
 
     def expire(self) -> None:
         """Past the deadline, and again each second for work that swallows its cancellation."""
+        # A thread cannot be interrupted. To resend its batch while it runs would pile up threads.
+        is_outwaited = self.is_in_a_thread and self._outwaits_threads
+        goes_on = is_outwaited or self.is_overdue
         self.is_overdue = True
         self.deadline = self.owner.loop.time() + 1
-        # A thread cannot be interrupted. To resend its batch while it runs would pile up threads.
-        if self.has_begun and not (self.is_in_a_thread and self._outwaits_threads):
+        if self.has_begun and not is_outwaited:
             self._interrupt()
+        if goes_on and (overdue := self._overdue):
+            self._overdue = None
+            overdue(self)
+
+    @property
+    def timed_out(self) -> bool:
+        return self.is_overdue and self.error is not None
 
     def cancel(self) -> None:
         if self.has_begun and not self.is_cancelled:
             self._interrupt()
-        self.is_cancelled, self._outwaits_threads = True, False
+        self.is_cancelled = True
+        self._outwaits_threads = False
 
 
 def is_a_signals_exit(error: BaseException) -> bool:
@@ -91,12 +109,12 @@ def has_a_signal_handler(frames: Iterable[FrameType]) -> bool:
 
 
 class Tasks:
-    """The tasks of one run."""
+    """Owns the tasks of one session, and the one timer that enforces all their timeouts."""
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self.cancellations = (asyncio.CancelledError, anyio.get_cancelled_exc_class())
-        self.running: set[Task] = set()
+        self.running: dict[Task, None] = {}
         self._all_done: anyio.Event | None = None
         self.watchdog = Alarm(loop, loop.time, self._expire_the_overdue)
 
@@ -107,20 +125,25 @@ class Tasks:
         done: Callable[[Task], None],
         *,
         outwaits_threads: bool = False,
+        overdue: Callable[[Task], None] | None = None,
     ) -> Task:
-        task = Task(self, work, timeout, done, outwaits_threads)
-        self.running.add(task)
+        """`done` is called when it ends, and `overdue` once if it goes on past its timeout.
+
+        With `outwaits_threads`, work that is in a thread at its timeout is left to finish.
+        """
+        task = Task(self, work, timeout, done, outwaits_threads, overdue)
+        self.running[task] = None
         self.watchdog.ring_by(task.deadline)
         return task
 
     def end(self, task: Task, done: Callable[[Task], None]) -> None:
-        self.running.discard(task)
+        self.running.pop(task, None)
         done(task)
         if self._all_done is not None and not self.running:
             self._all_done.set()
 
     def _expire_the_overdue(self) -> None:
-        for task in self.running:
+        for task in list(self.running):
             if task.deadline <= self.loop.time():
                 task.expire()
         self.watchdog.ring_by(min((task.deadline for task in self.running), default=inf))

@@ -8,6 +8,7 @@ from ..binding import HandlerBinding
 from ..engine.admission import Admission
 from ..engine.channel import Channel
 from ..engine.registry import ChannelRegistry
+from ..engine.scheduler import Scheduler
 from ..errors import BatchSenderError
 from ..message import Message, explain_giving_up, total_size
 from ..settings import MIB, SenderSettings
@@ -28,10 +29,11 @@ class SpoolAdmission(Admission):
         self,
         settings: SenderSettings,
         registry: ChannelRegistry,
+        scheduler: Scheduler,
         completions: SpoolCompletions,
         journal: Journal,
     ) -> None:
-        super().__init__(settings, registry, completions)
+        super().__init__(settings, registry, scheduler, completions)
         self.journal = journal
         self.is_flowing = False  # new messages wait until older ones have been looked for
         self.needs_read: dict[Channel, None] = {}  # they have room for what is on disk
@@ -147,7 +149,7 @@ class SpoolAdmission(Admission):
             self.needs_read[channel] = None
             self.journal.ring(True)
         else:
-            self._registry.changed[channel] = None
+            self._scheduler.review_later(channel)
             self._buffered_bytes += backlog.move_to(channel.buffer, room, room_bytes)
 
     def evict(self, channel: Channel, holder: int | None) -> None:
@@ -215,8 +217,7 @@ class SpoolAdmission(Admission):
         self.drain_all(now)  # or a flush would come to cover messages that are not counted yet
         while self.left_behind:
             channel, count = self.left_behind.popitem()
-            for tally in channel.tallies:
-                tally.enqueued -= count  # or they would count twice
+            self.count_as_enqueued(channel, -count)  # Otherwise they would count twice.
         for segment in segments:
             name, segment.adopted_at = segment.channel, self._stamp([], now)
             channel = self._registry.channels.get(name) or self._registry.open(name)
@@ -224,9 +225,8 @@ class SpoolAdmission(Admission):
             channel.pending += segment.count
             channel.pending_bytes += segment.bytes
             self._bytes += segment.bytes
-            for tally in channel.tallies:
-                tally.enqueued += segment.count
-            self._registry.note_change(channel)
+            self.count_as_enqueued(channel, segment.count)
+            self.note_change(channel)
             self._completions.recount(segment.count, self.last_accepted_at)
             self.advance(channel)
 

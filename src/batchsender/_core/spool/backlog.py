@@ -6,7 +6,6 @@ from itertools import islice, repeat, starmap
 from math import inf
 from typing import cast
 
-from ..binding import HandlerBinding
 from ..engine.buffer import Buffer
 from ..engine.channel import Channel
 from ..message import Message, total_size
@@ -29,8 +28,8 @@ class Segment:
 class Backlog(Buffer):
     """In the order of sending: the segments on disk, and then the new `messages`, in memory."""
 
-    def __init__(self, binding: HandlerBinding) -> None:
-        super().__init__(binding)
+    def __init__(self) -> None:
+        super().__init__()
         self.segments: deque[Segment] = deque()
         self.on_disk = self.bytes_on_disk = 0
         self.awaited: dict[int, SpooledMessage] = {}  # on disk, but a send() knows this object
@@ -38,7 +37,7 @@ class Backlog(Buffer):
     @staticmethod
     def of(channel: Channel) -> "Backlog":
         if not isinstance(channel.entrance, Backlog):
-            channel.entrance = Backlog(channel.binding)
+            channel.entrance = Backlog()
         return channel.entrance
 
     def move_to(self, buffer: Buffer, room: int, room_bytes: int) -> int:

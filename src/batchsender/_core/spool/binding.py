@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..binding import HandlerBinding, encoding_failed
-from ..codec import BINARY, DEFAULT_CODEC, Format, decode, format_of, pack_headers, unpack_headers
+from ..codec import BINARY, DEFAULT_CODEC, decode, format_of, pack_headers, unpack_headers
 from ..errors import BatchSenderError, InvalidMessage
 from ..handler import describe
-from ..message import Message, is_unicode
+from ..message import Format, Message, is_unicode
 from ..settings import SenderSettings
 
 UNWRITTEN, NEEDLESS = 0, -1  # in place of a row's number; the second was sent before its commit

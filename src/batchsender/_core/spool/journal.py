@@ -57,9 +57,9 @@ class SpoolCompletions(Completions):
     without_on_failure = log_throttle.KEPT
 
     def __init__(
-        self, reports: FailureBacklog | None, wake_later: Callable[[Wake], None], journal: Journal
+        self, failures: FailureBacklog | None, wake_later: Callable[[Wake], None], journal: Journal
     ) -> None:
-        super().__init__(reports, wake_later)
+        super().__init__(failures, wake_later)
         self._journal = journal
 
     def confirm(self, channel: Channel, messages: list[Message]) -> None:
@@ -75,11 +75,3 @@ class SpoolCompletions(Completions):
             self._journal.given_up += notes_on(messages)
             self._journal.ring(False)
         super().give_up(channel, messages, left_over=left_over)
-
-    def recount(self, change: int, last_accepted_at: float) -> None:
-        """For messages that come or go unseen. Each flush then covers all that is unfinished."""
-        self.unfinished += change
-        for watch in self.watches:
-            if watch.until is not None:
-                watch.until, watch.remaining = last_accepted_at, self.unfinished
-        self.finish([])

@@ -17,7 +17,7 @@ class Owner:
         self.id = connection.execute("INSERT INTO owners DEFAULT VALUES").lastrowid or 0
         self._path = _lock_path(database, self.id)
         self._descriptor: int | None = os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600)
-        renew_after_fork(self)
+        renew_after_fork(self._after_fork)
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:

@@ -12,7 +12,7 @@ from .journal import spooled
 class SpoolPutWaiters(PutWaiters):
     _admission: SpoolAdmission
 
-    def _must_pause(self, request: PutRequest) -> bool:
+    def _must_yield(self, request: PutRequest) -> bool:
         return True
 
     def _grant(self, request: PutRequest, now: float) -> None:

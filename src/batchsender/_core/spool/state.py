@@ -2,13 +2,14 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import copy
 from os.path import realpath
+from typing import Any
 
 from ..binding import HandlerBinding
 from ..engine.channel import Channel
-from ..engine.failures import FailureBacklog
+from ..engine.destination import Destination
 from ..engine.put_waiters import COMMIT_SECONDS
 from ..errors import ConfigurationError, SpoolError
 from ..handler import MessageHandler
@@ -34,7 +35,7 @@ class SpoolState(State):
     def __init__(
         self,
         settings: SenderSettings,
-        on_failure: HandlerBinding | None,
+        on_failure: MessageHandler | None,
         logger: logging.Logger,
         path: str | os.PathLike[str],
     ) -> None:
@@ -51,28 +52,32 @@ class SpoolState(State):
         self._writer = Writer(self._path, self, self.admission, logger)
         self._journal.ring = self._writer.ring
 
-    def _build(self, reports: FailureBacklog | None) -> None:
-        wake_later = self.lock.wake_later
-        self.completions = completions = SpoolCompletions(reports, wake_later, self._journal)
-        self.admission = SpoolAdmission(self.settings, self.registry, completions, self._journal)
-        self.line = SpoolPutWaiters(self.registry, self.admission, wake_later)
+    def _make_parts(self) -> tuple[SpoolCompletions, SpoolAdmission, SpoolPutWaiters]:
+        wake_later, journal = self.lock.wake_later, self._journal
+        completions = SpoolCompletions(self.failures, wake_later, journal)
+        admission = SpoolAdmission(
+            self.settings, self.registry, self.scheduler, completions, journal
+        )
+        return completions, admission, SpoolPutWaiters(admission, wake_later)
 
-    def _blank(self) -> "SpoolState":
+    def _make_blank(self) -> "SpoolState":
         return SpoolState(self.settings, self.on_failure, self._logger, self._path)
 
     def make_binding(self, handler: MessageHandler, ordered: bool) -> HandlerBinding:
-        if (file := getattr(handler, "sqlite_file", None)) and realpath(file) == realpath(
-            self._path
-        ):
+        if handler.sqlite_file and realpath(handler.sqlite_file) == realpath(self._path):
             raise ConfigurationError(
                 "a sender would empty a queue that is its spool; use two files"
             )
-        return SpoolBinding.within(self.settings, handler, ordered)
+        largest = SpoolBinding.largest_in(self.settings)
+        return SpoolBinding(handler, ordered=ordered, buffer_bytes=largest)
 
-    def add_binding(self, name: str | None, binding: HandlerBinding) -> None:
-        super().add_binding(name, binding)
+    def add_binding(
+        self, name: str | None, binding: HandlerBinding, options: Mapping[str, Any]
+    ) -> Destination:
+        destination = super().add_binding(name, binding, options)
         if self._writer.is_sending:
             self._writer.take_over()
+        return destination
 
     @property
     def spool_error(self) -> SpoolError | None:
@@ -117,7 +122,7 @@ class SpoolState(State):
             condition, now = channel.condition, self.clock()
             if condition.is_failing:
                 return now - max(began_at, condition.answered_at) < FAILING_SECONDS
-            asked_at = channel.calls[0].started_at if channel.calls else began_at
+            asked_at = channel.attempts[0].started_at if channel.attempts else began_at
             silence = now - max(asked_at, condition.answered_at)
             return silence < SILENT_SECONDS + 2 * condition.usual_seconds
 

@@ -62,7 +62,7 @@ class Writer:
         self._unsendable: set[str] = set()
         self.is_sending = False
         self.request_step: Callable[[], object] = lambda: None
-        renew_after_fork(self)
+        renew_after_fork(self._after_fork)
 
     @property
     def unwritten_count(self) -> int:
@@ -132,7 +132,7 @@ class Writer:
             self._feed(this, now)
         for channel in list(admission.needs_eviction):
             admission.evict(channel, self._store.holders.get(channel.name))
-        state.line.serve(now)
+        state.put_waiters.serve(now)
         if self._updates.accepted and not this.trouble:
             self.ring(True)
         if self._urgency is None and not (self.is_sending or self._store.is_owner or self._updates):

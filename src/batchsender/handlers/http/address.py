@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 from yarl import URL
 
-from ..._core.errors import ConfigurationError, InvalidMessage
+from ... import ConfigurationError, InvalidMessage
 
 PLACEHOLDER = "{channel}"
 

@@ -5,19 +5,18 @@ from typing import Literal
 
 import msgspec
 
-from ..._core.codec import (
-    BINARY,
-    DEFAULT_CODEC,
-    JSON,
+from ... import (
     Codec,
+    ConfigurationError,
+    EncodeError,
     Format,
     GzipCodec,
+    InvalidMessage,
+    Message,
+    MessageTooLarge,
     ZstdCodec,
-    decompress,
-    kind_of,
 )
-from ..._core.errors import ConfigurationError, EncodeError, InvalidMessage, MessageTooLarge
-from ..._core.message import Message, has_callers_headers
+from ...toolkit import BINARY, DEFAULT_CODEC, JSON, decompress, has_callers_headers, kind_of
 
 BodyFormat = Literal["json", "jsonl"]
 Compression = Literal["gzip", "zstd"]

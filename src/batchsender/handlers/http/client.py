@@ -14,9 +14,8 @@ import aiohttp
 import anyio
 from yarl import URL
 
-from ..._core.errors import DestinationError
-from ..._core.forks import keep_inherited, renew_after_fork
-from ..._core.handler import describe
+from ... import DestinationError
+from ...toolkit import describe, keep_inherited, renew_after_fork
 
 # A reply's body is read only so that its connection can serve again.
 MOST_REPLY_BYTES = 64 * 1024
@@ -38,7 +37,7 @@ class Client:
         self._headers = headers
         self._ssl_context = ssl_context
         self._session: aiohttp.ClientSession | None = None
-        renew_after_fork(self)
+        renew_after_fork(self._after_fork)
 
     def _after_fork(self) -> None:
         keep_inherited(self._session)
@@ -55,7 +54,10 @@ class Client:
                 await _discard_body(response)
                 return Reply(response.status, _read_retry_after(response.headers))
         except Exception as error:
-            raise DestinationError(f"no answer from {url.origin()}: {_cause(error)}") from None
+            # Once it is connected, a receiver may hang up because of what it was sent.
+            is_unreachable = isinstance(error, aiohttp.ClientConnectorError)
+            reason = f"no answer from {url.origin()}: {_cause(error)}"
+            raise DestinationError(reason, certain=is_unreachable) from None
 
     def _make_session(self) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(

@@ -1,6 +1,5 @@
 """The HTTP handler as a route uses it: any number of URLs, and by default one message a request."""
 
-import inspect
 import json
 from string import punctuation
 from typing import Any
@@ -9,10 +8,8 @@ from urllib.parse import quote
 import msgspec
 from yarl import URL
 
-from ..._core.codec import BINARY
-from ..._core.errors import ConfigurationError, EncodeError
-from ..._core.message import Message
-from ..._core.settings import check_name
+from ... import ConfigurationError, EncodeError, Message
+from ...toolkit import BINARY
 from .address import PLACEHOLDER
 from .body import Body
 from .handler import HttpHandler
@@ -64,8 +61,6 @@ class Endpoint(HttpHandler):
     """In the place of a channel, `send_batch` takes what `url_for` returned."""
 
     def __init__(self, url_pieces: list[str], /, format: Any = "single", **options: Any) -> None:
-        for name in options:
-            check_name(name, list(inspect.signature(HttpHandler).parameters)[1:])
         if format not in ("single", "json", "jsonl"):
             raise ConfigurationError(f"{format=} is not valid; use 'single', 'json' or 'jsonl'")
         if format == "single":
@@ -80,7 +75,7 @@ class Endpoint(HttpHandler):
             own_names = map(str.title, options.get("headers") or ())
             self._body.keeps_content_type = "Content-Type" not in own_names
             blamed.add(WRONG_CONTENT_TYPE)
-        self._poster.may_be_one_message = self._poster.may_be_one_message | blamed
+        self._poster.message_faults |= blamed
 
     def url_for(self, values: list[str]) -> str:
         """`values` go between the URL's pieces."""
@@ -90,8 +85,7 @@ class Endpoint(HttpHandler):
         self._body.value_of(message)
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
-        await self._poster.post(URL(channel, encoded=True), messages)
-        return []
+        return await self._poster.post(URL(channel, encoded=True), messages)
 
 
 def _as_ascii_json(headers: object) -> str:

@@ -4,12 +4,9 @@ from collections.abc import Mapping
 from math import inf
 from ssl import SSLContext
 
-from ..._core.codec import DEFAULT_CODEC, Codec
-from ..._core.errors import ConfigurationError
-from ..._core.handler import NO_LIMIT, MessageHandler
-from ..._core.message import Message
-from ..._core.settings import MIB
-from .address import Address, checked_headers
+from ... import Codec, ConfigurationError, Message, MessageHandler
+from ...toolkit import DEFAULT_CODEC, MIB, NO_LIMIT
+from .address import PLACEHOLDER, Address, checked_headers
 from .body import Body, BodyFormat, Compression
 from .client import Client
 from .poster import Poster
@@ -60,7 +57,7 @@ class HttpHandler(MessageHandler):
         )
         own_headers = checked_headers(headers or {}, self._address.authorization)
         client = Client(self._body.headers | own_headers, ssl_context)
-        self._poster = Poster(client, self._body, max_retry_after)
+        self._poster = Poster(client, self._body, max_retry_after, PLACEHOLDER not in url)
 
     def check(self, message: Message) -> None:
         self._address.check(message.channel)
@@ -70,8 +67,7 @@ class HttpHandler(MessageHandler):
         await self._poster.aclose()
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
-        await self._poster.post(self._address.url_for(channel), messages)
-        return []  # it has marked the failures
+        return await self._poster.post(self._address.url_for(channel), messages)
 
     def __repr__(self) -> str:
         return f"<HttpHandler for {self._address.origin}>"

@@ -5,7 +5,7 @@ from hashlib import md5
 from itertools import accumulate
 from typing import NamedTuple
 
-from ..._core.message import Message, total_size
+from ... import Message
 from .limits import MAX_AGGREGATE_BYTES, MAX_KEY_BYTES
 from .shards import ShardMap, hash_keys
 
@@ -25,7 +25,7 @@ class Group(NamedTuple):
     def count_that_fit(self) -> int:
         """How many of the first messages make one aggregate; a message alone needs none."""
         most_overhead = 4 * len("".join(self.keys)) + MOST_ENTRY_BYTES * len(self.keys)
-        if total_size(self.messages) + most_overhead <= ROOM:
+        if sum([len(message.payload) for message in self.messages]) + most_overhead <= ROOM:
             return len(self.messages)
         pairs = zip(self.messages, self.keys, strict=True)
         sizes = (len(m.payload) + len(key.encode()) + MOST_ENTRY_BYTES for m, key in pairs)

@@ -6,12 +6,25 @@ from typing import Any
 
 from aiobotocore.session import AioSession
 
-from ..._core.codec import DEFAULT_CODEC, Codec
-from ..._core.errors import ConfigurationError, EncodeError, InvalidMessage, MessageTooLarge
-from ..._core.forks import keep_inherited, renew_after_fork
-from ..._core.handler import MessageHandler
-from ..._core.message import Message, has_callers_headers, is_unicode
-from ..._core.settings import MIB
+from ... import (
+    Codec,
+    ConfigurationError,
+    EncodeError,
+    InvalidMessage,
+    Message,
+    MessageHandler,
+    MessageTooLarge,
+)
+from ...toolkit import (
+    DEFAULT_CODEC,
+    MIB,
+    clear_marks,
+    has_callers_headers,
+    is_unicode,
+    keep_inherited,
+    marked,
+    renew_after_fork,
+)
 from .client import Client
 from .limits import MAX_KEY_BYTES, MAX_KEY_LENGTH, MAX_RECORDS, MAX_REQUEST_BYTES
 from .stream import Stream
@@ -31,6 +44,7 @@ class KinesisHandler(MessageHandler):
     `max_record_bytes` only for a stream whose own limit has been raised.
     """
 
+    messaging_system = "aws.kinesis"
     max_batch_messages = MAX_RECORDS
     max_batch_bytes = MAX_REQUEST_BYTES - MAX_RECORDS * MAX_KEY_BYTES  # keys count too
 
@@ -61,7 +75,7 @@ class KinesisHandler(MessageHandler):
             self.max_batch_messages, self.max_batch_bytes = 4000, 900 * 1024
         # Kinesis keeps no order within a request, but a key's messages can share an aggregate.
         self.ordering = "kept" if aggregate else "one_per_key"
-        renew_after_fork(self)
+        renew_after_fork(self._after_fork)
 
     def _after_fork(self) -> None:
         keep_inherited((self._client, self._streams))
@@ -81,7 +95,7 @@ class KinesisHandler(MessageHandler):
                 f"a partition key has 1 to {MAX_KEY_LENGTH} Unicode characters and no lone "
                 f"surrogate, and this one has {len(key)}; hash it, or pass key=None"
             )
-        if message._size + MAX_KEY_BYTES > self.max_message_bytes:
+        if len(message.payload) + MAX_KEY_BYTES > self.max_message_bytes:
             size = len(message.payload) + len((key or message.id).encode())
             if size > self.max_message_bytes:
                 raise MessageTooLarge(
@@ -103,8 +117,12 @@ class KinesisHandler(MessageHandler):
         self._streams[name] = stream
         if len(self._streams) > MOST_STREAMS:
             del self._streams[next(iter(self._streams))]
+        clear_marks(messages)
         await stream.send(messages)
-        return []  # it has marked the failures
+        return marked(messages)
+
+    def destination_name(self, channel: str) -> str:
+        return self.stream or channel
 
     def __repr__(self) -> str:
         return f"KinesisHandler({self.stream!r})"

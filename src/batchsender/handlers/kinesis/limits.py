@@ -1,6 +1,6 @@
 """What Kinesis allows."""
 
-from ..._core.settings import MIB
+from ...toolkit import MIB
 
 MAX_RECORDS = 500
 MAX_KEY_LENGTH = 256

@@ -5,7 +5,7 @@ from collections import defaultdict
 from contextlib import suppress
 from math import inf
 
-from ..._core.errors import BatchSenderError
+from ... import BatchSenderError
 from .client import Client
 from .shards import ShardMap
 

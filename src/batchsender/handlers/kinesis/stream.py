@@ -2,9 +2,10 @@
 
 import asyncio
 import re
-from itertools import compress
+from itertools import accumulate, compress
 
-from ..._core.message import Message, count_within, ids_of, postpone
+from ... import Message
+from ...toolkit import ids_of
 from ..aws import AwsError
 from . import aggregation, wire
 from .client import Client
@@ -42,7 +43,7 @@ class Stream:
             if is_paced:
                 free = list(map(self._pacing.may_go, messages, shard_map.predict(hash_keys(keys))))
                 messages, keys = list(compress(messages, free)), list(compress(keys, free))
-            count = count_within(messages, most_bytes)
+            count = _count_within(messages, most_bytes)
             if aggregate and count:
                 await self._send_aggregates(_postpone_after(messages, count), keys[:count])
             elif count := min(count, MAX_RECORDS):
@@ -144,7 +145,15 @@ def _shard_named_in(result: wire.Result) -> str | None:
     return named[0] if named else None
 
 
+def _count_within(messages: list[Message], most_bytes: int) -> int:
+    """How many of the first messages fit. One always does."""
+    sizes = [len(message.payload) for message in messages]
+    if sum(sizes) <= most_bytes:
+        return len(sizes)
+    return max(1, sum(total <= most_bytes for total in accumulate(sizes)))
+
+
 def _postpone_after(messages: list[Message], count: int) -> list[Message]:
     for message in messages[count:]:
-        postpone(message)
+        message.postpone()
     return messages[:count]

@@ -1,6 +1,6 @@
 """RabbitMQ, over AMQP 0-9-1. Needs the `rabbitmq` extra."""
 
-from ..._core.errors import needs_extra
+from ...toolkit import needs_extra
 
 with needs_extra("rabbitmq"):
     from .handler import RabbitMQHandler

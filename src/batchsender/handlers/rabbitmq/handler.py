@@ -14,18 +14,25 @@ from aiormq.exceptions import (
 )
 from yarl import URL
 
-from ..._core.codec import DEFAULT_CODEC, Codec
-from ..._core.errors import (
+from ... import (
+    Codec,
     ConfigurationError,
     DestinationError,
     EncodeError,
     InvalidMessage,
+    Message,
+    MessageHandler,
     MessageTooLarge,
 )
-from ..._core.forks import keep_inherited, renew_after_fork
-from ..._core.handler import MessageHandler, describe
-from ..._core.message import Message
-from ..._core.settings import MIB
+from ...toolkit import (
+    DEFAULT_CODEC,
+    MIB,
+    clear_marks,
+    describe,
+    keep_inherited,
+    marked,
+    renew_after_fork,
+)
 from . import wire
 from .link import Link
 
@@ -49,6 +56,7 @@ class RabbitMQHandler(MessageHandler):
     an exchange is named, the durable topic exchange. `max_message_bytes` is the broker's limit.
     """
 
+    messaging_system = "rabbitmq"
     max_batch_bytes = 4 * MIB
     ordering = "resend_after_failure"
     _link_type: type[Link] = Link
@@ -84,7 +92,7 @@ class RabbitMQHandler(MessageHandler):
         self._ssl_context = ssl_context
         self._link: Link | None = None
         self._last_valid_channel = ""
-        renew_after_fork(self)
+        renew_after_fork(self._after_fork)
 
     def _after_fork(self) -> None:
         keep_inherited(self._link)
@@ -121,11 +129,16 @@ class RabbitMQHandler(MessageHandler):
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
         routing_key = channel if self.routing_key is None else self.routing_key
-        return await self._publish(messages, self.exchange, routing_key)
+        clear_marks(messages)
+        await self._publish(messages, self.exchange, routing_key)
+        return marked(messages)
 
-    async def _publish(
-        self, messages: list[Message], exchange: str, routing_key: str
-    ) -> list[Message]:
+    def destination_name(self, channel: str) -> str:
+        routing_key = channel if self.routing_key is None else self.routing_key
+        return ":".join(filter(None, (self.exchange, routing_key)))
+
+    async def _publish(self, messages: list[Message], exchange: str, routing_key: str) -> None:
+        """Mark each message that the broker has not taken."""
         with self._blaming_the_broker():
             link = await self._ready_link()
             if self._declare:
@@ -135,9 +148,9 @@ class RabbitMQHandler(MessageHandler):
                     messages = _reject_large_headers(messages, publisher.frame_max)
                 answers = await publisher.publish(messages, exchange, routing_key)
         if answers.states.count(wire.ACKED) == len(messages) and not answers.returned:
-            return []
+            return
         link.declared.discard(exchange or routing_key)  # someone may have deleted it
-        return list(self._failures(messages, answers, routing_key))
+        self._mark_failures(messages, answers, routing_key)
 
     async def _ready_link(self) -> Link:
         broken = None
@@ -149,22 +162,22 @@ class RabbitMQHandler(MessageHandler):
         await link.ready()
         return link
 
-    def _failures(
+    def _mark_failures(
         self, messages: list[Message], answers: wire.Answers, routing_key: str
-    ) -> Iterator[Message]:
+    ) -> None:
         cause = describe(answers.closed_by) if answers.closed_by else "the connection was lost"
         size_limit = _SIZE_LIMIT.search(cause)
         if isinstance(answers.closed_by, _BAD_MESSAGE_ERRORS) and not size_limit:
             raise answers.closed_by  # one message may be the cause, and splitting will find it
         for message, state in zip(messages, answers.states, strict=True):
             if size_limit and len(message.payload) > int(size_limit[1]):
-                yield message.reject(f"larger than RabbitMQ's limit of {size_limit[1]} bytes")
+                message.reject(f"larger than RabbitMQ's limit of {size_limit[1]} bytes")
             elif state == wire.UNCONFIRMED:
-                yield message.defer(f"RabbitMQ did not confirm it, outcome unknown: {cause}")
+                message.defer(f"RabbitMQ did not confirm it, outcome unknown: {cause}")
             elif state == wire.NACKED:
-                yield message.defer("RabbitMQ refused it with a nack; its queue may be full")
+                message.defer("RabbitMQ refused it with a nack; its queue may be full")
             elif message.id in answers.returned:
-                yield message.defer(
+                message.defer(
                     f"unroutable: no queue is bound to exchange {self.exchange!r} for routing key "
                     f"{routing_key!r}; declare or bind one"
                 )

@@ -4,6 +4,9 @@ aio-pika spends a task, two futures and several frame objects on each message. H
 few byte strings, and a batch has one future.
 """
 
+# It reaches into aiormq, never into a message.
+# ruff: noqa: SLF001
+
 import asyncio
 import math
 import struct
@@ -16,8 +19,8 @@ from pamqp import commands, encode, frame
 from pamqp.body import ContentBody
 from pamqp.header import ContentHeader
 
-from ..._core.codec import BINARY, Format
-from ..._core.message import Message, ids_of
+from ... import Format, Message
+from ...toolkit import BINARY, ids_of
 
 UNCONFIRMED, ACKED, NACKED = 0, 1, 2
 FRAME_OVERHEAD = 8

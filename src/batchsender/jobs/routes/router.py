@@ -4,19 +4,24 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from copy import copy
 from math import inf
 
 import anyio
 
 from ..._core.codec import DEFAULT_CODEC
 from ..._core.errors import BatchSenderError, ConfigurationError, InvalidMessage
-from ..._core.handler import MessageHandler, describe, read_outcome
-from ..._core.message import Message, count_within, history_of, postpone
-from ..._core.runtime.invoker import HandlerInvoker
-from ..._core.runtime.loop import Loop
-from ..._core.runtime.session import GRACE_SECONDS
-from ..._core.runtime.tasks import Tasks, current_task
+from ..._core.handler import (
+    MessageHandler,
+    clear_marks,
+    describe,
+    mark_failed,
+    marked,
+    read_outcome,
+)
+from ..._core.message import Message, count_within
+from ..._core.runtime.invoker import Opening
+from ..._core.runtime.tasks import current_task
+from ..._core.runtime.wrapper import HandlerWrapper
 from ..job import Job
 from ..registry import Jobs
 from .pattern import Parts, Pattern
@@ -29,7 +34,10 @@ LONGEST_ADDRESS = 1000
 #: After this, a call starts no further request, and the worker calls again with what is left.
 SLICE_SECONDS = 1.0
 
-_NO_ANSWER = "its target gave no answer"
+CLOSE_SECONDS = 4.0
+MOST_REMEMBERED = 10_000
+
+_logger = logging.getLogger("batchsender.routes")
 
 Sorted = dict[Message, Parcel]  # each of the worker's messages, and what it has become
 
@@ -57,9 +65,12 @@ class Router(MessageHandler):
                 self._ways[route.id] = route, pattern, _target_of(route, pattern)
             except (ConfigurationError, InvalidMessage) as error:
                 raise ConfigurationError(f"route {route.id!r}: {error}") from None
-        self._opened: tuple[Tasks, HandlerInvoker] | None = None
+        self._openings: dict[int, Opening] = {}  # By the `id` of each handler that was used.
+        #: The ids of the latest messages that their targets did not answer.
+        self._unanswered: dict[str, None] = {}
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
+        clear_marks(messages)
         by_route = self._sort(messages)
         try:
             async with anyio.create_task_group() as tasks:
@@ -71,14 +82,21 @@ class Router(MessageHandler):
                 raise
             for parcels in by_route.values():
                 for message in parcels:
-                    message.defer(f"{_NO_ANSWER} before the call ended: outcome unknown")
-        return []  # it has marked the failures
+                    self._defer_unanswered(message, "before the call ended: outcome unknown")
+        return marked(messages)
 
     async def aclose(self) -> None:
-        if self._opened is not None:
-            (tasks, destinations), self._opened = self._opened, None
-            await destinations.close_all(4 * GRACE_SECONDS)
-            tasks.watchdog.stop()
+        async def close(handler: MessageHandler) -> None:
+            try:
+                with anyio.fail_after(CLOSE_SECONDS):
+                    await HandlerWrapper(handler).aclose()
+            except Exception as error:
+                _logger.warning("a route's target did not close cleanly: %s", describe(error))
+
+        openings, self._openings = self._openings, {}
+        async with anyio.create_task_group() as tasks:
+            for opening in openings.values():
+                tasks.start_soon(close, opening.handler)
 
     def __repr__(self) -> str:
         return f"<Router of {len(self.routes)} route(s)>"
@@ -88,7 +106,7 @@ class Router(MessageHandler):
     def _sort(self, messages: list[Message]) -> dict[str, Sorted]:
         by_route: defaultdict[str, Sorted] = defaultdict(dict)
         # One that its target hangs on must not be first in line for ever.
-        for message in sorted(messages, key=lambda m: (m.last_error or "").startswith(_NO_ANSWER)):
+        for message in sorted(messages, key=lambda m: m.id in self._unanswered):
             route = None
             try:
                 route, target, parts = self._match(_address_of(message))
@@ -117,31 +135,33 @@ class Router(MessageHandler):
                 await self._send(route, {message: parcels[message] for message in batch})
             else:
                 for message in batch:
-                    postpone(message)
+                    message.postpone()
             for message in batch:
                 del parcels[message]
 
     async def _send(self, route: MessageRoute, parcels: Sorted) -> None:
-        if self._opened is None:
-            tasks = Tasks(Loop.current())
-            self._opened = tasks, HandlerInvoker(tasks, logging.getLogger("batchsender.routes"))
         handler, address, _ = next(iter(parcels.values()))
-        for message, parcel in parcels.items():
-            parcel.message._history = copy(message._history)
+        opening = self._openings.setdefault(id(handler), Opening(handler))
         batch = [parcel.message for parcel in parcels.values()]
         try:
             with anyio.move_on_after(route.timeout) as limit:
-                read_outcome(batch, await self._opened[1].send(handler, batch, address), None)
+                await opening.ensure()
+                read_outcome(batch, await HandlerWrapper(handler).send_batch(batch, address), None)
         except Exception as error:
-            read_outcome(batch, None, error)
-        for message, parcel in parcels.items():
-            if (history := parcel.message._history) and history.verdict:
-                if history.last_error != message.last_error:
-                    message._mark(None, f"{history.last_error} (route {route.id!r})")
-                own = history_of(message)
-                own.verdict, own.pace = history.verdict, history.pace
+            mark_failed(batch, error)
+        for message, (_, _, copy) in parcels.items():
+            if copy.verdict == "postponed":
+                message.mark_like(copy)
+            elif copy.verdict:
+                message.mark_like(copy, f"{copy.last_error} (route {route.id!r})")
             elif limit.cancelled_caught:
-                message.defer(f"{_NO_ANSWER} within {route.timeout:g} s (route {route.id!r})")
+                self._defer_unanswered(message, f"within {route.timeout:g} s (route {route.id!r})")
+
+    def _defer_unanswered(self, message: Message, when: str) -> None:
+        message.defer(f"its target gave no answer {when}")
+        self._unanswered[message.id] = None
+        if len(self._unanswered) > MOST_REMEMBERED:
+            del self._unanswered[next(iter(self._unanswered))]
 
 
 def _target_of(route: MessageRoute, pattern: Pattern) -> Target:
@@ -178,10 +198,9 @@ def _onward(message: Message, route: MessageRoute) -> Message:
         for name, value in (message.headers or {}).items()
         if name == HOPS or not (name == DESTINATION or route.drop_headers)
     }
-    payload, body_format, size = message.payload, message.format, message._size
-    return Message(
-        payload, message.channel, message.key, headers or None, body_format, size, _id=message.id
-    )
+    onward = message.copy()
+    onward.headers = headers or None
+    return onward
 
 
 def _in_batches(parcels: Sorted) -> list[list[Message]]:

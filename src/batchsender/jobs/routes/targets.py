@@ -1,5 +1,6 @@
 """Each kind of target turns a message that matched into one that a handler can send."""
 
+import inspect
 from typing import Any, NamedTuple, Protocol
 
 from ..._core.binding import HandlerBinding
@@ -7,6 +8,7 @@ from ..._core.codec import JsonCodec, decode
 from ..._core.errors import ConfigurationError, EncodeError, InvalidMessage
 from ..._core.handler import MessageHandler
 from ..._core.message import Message
+from ..._core.settings import check_name
 from ...queues import Queue, open_queue
 from .pattern import Parts, Pattern, Template
 from .route import MessageRoute
@@ -69,8 +71,11 @@ class ToHandler:
 
 class ToHttp(ToHandler):
     def __init__(self, url: str, route: MessageRoute, pattern: Pattern) -> None:
+        from ...handlers.http import HttpHandler
         from ...handlers.http.endpoint import Endpoint
 
+        for name in route.options:
+            check_name(name, list(inspect.signature(HttpHandler).parameters)[1:])
         self._url = Template(url, "the URL", pattern)
         self._endpoint = Endpoint(self._url.pieces, **route.options)
         super().__init__(self._endpoint, route, pattern)

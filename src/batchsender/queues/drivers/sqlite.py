@@ -57,6 +57,7 @@ _HOLDERS_OF: dict[State, str] = {
 
 class SQLiteDriver(Driver):
     max_batch_messages = MOST_ROWS
+    sqlite_file: str
     poll_seconds = 0.05
     has_groups = runs_on_trio = True
 

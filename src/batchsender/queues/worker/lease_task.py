@@ -1,193 +1,238 @@
-"""One use of a slot: lease, call the handler, and tell the queue."""
+"""One use of a slot: lease messages, call the handler, and tell the queue."""
 
-from __future__ import annotations
-
-import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import anyio
 
 from ..._core import log_throttle
-from ..._core.engine.throttle import throttled_among
-from ..._core.handler import Outcome
-from ..._core.message import history_of, total_size
-from ..._core.rate_limiter import QUANTUM
+from ..._core.engine.slots import Call
+from ..._core.handler import Outcome, clear_marks
+from ..._core.message import Message, total_size
 from ..._core.stats import Load
 from ..envelope import Envelope
 from ..errors import QueueError
 from . import topics
-from .batch import Batch
-from .call import SLICE_SECONDS, Call
+from .call_plan import CallPlan
+from .context import WorkerContext
+from .handler_call import DESTINATIONS_FAULT, SLICE_SECONDS, HandlerCall
+from .lease import Lease
 from .poller import ChannelPoller
-
-if TYPE_CHECKING:
-    from .session import WorkerSession
 
 Request = Callable[[str, list[Envelope]], Awaitable[None]]
 
-UNWIND_SECONDS = 1.0  # for a cancelled handler, before its messages go to someone else
+#: The time for a cancelled handler to unwind, before its messages go to someone else.
+UNWIND_SECONDS = 1.0
 RELEASE_SECONDS = 5.0
-LONGEST_PAUSE = 0.5  # between calls that a destination throttles
-PACING_SECONDS = 2.0  # that a handler may postpone everything before the messages go back
+#: How long a lease may hold its slot with no delivery, while the handler delays its messages.
+LONGEST_HOLD_SECONDS = 2.0
 
 
 class LeaseTask:
-    def __init__(self, session: WorkerSession, poller: ChannelPoller, count: int) -> None:
-        self._session, self._queue, self._settings = session, session.queue, session.settings
+    """Owns one lease, from the request for it until the queue has heard of every message.
+
+    `most` is the number of messages that it may hand to the handler.
+    """
+
+    def __init__(
+        self, context: WorkerContext, poller: ChannelPoller, most: int, now: float
+    ) -> None:
+        self._context = context
+        self._queue = context.queue
+        self._settings = context.settings
+        self._clock = context.clock
         self.poller = poller
-        self.count = count  # of messages that it may hand to the handler
-        self.started_at = self._renewed_at = anyio.current_time()
-        self.batch = Batch(poller, [], self._settings)
-        self._queue_is_ours = anyio.Lock(fast_acquire=True)  # renewing can change the receipts
+        self._most = most
+        #: The slot that it holds at its destination.
+        self.call = Call(now)
+        self.lease = Lease(poller, [], self._settings)
+        self.found_work = False
+        self._renewed_at = now
+        #: Renewing can change the receipts, so it must not overlap a report.
+        self._queue_is_ours = anyio.Lock(fast_acquire=True)
         self._scope = anyio.CancelScope(shield=True)
         self._call_scope = anyio.CancelScope()
-        self._call: Call | None = None
-        self._is_aborted = self.found_work = False
-        self._system_started_at = time.monotonic()  # which other threads can compare
+        self._handler_call: HandlerCall | None = None
+        self._is_aborted = False
 
-    async def run(self) -> None:
+    async def run(
+        self, leased: Callable[[], None], until_it_is_alone: Callable[[], Awaitable[None]]
+    ) -> None:
         """Nothing cancels it but `abort`, since its lease must end in good order."""
         with self._scope:
-            await self._lease()
-            self._session.note_lease(self, len(self.batch.running))
-            await self._report()  # on those that cannot start
-            if self.batch.running:
+            await self._take_a_lease()
+            self._context.budget += self._most - len(self.lease.running)
+            leased()
+            await self._report()  # This is for those that cannot start.
+            if self.lease.running:
                 with self._call_scope:
-                    await self._session.wait_if_alone(self)
-                    if not self._session.is_stopping:
+                    await until_it_is_alone()
+                    if not self._context.is_stopping:
                         await self._handle()
-                self._count(retried=len(self.batch.running))
-                self.batch.give_back_the_rest()
+                self._count(retried=len(self.lease.running))
+                self.lease.give_back_the_rest()
                 await self._report()
 
     def abort(self) -> None:
         if not self._is_aborted:
             self._is_aborted = True
-            if self._call is not None:
-                self._call.task.cancel()
+            if self._handler_call is not None:
+                self._handler_call.task.cancel()
             self._call_scope.deadline = anyio.current_time() + UNWIND_SECONDS
             self._scope.deadline = self._call_scope.deadline + RELEASE_SECONDS
 
-    async def _lease(self) -> None:
-        poller, leased, unfit = self.poller, [], list[Envelope]()
+    # Leasing.
+
+    async def _take_a_lease(self) -> None:
+        poller = self.poller
+        leased: list[Envelope] = []
+        unfit: list[Envelope] = []
         try:
             leased = await self._queue.lease(
-                poller.name, self.count, self._settings.lease, unfit=unfit
+                poller.name, self._most, self._settings.lease, unfit=unfit
             )
-            poller.failed_leases, poller.lease_error = 0, None
+            poller.failed_leases = 0
+            poller.lease_error = None
         except QueueError as error:
-            self._session.note_trouble(error)
-            poller.failed_leases, poller.lease_error = self._back_off(poller.failed_leases), error
+            self._context.note_trouble(error)
+            poller.failed_leases = self._back_off(poller.failed_leases)
+            poller.lease_error = error
         count = len(leased) + len(unfit)
-        poller.found(count, self.count, anyio.current_time(), self._queue.poll_seconds)
+        poller.record_lease(count, self._most, self._clock(), self._queue.poll_seconds)
         if count:
-            self.batch, self.found_work = Batch(poller, leased + unfit, self._settings), True
-            self.batch.failed += unfit
+            self.found_work = True
+            self.lease = Lease(poller, leased + unfit, self._settings)
+            self.lease.failed += unfit
             self._choose(leased)
         else:
-            poller.looked_in_vain_at = self.started_at
+            poller.looked_in_vain_at = self.call.started_at
 
     def _choose(self, leased: list[Envelope]) -> None:
-        batch, session, poller = self.batch, self._session, self.poller
-        if session.is_stopping or session.alone is not None:
-            batch.give_back(leased)
+        lease, context, poller = self.lease, self._context, self.poller
+        if context.is_stopping or context.isolated is not None:
+            lease.give_back(leased)
         else:
-            batch.choose(self._queue.max_unpacked_bytes, anyio.current_time())
-            if batch.released or not poller.is_one_by_one:
-                poller.used(len(batch.running) + len(batch.failed), len(batch.held))
-            if any(map(batch.is_crash_suspect, batch.running.values())):
-                session.alone = self
-        self._count(enqueued=len(batch.running) + len(batch.failed), failed=len(batch.failed))
-        if batch.failed:
-            session.log.count(
-                topics.SET_ASIDE, poller, len(batch.failed), batch.failed[0].last_error
+            lease.choose(self._queue.max_unpacked_bytes, self._clock())
+            if lease.released or not poller.is_one_by_one:
+                poller.record_use(len(lease.running) + len(lease.failed), len(lease.held))
+            if any(map(lease.is_crash_suspect, lease.running.values())):
+                context.isolated = self
+        self._count(enqueued=len(lease.running) + len(lease.failed), failed=len(lease.failed))
+        if lease.failed:
+            context.log.count(
+                topics.SET_ASIDE, poller, len(lease.failed), lease.failed[0].last_error
             )
 
+    # Handling.
+
     async def _handle(self) -> None:
-        """Call again for what the handler postpones, as Kinesis does to pace a shard."""
-        batch, poller, moved_at = self.batch, self.poller, anyio.current_time()
-        pause = 0.0
-        while not self._is_aborted:
-            outcome = await self._call_the_handler()
-            if self._is_aborted:
+        """Call the handler until every message is settled, or the rest must wait in the queue."""
+        lease, poller = self.lease, self.poller
+        plan = CallPlan(poller, list(lease.running), is_new=not lease.has_failed_before)
+        moved_at = self._clock()
+        while lease.running:
+            now, due_at = self._clock(), plan.due_at()
+            if plan.is_throttled(now) and max(now, due_at) > moved_at + LONGEST_HOLD_SECONDS:
+                self._wait_in_the_queue(due_at - now)
                 return
-            if outcome.sent or not batch.running:
-                poller.deferred_calls, moved_at = 0, anyio.current_time()
-            is_deferred = len(batch.running) > len(outcome.postponed)
-            if is_deferred or (batch.running and anyio.current_time() > moved_at + PACING_SECONDS):
-                self._wait_for_the_destination(is_down=not outcome.sent)
-            if not batch.running:
+            if due_at > now:
+                await anyio.sleep(self._context.seconds_until(due_at))
+            elif messages := plan.next_batch(now):
+                outcome = await self._call_the_handler(messages, plan)
+                if outcome.sent or not lease.running:
+                    poller.deferred_calls = 0
+                    moved_at = self._clock()
+                if not self._is_aborted and any(
+                    m.verdict in DESTINATIONS_FAULT for m in outcome.failed
+                ):
+                    self._wait_for_the_destination(is_down=not outcome.sent)
+            if self._is_aborted or (due_at > now and self._context.is_stopping):
                 return
-            if outcome.sent and not throttled_among(outcome.postponed):
-                pause = 0
-            else:
-                pause = min(max(QUANTUM, 2 * pause), LONGEST_PAUSE)
-            for history in map(history_of, batch.running):
-                history.verdict = history.pace = None
-            await anyio.sleep(pause)
 
-    def _wait_for_the_destination(self, *, is_down: bool) -> None:
-        """It is at fault, so the messages lose no try."""
-        batch, poller = self.batch, self.poller
-        self._count(retried=len(batch.running))
-        if poller.has_several_destinations:
-            # The channel hardly rests, and these stay away, so that those behind them get a turn.
-            now = anyio.current_time()
-            poller.back_off(self._delay(1) if is_down else 0, now)
-            batch.scatter_the_rest(max(poller.stay_away(now), self._delay(1)), self._session.jitter)
-            return
-        if is_down:
-            poller.deferred_calls = self._back_off(poller.deferred_calls)
-        if is_down and batch.has_failed_before:
-            batch.scatter_the_rest(self._settings.retry.max_delay, self._session.jitter)
-        else:
-            batch.give_back_the_rest(self._delay(poller.deferred_calls))
-
-    async def _call_the_handler(self) -> Outcome:
-        poller, messages = self.poller, list(self.batch.running)
-        call = self._call = Call(self._session, poller, messages)
+    async def _call_the_handler(self, messages: list[Message], plan: CallPlan) -> Outcome:
+        poller = self.poller
+        clear_marks(messages)
+        call = self._handler_call = HandlerCall(self._context, poller, messages)
         try:
             if poller.is_one_by_one and len(messages) > 1 and not await call.wait(SLICE_SECONDS):
                 poller.count = 1
-                self._take_progress(call)  # none should wait for the slow one, to start or to end
+                self._take_progress(call, plan)  # None should wait for the slow one.
                 await self._report()
             await call.wait()
         finally:
-            outcome = self._take_progress(call)
+            outcome = self._take_progress(call, plan)
         seconds = anyio.current_time() - call.began_at
         is_quick = seconds < SLICE_SECONDS / 2
-        poller.note_speed(len(messages), is_quick and len(outcome.sent) == len(messages))
+        is_delivered = len(outcome.sent) == len(messages)
+        poller.record_speed(len(messages), is_quick and is_delivered)
         if poller.is_one_by_one:
-            may_grow = is_quick and self.batch.may_be_larger
-            poller.used(len(messages) if may_grow else len(messages) // 2, len(messages))
+            may_grow = is_quick and self.lease.may_be_larger
+            poller.record_use(len(messages) if may_grow else len(messages) // 2, len(messages))
+        elif is_delivered:
+            limit = poller.destination.batch_size
+            limit.delivered(len(messages), total_size(messages), seconds, self._clock())
         poller.series.batch_size.observe(len(messages))
         poller.series.handler_seconds.observe(seconds)
         return outcome
 
-    def _take_progress(self, call: Call) -> Outcome:
+    def _take_progress(self, call: HandlerCall, plan: CallPlan) -> Outcome:
         outcome, unstarted = call.take_progress()
+        now = self._clock()
+        if failed := outcome.failed + [m for m in outcome.delayed if m.verdict == "deferred"]:
+            self._context.log.note(log_throttle.FAILING, self.poller, failed, outcome.error)
+            self.poller.destination.record_error(outcome, failed[0].last_error, now)
+        plan.take_back(outcome, now)
         self._judge(outcome)
         if unstarted:
-            self.batch.give_back([self.batch.running.pop(message) for message in unstarted])
+            self.lease.give_back([self.lease.running.pop(message) for message in unstarted])
             self._count(retried=len(unstarted))
-            self._session.refund(len(unstarted))
+            self._context.budget += len(unstarted)
         return outcome
 
     def _judge(self, outcome: Outcome) -> None:
-        log, poller, before = self._session.log, self.poller, len(self.batch.running)
-        if outcome.failed:
-            log.note(log_throttle.FAILING, poller, outcome.failed, outcome.error)
-        given_up = self.batch.judge(outcome, self._session.jitter())
+        before = len(self.lease.running)
+        given_up = self.lease.judge(outcome, self._context.jitter())
         if given_up:
-            log.note(topics.SET_ASIDE, poller, given_up)
+            self._context.log.note(topics.SET_ASIDE, self.poller, given_up)
         if outcome.sent:
-            poller.series.delivery_seconds.observe(anyio.current_time() - self.started_at)
+            self.poller.series.delivery_seconds.observe(self._clock() - self.call.started_at)
         sent, failed = len(outcome.sent), len(given_up)
-        self._count(
-            sent=sent, failed=failed, retried=before - len(self.batch.running) - sent - failed
-        )
+        retried = before - len(self.lease.running) - sent - failed
+        self._count(sent=sent, failed=failed, retried=retried)
+
+    def _wait_in_the_queue(self, seconds: float) -> None:
+        """The handler has delayed the rest for too long to hold a slot. No try is used."""
+        if not self.poller.destination.handler.has_several_destinations:
+            self.poller.deferred_calls = self._back_off(self.poller.deferred_calls)
+        self._count(retried=len(self.lease.running))
+        self.lease.give_back_the_rest(max(seconds, self._delay(self.poller.deferred_calls)))
+
+    def _wait_for_the_destination(self, *, is_down: bool) -> None:
+        """It is at fault, so the rest of the messages go back with no try used."""
+        lease, poller, jitter = self.lease, self.poller, self._context.jitter
+        self._count(retried=len(lease.running))
+        if poller.destination.handler.has_several_destinations:
+            # The channel hardly rests, and these stay away, so that those behind them get a turn.
+            now = self._clock()
+            poller.back_off(self._delay(1) if is_down else 0, now)
+            lease.scatter_the_rest(max(poller.redelivery_delay(now), self._delay(1)), jitter)
+            return
+        if is_down:
+            poller.deferred_calls = self._back_off(poller.deferred_calls)
+        if is_down and lease.has_failed_before:
+            lease.scatter_the_rest(poller.destination.policy.max_delay, jitter)
+        else:
+            lease.give_back_the_rest(self._delay(poller.deferred_calls))
+
+    def _back_off(self, failures: int) -> int:
+        """Rest the channel, and return the new count. Tasks that fail together count once."""
+        now = self._clock()
+        failures += now >= self.poller.backs_off_until
+        self.poller.back_off(self._delay(failures), now)
+        return failures
+
+    def _delay(self, failures: int) -> float:
+        return self.poller.destination.policy.delay(max(1, failures), self._context.jitter())
 
     def _count(
         self, *, enqueued: int = 0, sent: int = 0, failed: int = 0, retried: int = 0
@@ -199,49 +244,45 @@ class LeaseTask:
             tally.retried += retried
             tally.released += retried
 
-    def _back_off(self, failures: int) -> int:
-        """Rest the channel, and return the new count. Turns that fail together count once."""
-        now = anyio.current_time()
-        failures += now >= self.poller.backs_off_until
-        self.poller.back_off(self._delay(failures), now)
-        return failures
+    def load(self) -> Load:
+        """Safe from any thread."""
+        if messages := list(self.lease.running):
+            return Load(total_size(messages), max(0.0, self._clock() - self.call.started_at), 1)
+        return Load()
 
-    def _delay(self, failures: int) -> float:
-        return self._settings.retry.delay(max(1, failures), self._session.jitter())
+    # Reporting and renewing.
 
     async def _report(self) -> None:
-        batch, queue = self.batch, self._queue
-        done, failed, released = batch.done, batch.failed, list(batch.released.items())
-        batch.done, batch.failed = [], []
-        batch.released.clear()
-        advisor = self.poller.advisor
+        lease, queue, advisor = self.lease, self._queue, self.poller.advisor
+        done, failed, released = lease.take_reports()
         await self._settle(queue.acknowledge, done)
         if advisor is None or await self._insist(advisor.before_set_aside, failed):
             await self._settle(queue.set_aside, failed)
-        for delay, envelopes in released:
+        for delay, envelopes in released.items():
             await self._settle(partial(queue.release, delay=delay), envelopes)
-        batch.held = dict.fromkeys(batch.running.values())  # any others are left to lapse
+        lease.held = dict.fromkeys(lease.running.values())  # Any others are left to lapse.
 
     async def _settle(self, request: Request, envelopes: list[Envelope]) -> None:
         async def between_renewals(channel: str, envelopes: list[Envelope]) -> None:
             async with self._queue_is_ours:
                 await request(channel, envelopes)
                 for envelope in envelopes:
-                    del self.batch.held[envelope]
+                    del self.lease.held[envelope]
 
         await self._insist(between_renewals, envelopes)
 
     async def _insist(self, request: Request, envelopes: list[Envelope]) -> bool:
-        """For the length of a lease. The queue then gives the messages out again by itself."""
-        failures, deadline = 0, self._renewed_at + self._settings.lease
+        """Retry for the length of a lease. After that the queue gives the messages out again."""
+        failures = 0
+        deadline = self._renewed_at + self._settings.lease
         while envelopes:
             try:
                 await request(self.poller.name, envelopes)
                 break
             except QueueError as error:
-                self._session.note_trouble(error)
-                if anyio.current_time() > deadline:
-                    self._session.log.count(
+                self._context.note_trouble(error)
+                if self._clock() > deadline:
+                    self._context.log.count(
                         topics.UNREPORTED, self.poller, len(envelopes), str(error)
                     )
                     return False
@@ -251,22 +292,18 @@ class LeaseTask:
 
     @property
     def needs_renewing(self) -> bool:
-        is_due = anyio.current_time() - self._renewed_at > self._settings.lease / 4
-        return is_due and bool(self.batch.held) and not self._queue_is_ours.locked()
+        is_due = self._clock() - self._renewed_at > self._settings.lease / 4
+        return is_due and bool(self.lease.held) and not self._queue_is_ours.locked()
 
     async def renew(self) -> None:
-        asked_at = anyio.current_time()
-        if self._call and self._call.task.is_overdue and self._call.task.is_in_a_thread:
-            self._session.log.count(
+        asked_at, call = self._clock(), self._handler_call
+        if call and call.task.is_overdue and call.task.is_in_a_thread:
+            self._context.log.count(
                 topics.OVERDUE, self.poller, 1, "a thread cannot be interrupted"
             )
         try:
             async with self._queue_is_ours:
-                await self._queue.extend(self.poller.name, [*self.batch.held], self._settings.lease)
+                await self._queue.extend(self.poller.name, [*self.lease.held], self._settings.lease)
             self._renewed_at = asked_at
         except QueueError as error:
-            self._session.note_trouble(error)
-
-    def load(self, now: float) -> Load:
-        messages = list(self.batch.running)
-        return Load(total_size(messages), now - self._system_started_at, 1) if messages else Load()
+            self._context.note_trouble(error)

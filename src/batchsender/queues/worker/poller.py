@@ -1,56 +1,80 @@
 """What a worker knows of one channel: when to look at it next, and how much to take."""
 
+from abc import ABC, abstractmethod
 from math import inf
-from typing import Protocol, runtime_checkable
 
 from ..._core.binding import HandlerBinding
+from ..._core.engine.destination import Destination
 from ..._core.engine.fairness import Share
+from ..._core.handler import MessageHandler
+from ..._core.runtime.wrapper import HandlerWrapper
 from ..._core.stats import Series, Tally
 from ..envelope import Envelope
 from ..errors import QueueError
 
-SHORTEST_POLL = 0.005
-LONGEST_STAY_AWAY = 60.0
+SHORTEST_POLL_SECONDS = 0.005
+LONGEST_REDELIVERY_DELAY = 60.0
 
 
-@runtime_checkable
-class Advisor(Protocol):
-    """A handler that knows more about its messages than the worker does, as that of jobs does."""
+class Advisor(ABC):
+    """A second base class for a handler that knows more about its messages than the worker does."""
 
-    def tries_of(self, envelope: Envelope) -> int | None: ...
+    @abstractmethod
+    def tries_of(self, envelope: Envelope) -> int | None:
+        """The message's own number of tries, if it has one."""
 
+    @abstractmethod
     async def before_set_aside(self, channel: str, envelopes: list[Envelope]) -> None:
         """It may reword their `last_error`. After a QueueError it is called again."""
 
 
 class ChannelPoller:
+    """Owns one channel's polling interval, lease size and backoff.
+
+    `usual` is the size of a lease, and `largest` that of one while the handler is very quick.
+    """
+
     def __init__(
-        self, name: str, binding: HandlerBinding, series: Series, sizes: tuple[int, int]
+        self, name: str, destination: Destination, series: Series, usual: int, largest: int
     ) -> None:
-        """`sizes` are those of a usual lease, and of one while the handler is very quick."""
+        handler = destination.handler
         self.name = name
-        self.binding = binding
+        self.destination = destination
+        self.binding = HandlerBinding(handler)
+        self.advisor = _advisor_in(handler)
         self.series = series
         self.tally = Tally()
         self.tallies = (self.tally, series.tally)
-        self.share = Share(self)
-        self.advisor = binding.handler if isinstance(binding.handler, Advisor) else None
-        self.has_several_destinations = getattr(binding.handler, "has_several_destinations", False)
-        self._deferring_since = self._all_back_by = -inf
+        self.share: Share[ChannelPoller, Destination] = Share(self)
+
         # A handler of one message still gets several from one lease, while it is very quick.
-        self.is_one_by_one = binding.batch_size == 1
-        self.usual, self._largest = (
-            n if self.is_one_by_one else min(n, binding.batch_size) for n in sizes
-        )
+        self.is_one_by_one = handler.max_batch_messages == 1 and not destination.has_a_rate_limit
+        limit = inf if self.is_one_by_one else destination.batch_size.messages
+        self.usual = int(min(usual, limit))
+        self._largest = int(min(largest, limit))
+        #: The current ceiling of a lease, and how many to ask for in the next one.
         self.most = self.usual
-        self.count = 1 if self.is_one_by_one else self.most  # to ask for in the next lease
-        self.rests_until = self.timer_at = self.looked_in_vain_at = self.found_work_at = -inf
-        self.is_looking = False  # one lease at a time is enough to learn that it is still empty
+        self.count = 1 if self.is_one_by_one else self.most
+
+        self.rests_until = -inf
+        #: The part of `rests_until` that is for failures, and not for being empty.
+        self.backs_off_until = -inf
+        #: The session's: when it has set a timer for this channel.
+        self.timer_at = -inf
+        self.looked_in_vain_at = -inf
+        self.found_work_at = -inf
+        #: One lease at a time is enough to learn that the channel is still empty.
+        self.is_looking = False
         self.has_backlog = False
-        self.failed_leases = self.deferred_calls = 0  # in a row
+        self._poll_seconds = SHORTEST_POLL_SECONDS
+
         self.lease_error: QueueError | None = None
-        self.backs_off_until = -inf  # for either of those, and not for being empty
-        self._poll_seconds = SHORTEST_POLL
+        #: These three count failures in a row.
+        self.failed_leases = 0
+        self.deferred_calls = 0
+        self.refused_calls = 0
+        self._deferring_since = -inf
+        self._all_back_by = -inf
 
     def tries_of(self, envelope: Envelope) -> int | None:
         return self.advisor.tries_of(envelope) if self.advisor else None
@@ -58,22 +82,25 @@ class ChannelPoller:
     def is_ready(self, now: float) -> bool:
         started = self.share.running_since
         if self.deferred_calls and started and started[-1] >= self.backs_off_until:
-            return False  # one call at a time finds out whether the destination is back
+            return False  # One call at a time finds out whether the destination is back.
         return now >= self.rests_until and (self.has_backlog or not self.is_looking)
 
-    def found(self, count: int, asked: int, now: float, longest_poll: float) -> None:
-        self.is_looking, self.has_backlog = False, count >= asked
+    def record_lease(self, count: int, asked: int, now: float, longest_poll: float) -> None:
+        """An empty channel is polled with exponential backoff."""
+        self.is_looking = False
+        self.has_backlog = count >= asked
         if count:
-            self._poll_seconds, self.found_work_at = SHORTEST_POLL, now
+            self._poll_seconds = SHORTEST_POLL_SECONDS
+            self.found_work_at = now
         else:
             self._rest(self._poll_seconds, now)
             self._poll_seconds = min(2 * self._poll_seconds, longest_poll)
 
-    def used(self, count: int, leased: int) -> None:
-        """What is leased and cannot start goes back, so ask for less until it all can."""
+    def record_use(self, count: int, leased: int) -> None:
+        """What is leased and cannot start goes back, so ask for less until all of it can."""
         self.count = max(1, count) if count < leased else min(2 * self.count, self.most)
 
-    def note_speed(self, count: int, is_quick: bool) -> None:
+    def record_speed(self, count: int, is_quick: bool) -> None:
         """Only a full call says that a larger one would be quick too."""
         if not is_quick:
             self.most = self.usual
@@ -81,11 +108,11 @@ class ChannelPoller:
         elif count >= self.most:
             self.most = min(2 * self.most, self._largest)
 
-    def stay_away(self, now: float) -> float:
-        """For deferred messages: twice as long as some have been failing, to come ever less."""
+    def redelivery_delay(self, now: float) -> float:
+        """For deferred messages: twice the outage so far, and at most a minute."""
         if now > self._all_back_by + 1:
             self._deferring_since = now
-        seconds = min(2 * (now - self._deferring_since), LONGEST_STAY_AWAY)
+        seconds = min(2 * (now - self._deferring_since), LONGEST_REDELIVERY_DELAY)
         self._all_back_by = now + seconds
         return seconds
 
@@ -94,4 +121,11 @@ class ChannelPoller:
         self._rest(seconds, now)
 
     def _rest(self, seconds: float, now: float) -> None:
-        self.rests_until, self.has_backlog = max(self.rests_until, now + seconds), False
+        self.rests_until = max(self.rests_until, now + seconds)
+        self.has_backlog = False
+
+
+def _advisor_in(handler: MessageHandler) -> Advisor | None:
+    while isinstance(handler, HandlerWrapper):
+        handler = handler.inner
+    return handler if isinstance(handler, Advisor) else None

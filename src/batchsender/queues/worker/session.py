@@ -1,208 +1,228 @@
-"""One run of a worker: which channel gets each free slot, and when the run is over."""
-
-from __future__ import annotations
+"""One session of a worker: which channel gets each free slot, and when the session is over."""
 
 import logging
-import random
 from collections.abc import Callable
 from contextlib import suppress
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import anyio
-import anyio.abc
 
 from ..._core import log_throttle
-from ..._core.engine.fairness import Fairness
+from ..._core.engine.destination import Destination
+from ..._core.engine.fairness import Access, Fairness
 from ..._core.errors import InvalidMessage, needs_extra
-from ..._core.runtime.invoker import HandlerInvoker
-from ..._core.runtime.loop import Loop
 from ..._core.runtime.session import GRACE_SECONDS
-from ..._core.runtime.tasks import Tasks
-from ..._core.stats import Series
 from ..errors import QueueError
-from . import topics
+from .context import WorkerContext
 from .lease_task import LeaseTask
 from .poller import ChannelPoller
-from .subscriptions import Subscriptions
-
-if TYPE_CHECKING:
-    from .worker import Worker
+from .subscriptions import Subscriptions, make_destination
 
 Reason = Literal["stopped", "signal", "restart", "max_messages", "max_memory", "max_idle"]
 
-USUAL_BATCH, QUICK_BATCH = 100, 500  # a slow handler should not keep many from other workers
-WATCH_SECONDS = 0.5  # between looks for a restart, and for new channels
-KEEP_LANE_SECONDS = 60.0  # after its last message, for a channel that the queue no longer lists
+#: A slow handler should not keep many messages from other workers.
+USUAL_BATCH = 100
+QUICK_BATCH = 500
+#: The time between looks for a restart, and for new channels.
+WATCH_SECONDS = 0.5
+#: How long a channel that the queue no longer lists is still polled after its last message.
+KEEP_POLLER_SECONDS = 60.0
 
 
 class WorkerSession:
+    """Owns the pollers, their fair queue and the running tasks, from `Worker.run` to its return.
+
+    `concurrency` reads the number of slots, which may change at any time.
+    """
+
     def __init__(
-        self, worker: Worker, subscriptions: Subscriptions, logger: logging.Logger
+        self,
+        context: WorkerContext,
+        subscriptions: Subscriptions,
+        concurrency: Callable[[], int],
+        logger: logging.Logger,
     ) -> None:
-        self._subscriptions, self._logger = subscriptions, logger
-        self._is_past_its_memory = _memory_alarm(worker.settings.max_memory)
-        self._worker, self.queue, self.settings = worker, worker.queue, worker.settings
-        self.loop = Loop.current()
-        self.tasks = Tasks(self.loop)
-        self.invoker = HandlerInvoker(self.tasks, logger)
-        self.log = log_throttle.LogThrottle()
-        self.name, self.series = worker.name, Series(worker.name)  # to be a subject of the log
-        self.jitter = random.Random().random
+        self.context = context
+        self._queue = context.queue
+        self._settings = context.settings
+        self._subscriptions = subscriptions
+        self._concurrency = concurrency
+        self._logger = logger
+        self._is_past_its_memory = _memory_alarm(context.settings.max_memory)
         self.pollers: dict[str, ChannelPoller] = {}
-        self.turns: dict[LeaseTask, None] = {}
-        self.alone: LeaseTask | None = None  # one whose message may kill the process
-        self.reason: Reason | None = None
-        self._fairness: Fairness[ChannelPoller] = Fairness()
+        self.tasks: dict[LeaseTask, None] = {}
+        self._destinations: dict[int, Destination] = {}  # By the `id` of the handler.
+        self._fairness: Fairness[ChannelPoller, Destination] = Fairness()
         self._timers: list[tuple[float, int, ChannelPoller]] = []
-        self._tiebreak = count()
-        self._changed, self._turn_ended = anyio.Event(), anyio.Event()
-        self._budget = self.settings.max_messages or inf  # less what turns may still use
-        self._idle_since = anyio.current_time()
+        self._numbers = count()
+        #: When a destination that has refused a ready channel may take it.
+        self._unblocked_at = inf
+        self._reason: Reason | None = None
+        self._idle_since = context.clock()
         self._watched_at = -inf
         self._watch_error: QueueError | None = None
         self._fatal: Exception | None = None
 
-    @property
-    def is_stopping(self) -> bool:
-        return self.reason is not None
-
     def stop(self, reason: Reason, *, release: bool = False) -> None:
-        self.reason = self.reason or reason
-        for turn in self.turns if release else ():
-            turn.abort()
+        self._reason = self._reason or reason
+        self.context.is_stopping = True
+        for task in self.tasks if release else ():
+            task.abort()
         self.wake()
 
     def wake(self) -> None:
-        self._changed.set()
+        self.context.wake()
 
     async def run(self) -> Reason:
-        await self.queue.open()
+        await self._queue.open()
         try:
             async with anyio.create_task_group() as self._group:
-                chores = [anyio.CancelScope(shield=True) for _ in range(2)]
-                self._group.start_soon(self._watch_the_queue, chores[0])
-                self._group.start_soon(self._renew_leases, chores[1])
+                watching = anyio.CancelScope(shield=True)
+                renewing = anyio.CancelScope(shield=True)
+                self._group.start_soon(self._watch_the_queue, watching)
+                self._group.start_soon(self._renew_leases, renewing)
                 try:
                     await self._hand_out_slots()
                 finally:
                     self.stop("stopped", release=True)
-                    for chore in chores:
-                        chore.cancel()
+                    watching.cancel()
+                    renewing.cancel()
         finally:
             with anyio.CancelScope(shield=True):
                 await self._clean_up()
         if self._fatal is not None:
             raise self._fatal
         errors = [self._watch_error, *(poller.lease_error for poller in self.pollers.values())]
-        if self.reason == "max_idle" and (error := next(filter(None, errors), None)):
-            raise error  # it was not idle, but cut off
-        assert self.reason is not None
-        return self.reason
+        if self._reason == "max_idle" and (error := next(filter(None, errors), None)):
+            raise error  # It was not idle, but cut off.
+        assert self._reason is not None
+        return self._reason
 
     async def _hand_out_slots(self) -> None:
+        context = self.context
         for name in self._subscriptions.named_channels():
             self.open_poller(name)
-        while self.turns or not self.is_stopping:
-            now = anyio.current_time()
+        while self.tasks or not context.is_stopping:
+            now = context.clock()
             while self._timers and self._timers[0][0] <= now:
                 self._review(heappop(self._timers)[-1], now)
             self._stop_if_finished(now)
-            while self._has_a_free_slot and (
-                share := self._fairness.pick(now, only_unserved=False)
-            ):
-                self._begin_turn(share.owner, now)
-            if not self.log.is_quiet:
-                log_throttle.write(self._logger, self.log.take_lines(now))
-            if self.turns or not self.is_stopping:
-                with anyio.CancelScope(deadline=self._timers[0][0] if self._timers else inf):
-                    await self._changed.wait()
-                self._changed = anyio.Event()
+            self._unblocked_at = inf
+            while self._has_a_free_slot and (share := self._fairness.pick(now, self._access_of)):
+                self._begin_task(share.owner, now)
+            if not context.log.is_quiet:
+                log_throttle.write(self._logger, context.log.take_lines(now))
+            if self.tasks or not context.is_stopping:
+                due_at = min(self._timers[0][0] if self._timers else inf, self._unblocked_at)
+                with anyio.move_on_after(context.seconds_until(due_at)):
+                    await context.wait_for_a_change()
 
     @property
     def _has_a_free_slot(self) -> bool:
-        is_open = not self.is_stopping and self.alone is None and self._budget > 0
-        # Not before the first look at the restart mark, or a restart just after could be missed.
-        return is_open and self._watched_at > -inf and len(self.turns) < self._worker.concurrency
+        context = self.context
+        is_open = not context.is_stopping and context.isolated is None and context.budget > 0
+        # A restart just after a lease could be missed before the first look at the restart mark.
+        return is_open and self._watched_at > -inf and len(self.tasks) < self._concurrency()
+
+    def _access_of(self, destination: Destination) -> Access:
+        if not destination.slots.has_room_in("regular"):
+            return "none"
+        if (willing_at := destination.willing_at()) > self.context.clock():
+            self._unblocked_at = min(self._unblocked_at, willing_at)
+            return "none"
+        return "all"
 
     def _stop_if_finished(self, now: float) -> None:
-        max_idle = self.settings.max_idle
-        if self._budget <= 0 and not self.turns:
+        max_idle = self._settings.max_idle
+        if self.context.budget <= 0 and not self.tasks:
             self.stop("max_messages")
         elif max_idle is not None and now >= self._idle_since + max_idle:
-            looks = [
-                self._watched_at,
-                *(poller.looked_in_vain_at for poller in self.pollers.values()),
-            ]
-            if min(looks) >= self._idle_since and not any(turn.batch.held for turn in self.turns):
+            looks = [self._watched_at, *(each.looked_in_vain_at for each in self.pollers.values())]
+            if min(looks) >= self._idle_since and not any(task.lease.held for task in self.tasks):
                 self.stop("max_idle")
 
-    # Lanes.
+    # Pollers.
 
     def open_poller(self, name: str) -> None:
-        if name not in self.pollers:
-            self.queue.check_channel(name)
-            chosen, limit = self.settings.batch_size, self.queue.max_batch_messages
-            sizes = min(chosen or USUAL_BATCH, limit), min(chosen or QUICK_BATCH, limit)
-            self.pollers[name] = self._subscriptions.poller_for(name, sizes)
-            self.reweigh(name)
+        if name in self.pollers:
+            return
+        self._queue.check_channel(name)
+        handler = self._subscriptions.handler_for(name)
+        if id(handler) not in self._destinations:
+            self._destinations[id(handler)] = make_destination(handler, self._settings)
+        destination = self._destinations[id(handler)]
+        options = self._subscriptions.options_of(handler)
+        destination.configure(options)
+        chosen = options.get("requests_per_worker") or self._settings.batch_size
+        limit = self._queue.max_batch_messages
+        self.pollers[name] = ChannelPoller(
+            name,
+            destination,
+            self._subscriptions.labels.claim(name),
+            usual=min(chosen or USUAL_BATCH, limit),
+            largest=min(chosen or QUICK_BATCH, limit),
+        )
+        self.reweigh(name)
 
     def reweigh(self, name: str) -> None:
         if poller := self.pollers.get(name):
-            now = anyio.current_time()
-            self._fairness.set_ready(poller.share, False, now)
+            now = self.context.clock()
+            self._fairness.set_ready(poller.share, None, now)
             poller.share.weight = self._subscriptions.weights.get(name, 1)
             self._review(poller, now)
             self.wake()
 
     def _review(self, poller: ChannelPoller, now: float) -> None:
         is_ours = self.pollers.get(poller.name) is poller
-        self._fairness.set_ready(poller.share, is_ours and poller.is_ready(now), now)
+        is_ready = is_ours and poller.is_ready(now)
+        self._fairness.set_ready(poller.share, poller.destination if is_ready else None, now)
         if is_ours and poller.timer_at != poller.rests_until > now:
             poller.timer_at = poller.rests_until
-            heappush(self._timers, (poller.timer_at, next(self._tiebreak), poller))
+            heappush(self._timers, (poller.timer_at, next(self._numbers), poller))
 
-    # Turns.
+    # Tasks.
 
-    def _begin_turn(self, poller: ChannelPoller, now: float) -> None:
-        turn = LeaseTask(self, poller, int(min(poller.count, self._budget)))
-        self._budget -= turn.count
-        self.turns[turn], poller.is_looking = None, True
-        self._fairness.call_started(poller.share, turn.started_at)
+    def _begin_task(self, poller: ChannelPoller, now: float) -> None:
+        most = int(min(poller.count, self.context.budget))
+        task = LeaseTask(self.context, poller, most, now)
+        self.context.budget -= most
+        self.tasks[task] = None
+        poller.is_looking = True
+        poller.destination.slots.take(task.call)
+        self._fairness.call_started(poller.share, now)
         self._review(poller, now)
-        self._group.start_soon(self._run_turn, turn)
+        self._group.start_soon(self._run_task, task)
 
-    def note_lease(self, turn: LeaseTask, used: int) -> None:
-        self.refund(turn.count - used)
-        self._review(turn.poller, anyio.current_time())
-        self.wake()
+    async def _run_task(self, task: LeaseTask) -> None:
+        context, poller = self.context, task.poller
 
-    def refund(self, count: int) -> None:
-        self._budget += count
+        def leased() -> None:
+            self._review(poller, context.clock())
+            self.wake()
 
-    async def wait_if_alone(self, turn: LeaseTask) -> None:
-        while self.alone is turn and len(self.turns) > 1:
-            await self._turn_ended.wait()
+        async def until_it_is_alone() -> None:
+            while context.isolated is task and len(self.tasks) > 1:
+                await context.wait_for_a_change()
 
-    async def _run_turn(self, turn: LeaseTask) -> None:
         try:
-            await turn.run()
+            await task.run(leased, until_it_is_alone)
         except Exception as error:
             self._fail(error)
         finally:
-            now = anyio.current_time()
-            del self.turns[turn]
-            self.alone = None if self.alone is turn else self.alone
-            self._fairness.call_ended(turn.poller.share, turn.started_at, now)
-            self._review(turn.poller, now)
-            if turn.found_work:
+            now = context.clock()
+            del self.tasks[task]
+            if context.isolated is task:
+                context.isolated = None
+            poller.destination.slots.free(task.call)
+            self._fairness.call_ended(poller.share, task.call.started_at, now)
+            self._review(poller, now)
+            if task.found_work:
                 self._idle_since = now
                 if self._is_past_its_memory():
                     self.stop("max_memory")
-            self._turn_ended.set()
-            self._turn_ended = anyio.Event()
             self.wake()
 
     def _fail(self, error: Exception) -> None:
@@ -210,39 +230,36 @@ class WorkerSession:
         self._fatal = self._fatal or error
         self.stop("stopped")
 
-    def note_trouble(self, error: QueueError) -> None:
-        self.log.count(topics.QUEUE_FAILING, self, 1, str(error))
-
     # In the background.
 
     async def _watch_the_queue(self, scope: anyio.CancelScope) -> None:
         marks: set[str | None] = set()
         with scope:
             while True:
-                began_at = anyio.current_time()
+                began_at = self.context.clock()
                 try:
-                    marks.add(mark := await self.queue.restart_mark())
-                    if len(marks) > 1 and mark is not None:  # to lose the mark asks for nothing
+                    marks.add(mark := await self._queue.restart_mark())
+                    if len(marks) > 1 and mark is not None:  # A mark that is lost asks for nothing.
                         self.stop("restart")
                     elif self._subscriptions.has_every_channel:
-                        self._follow(await self.queue.channels())
+                        self._follow(await self._queue.channels())
                     self._watch_error = None
                 except QueueError as error:
-                    self.note_trouble(error)
+                    self.context.note_trouble(error)
                     self._watch_error = error
                 except Exception as error:
                     self._fail(error)
                 self._watched_at = began_at
                 self.wake()
-                await anyio.sleep(max(WATCH_SECONDS, 2 * self.queue.poll_seconds))
+                await anyio.sleep(max(WATCH_SECONDS, 2 * self._queue.poll_seconds))
 
     def _follow(self, channels: list[str]) -> None:
         for name in channels:
-            with suppress(InvalidMessage):  # another program's name, which we cannot even ask for
+            with suppress(InvalidMessage):  # It is another program's name, which we cannot ask for.
                 self.open_poller(name)
         for name in self.pollers.keys() - {*channels, *self._subscriptions.named_channels()}:
-            poller, now = self.pollers[name], anyio.current_time()
-            if not poller.share.running_since and now > poller.found_work_at + KEEP_LANE_SECONDS:
+            poller, now = self.pollers[name], self.context.clock()
+            if not poller.share.running_since and now > poller.found_work_at + KEEP_POLLER_SECONDS:
                 del self.pollers[name]
                 self._review(poller, now)
 
@@ -250,23 +267,24 @@ class WorkerSession:
         with scope:
             async with anyio.create_task_group() as renewals:
                 while True:
-                    await anyio.sleep(self.settings.lease / 8)
-                    for turn in self.turns:
-                        if turn.needs_renewing:
-                            renewals.start_soon(self._renew, turn)
+                    await anyio.sleep(self._settings.lease / 8)
+                    for task in self.tasks:
+                        if task.needs_renewing:
+                            renewals.start_soon(self._renew, task)
 
-    async def _renew(self, turn: LeaseTask) -> None:
+    async def _renew(self, task: LeaseTask) -> None:
         try:
-            await turn.renew()
+            await task.renew()
         except Exception as error:
             self._fail(error)
 
     async def _clean_up(self) -> None:
-        self.tasks.cancel_all()
-        await self.invoker.close_all(5 * GRACE_SECONDS)
-        self.tasks.watchdog.stop()
-        await self.queue.aclose()
-        log_throttle.write(self._logger, self.log.take_lines(inf, everything=True))
+        context = self.context
+        context.tasks.cancel_all()
+        await context.invoker.close_all(5 * GRACE_SECONDS)
+        context.tasks.watchdog.stop()
+        await self._queue.aclose()
+        log_throttle.write(self._logger, context.log.take_lines(inf, everything=True))
 
 
 def _memory_alarm(limit: int | None) -> Callable[[], bool]:

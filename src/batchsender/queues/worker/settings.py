@@ -1,3 +1,5 @@
+"""The worker's settings."""
+
 from dataclasses import dataclass, field
 
 from ..._core.errors import ConfigurationError
@@ -15,15 +17,19 @@ class WorkerSettings:
     handler_timeout: PositiveSeconds | None = 600
     retry: RetryPolicy = field(default_factory=RetryPolicy)
     max_messages: Count | None = None
-    max_memory: Count | None = None  # bytes
+    max_memory: Count | None = None  # In bytes.
     max_idle: Seconds | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.retry, RetryPolicy) or self.retry.max_attempts or self.retry.max_age:
-            raise ConfigurationError(
-                "retry must be a RetryPolicy with only its delays set; "
-                "limit attempts with tries, and age with each message's ttl"
-            )
+        check_retry(self.retry)
         validate(self)
         if not 0.1 <= self.lease <= 43_200:
             raise ConfigurationError(f"lease={self.lease!r} is not valid; use 0.1 s to 12 hours")
+
+
+def check_retry(retry: RetryPolicy) -> None:
+    if not isinstance(retry, RetryPolicy) or retry.max_attempts or retry.max_age:
+        raise ConfigurationError(
+            "retry must be a RetryPolicy with only its delays set; "
+            "limit attempts with tries, and age with each message's ttl"
+        )

@@ -1,18 +1,41 @@
-"""Which channels a worker serves, with what handler and what weight."""
+"""Which channels a worker serves, with what handler, options and weight."""
 
-from ..._core.binding import HandlerBinding
-from ..._core.errors import NoHandler
-from ..._core.handler import MessageHandler
+from collections.abc import Mapping
+from dataclasses import replace
+from math import inf
+from typing import Any
+
+from ..._core.engine.destination import Destination
+from ..._core.errors import ConfigurationError, NoHandler
+from ..._core.handler import NO_LIMIT, MessageHandler
+from ..._core.settings import DestinationSettings, merge_options
 from ..._core.stats import Labels
-from .poller import ChannelPoller
+from .settings import WorkerSettings, check_retry
+
+#: A worker leases only what is there, so it never waits for a fuller batch.
+_SENDERS_OWN_OPTIONS = ("linger", "min_batch_interval")
 
 
 class Subscriptions:
+    """Owns what the user has asked a worker to serve. It outlasts each session."""
+
     def __init__(self) -> None:
-        self.handlers: dict[str | None, MessageHandler] = {}  # None is every other channel
+        #: By channel name. None stands for every other channel.
+        self.handlers: dict[str | None, MessageHandler] = {}
+        self._options: dict[int, dict[str, Any]] = {}  # By the `id` of the handler.
         self.weights: dict[str, float] = {}
-        self.only: list[str] = []  # if there are any, no other channel is served
+        #: If there are any, no other channel is served.
+        self.only: list[str] = []
         self.labels = Labels()
+
+    def add(self, handler: MessageHandler, channel: str | None, options: Mapping[str, Any]) -> None:
+        merged = merge_options(self._options.get(id(handler), {}), options)
+        for name in _SENDERS_OWN_OPTIONS:
+            if name in merged:
+                raise ConfigurationError(f"{name} has no effect in a worker; leave it out")
+        check_retry(replace(_defaults_of(WorkerSettings()), **merged).retry)
+        self._options[id(handler)] = merged
+        self.handlers[channel] = handler
 
     @property
     def has_every_channel(self) -> bool:
@@ -29,6 +52,22 @@ class Subscriptions:
             whose = f"channel {missing[0]!r}" if missing else "the worker"
             raise NoHandler(f"{whose} has no handler; call add_message_handler(handler) first")
 
-    def poller_for(self, name: str, sizes: tuple[int, int]) -> ChannelPoller:
-        handler = self.handlers[name if name in self.handlers else None]
-        return ChannelPoller(name, HandlerBinding(handler), self.labels.claim(name), sizes)
+    def handler_for(self, name: str) -> MessageHandler:
+        return self.handlers[name if name in self.handlers else None]
+
+    def options_of(self, handler: MessageHandler) -> Mapping[str, Any]:
+        return self._options[id(handler)]
+
+
+def make_destination(handler: MessageHandler, settings: WorkerSettings) -> Destination:
+    return Destination(handler, _defaults_of(settings))
+
+
+def _defaults_of(settings: WorkerSettings) -> DestinationSettings:
+    """The worker's own concurrency and lease size are applied elsewhere, since they can change."""
+    return DestinationSettings(
+        max_concurrency=NO_LIMIT,
+        requests_per_worker=NO_LIMIT,
+        handler_timeout=settings.handler_timeout or inf,
+        retry=settings.retry,
+    )

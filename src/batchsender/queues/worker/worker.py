@@ -3,19 +3,21 @@
 import logging
 import os
 import signal
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
+from typing import Unpack
 
-from ..._core.binding import HandlerBinding
+from ..._core.binding import check_handler
 from ..._core.errors import ConfigurationError
 from ..._core.handler import MessageHandler
-from ..._core.sender import check_channel, check_weight
+from ..._core.settings import DestinationOptions, check_channel, check_weight
 from ..._core.stats import ChannelStats, Load, Stats, Tally
 from ..queue import Queue
+from .context import WorkerContext
+from .poller import ChannelPoller
 from .session import Reason, WorkerSession
 from .settings import WorkerSettings
 from .signals import on_each_signal
@@ -66,9 +68,23 @@ class Worker:
         """Whether it asks the queue which channels there are."""
         return self._subscriptions.has_every_channel
 
-    def add_message_handler(self, handler: MessageHandler, channel: str | None = None) -> None:
-        """Hand `channel` to `handler`; with no channel, every one that has none of its own."""
-        HandlerBinding(handler)
+    def add_message_handler(
+        self,
+        handler: MessageHandler,
+        channel: str | None = None,
+        **options: Unpack[DestinationOptions],
+    ) -> None:
+        """Hand `channel` to `handler`; with no channel, every one that has none of its own.
+
+        The `options` are a sender's, but for `linger` and `min_batch_interval`. They hold for this
+        handler, on all of its channels.
+
+        Raises:
+            ConfigurationError: The channel has a handler already, `handler` is no handler, or an
+                option is wrong or differs from one given earlier.
+            InvalidMessage: The queue does not allow the channel's name.
+        """
+        check_handler(handler)
         if channel is not None:
             check_channel(channel)
         if channel in self._subscriptions.handlers or (
@@ -76,13 +92,17 @@ class Worker:
         ):
             which = "every other channel" if channel is None else f"channel {channel!r}"
             raise ConfigurationError(f"{which} has a handler already; give each channel one")
-        self._subscriptions.handlers[channel] = handler
+        self._subscriptions.add(handler, channel, options)
         if channel is not None and channel in self._subscriptions.named_channels():
             self.queue.check_channel(channel)
             self._tell(lambda session: session.open_poller(channel))
 
     def set_channel_weight(self, channel: str, weight: float) -> None:
-        """Set the channel's share of worker time among those with a backlog (default 1)."""
+        """Set the channel's share of worker time among those with a backlog (default 1).
+
+        Raises:
+            ConfigurationError: The weight is not a number above 0.
+        """
         check_weight(channel, weight)
         self._subscriptions.weights[channel] = weight
         self._tell(lambda session: session.reweigh(channel))
@@ -92,25 +112,41 @@ class Worker:
         return self.settings.concurrency
 
     def resize(self, concurrency: int) -> None:
-        """Set the number of handler calls at once. Those that run now are not cut short."""
+        """Set the number of handler calls at once. Those that run now are not cut short.
+
+        Raises:
+            ConfigurationError: The number is below 1.
+        """
         self.settings = replace(self.settings, concurrency=concurrency)
         self._tell(WorkerSession.wake)
 
     async def run(self) -> Reason:
-        """Work until there is a reason to stop, and return it. If cancelled, release the work."""
+        """Work until there is a reason to stop, and return it. If cancelled, release the work.
+
+        Raises:
+            ConfigurationError: It is running already.
+            NoHandler: It has no handler for a channel that it is to serve.
+            QueueError: It reached `max_idle` because the queue could not be reached.
+            Unsupported: The queue's service cannot do something that it needs.
+        """
         if self._session is not None:
             raise ConfigurationError("this worker is running already; resize() it to do more")
         self._subscriptions.check()
         for name in self._subscriptions.named_channels():
             self.queue.check_channel(name)
-        self._session, self._signals = WorkerSession(self, self._subscriptions, self._logger), 0
+        context = WorkerContext(self.name, self.queue, self.settings, self._logger)
+        self._signals = 0
+        self._session = WorkerSession(
+            context, self._subscriptions, lambda: self.concurrency, self._logger
+        )
         try:
             if self._stop_first:
                 self._session.stop("stopped")
             with on_each_signal(self._on_signal):
                 reason = await self._session.run()
         finally:
-            self._session, self._stop_first = None, False
+            self._session = None
+            self._stop_first = False
         self._logger.info("the worker has stopped: %s", reason)
         return reason
 
@@ -121,24 +157,25 @@ class Worker:
 
     def _on_signal(self) -> None:
         self._signals += 1
-        if self._signals > 2:  # a handler blocks the loop, so that the second did nothing
+        if self._signals > 2:  # A handler blocks the loop, so the second did nothing.
             os.kill(os.getpid(), signal.SIGKILL)
         self._tell(partial(WorkerSession.stop, reason="signal", release=self._signals > 1))
 
     def _tell(self, change: Callable[[WorkerSession], None]) -> None:
         if session := self._session:
-            session.loop.call_soon(partial(change, session))
+            session.context.loop.call_soon(partial(change, session))
 
     def stats(self) -> Stats:
         """As a sender's, with `enqueued` for what it took and `retried` for what it gave back."""
-        session, loads = self._session, defaultdict[object, Load](Load)
-        for turn in list(session.turns) if session else ():
-            for owner in (turn.poller, turn.poller.series, None):
-                loads[owner].add(turn.load(time.monotonic()))
+        session = self._session
         pollers = list(session.pollers.values()) if session else []
-        channels = {
-            poller.name: ChannelStats(*poller.tally.figures(loads[poller])) for poller in pollers
-        }
+        loads = defaultdict[object, Load](Load)
+        for poller in pollers:
+            loads[poller.series].add(_load_of(poller, self.concurrency))
+        for task in list(session.tasks) if session else ():
+            for owner in (task.poller, task.poller.series, None):
+                loads[owner].add(task.load())
+        channels = {each.name: ChannelStats(*each.tally.figures(loads[each])) for each in pollers}
         series, total = {}, Tally()
         for label, each in list(self._subscriptions.labels.series.items()):
             series[label] = each.freeze(loads[each])
@@ -148,3 +185,13 @@ class Worker:
 
     def __repr__(self) -> str:
         return f"<Worker {self.name!r}>"
+
+
+def _load_of(poller: ChannelPoller, concurrency: int) -> Load:
+    destination = poller.destination
+    return Load(
+        open_circuits=int(poller.deferred_calls > 0),
+        has_open_error=destination.open_error is not None,
+        concurrency_limit=min(concurrency, destination.slots.cap),
+        batch_size_limit=min(poller.most, destination.batch_size.messages),
+    )

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import msgspec
 from pamqp.decode import field_table
 
-from ...._core.codec import BINARY, Format, format_of
-from ...._core.message import Message
+from ...._core.codec import BINARY, format_of
+from ...._core.message import Format, Message
 from ....handlers.rabbitmq.wire import ForeignFormat
 from ...envelope import Envelope, pack, unpack
 

@@ -9,7 +9,7 @@ import math
 import time
 
 from ...._core.errors import DestinationError, InvalidMessage
-from ...._core.message import Message, history_of
+from ...._core.message import Message
 from ....handlers.rabbitmq.handler import RabbitMQHandler, check_headers
 from ...delivery import LONGEST_SECONDS
 from ...driver import Refusal
@@ -111,7 +111,7 @@ def _rungs_for(due_at: float) -> int:
 
 def _refusals(envelopes: list[Envelope], messages: list[Message]) -> list[Refusal]:
     return [
-        Refusal(envelope, message.last_error, history_of(message).verdict == "rejected")
+        Refusal(envelope, message.last_error, message.verdict == "rejected")
         for envelope, message in zip(envelopes, messages, strict=True)
         if message.last_error
     ]

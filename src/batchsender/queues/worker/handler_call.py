@@ -1,59 +1,62 @@
-"""The handler's part of a turn, in a task of its own."""
-
-from __future__ import annotations
+"""One call of the handler, in a task of its own."""
 
 import types
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator
 from contextvars import copy_context
-from math import inf
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 
 from ..._core.handler import Outcome, read_outcome
-from ..._core.message import Message, history_of
+from ..._core.message import Message
 from ..._core.runtime.tasks import Task
+from .context import WorkerContext
 from .poller import ChannelPoller
-
-if TYPE_CHECKING:
-    from .session import WorkerSession
 
 #: How long messages that a handler takes one by one may wait behind each other.
 SLICE_SECONDS = 0.05
 
+#: The verdicts that blame the destination, and so use no try.
+DESTINATIONS_FAULT = ("deferred", "doubtful")
 
-class Call:
-    """The whole batch at once or, for a handler that takes one message, each in turn."""
+
+class HandlerCall:
+    """Owns the task that calls the handler, and the outcome so far.
+
+    The handler gets the whole batch at once or, if it takes one message, each in turn.
+    """
 
     def __init__(
-        self, session: WorkerSession, poller: ChannelPoller, messages: list[Message]
+        self, context: WorkerContext, poller: ChannelPoller, messages: list[Message]
     ) -> None:
-        self._session, self._poller = session, poller
-        self.began_at = session.loop.time()
-        self._current, self._unstarted = messages, deque[Message]()
-        if poller.is_one_by_one:
-            self._current, self._unstarted = messages[:1], deque(messages[1:])
+        self._context = context
+        self._poller = poller
+        self.began_at = context.loop.time()
+        self._current = messages[:1] if poller.is_one_by_one else messages
+        self._unstarted = deque(messages[len(self._current) :])
         self._outcome = Outcome([], [], [], [])
         self._is_over = anyio.Event()
-        timeout = session.settings.handler_timeout or inf
-        self.task = session.tasks.spawn(self._work, timeout, self._end, outwaits_threads=True)
+        timeout = poller.destination.settings.handler_timeout
+        self.task = context.tasks.spawn(self._work, timeout, self._end, outwaits_threads=True)
 
     async def _work(self) -> object:
-        session, handler, channel = self._session, self._poller.binding.handler, self._poller.name
-        send, ends_at = session.invoker.send, self.began_at + SLICE_SECONDS
+        context, destination, channel = self._context, self._poller.destination, self._poller.name
+        send = context.invoker.send
+        ends_at = self.began_at + SLICE_SECONDS
         while self._unstarted:
             try:
-                returned, error = await _apart(send(handler, self._current, channel)), None
-            except Exception as raised:
-                returned, error = None, raised
-            goes_on = self._add(read_outcome(self._current, returned, error))
-            is_over = session.is_stopping or session.loop.time() >= ends_at
+                returned = await _in_its_own_context(send(destination, self._current, channel))
+            except Exception as error:
+                goes_on = self._add(read_outcome(self._current, None, error))
+            else:
+                goes_on = self._add(read_outcome(self._current, returned, None))
+            is_over = context.is_stopping or context.loop.time() >= ends_at
             if is_over or not (goes_on and self._unstarted):
                 self._current = []
                 return []
             self._current = [self._unstarted.popleft()]
-        return await send(handler, self._current, channel)
+        return await send(destination, self._current, channel)
 
     def _end(self, task: Task) -> None:
         if not task.is_cancelled or task.result is not None:
@@ -68,10 +71,10 @@ class Call:
             return True
         total.failed += outcome.failed
         total.rejected += outcome.rejected
-        total.postponed += outcome.postponed
-        total.error = total.error or outcome.error
-        verdicts = {history_of(message).verdict for message in outcome.failed}
-        return not outcome.postponed and "deferred" not in verdicts
+        total.delayed += outcome.delayed
+        total.error = outcome.error or total.error
+        is_down = any(message.verdict in DESTINATIONS_FAULT for message in outcome.failed)
+        return not (outcome.delayed or is_down)
 
     async def wait(self, seconds: float | None = None) -> bool:
         with anyio.move_on_after(seconds):
@@ -86,7 +89,7 @@ class Call:
 
 
 @types.coroutine
-def _apart(work: Coroutine[Any, Any, object]) -> Generator[Any, Any, object]:
+def _in_its_own_context(work: Coroutine[Any, Any, object]) -> Generator[Any, Any, object]:
     """Await it with context variables of its own, as in a new task, but more cheaply."""
     context = copy_context()
     resume: Callable[[Any], Any] = work.send

@@ -7,7 +7,7 @@ from copy import deepcopy
 from ..._core.binding import HandlerBinding
 from ..._core.codec import JsonCodec, decode, decompress, format_of
 from ..._core.handler import Outcome, describe
-from ..._core.message import History, Message, as_last_error, explain_giving_up, history_of
+from ..._core.message import History, Message, as_last_error, explain_giving_up
 from ..envelope import ABANDONED, Envelope
 from .poller import ChannelPoller
 from .settings import WorkerSettings
@@ -16,21 +16,24 @@ ALONE_AFTER_DEATHS = 2
 SCATTERED_PARTS = 4
 
 
-class Batch:
+class Lease:
+    """Owns the leased envelopes, each in one of `running`, `done`, `failed` and `released`."""
+
     def __init__(
         self, poller: ChannelPoller, leased: list[Envelope], settings: WorkerSettings
     ) -> None:
         self._poller = poller
-        self._settings = settings
-        self.held = dict.fromkeys(leased)  # and renewed, until the queue has heard of them
+        #: Those whose lease is renewed, because the queue has not heard of their end.
+        self.held = dict.fromkeys(leased)
         self.has_failed_before = any(each.last_error for each in leased)
         self._tries = {each: poller.tries_of(each) or settings.tries for each in leased}
+        #: False if it has a message that must not share a call.
         self.may_be_larger = True
         self.running: dict[Message, Envelope] = {}
         # What the queue is yet to hear.
         self.done: list[Envelope] = []
         self.failed: list[Envelope] = []
-        self.released: defaultdict[float, list[Envelope]] = defaultdict(list)  # by delay
+        self.released: defaultdict[float, list[Envelope]] = defaultdict(list)  # By delay.
 
     def choose(self, max_unpacked_bytes: int, now: float) -> None:
         """Fill `running` with as many as one call may have."""
@@ -38,10 +41,10 @@ class Batch:
         envelopes = [each for each in self.held if each not in unfit]
         has_a_single_try = self._poller.is_one_by_one and 1 in self._tries.values()
         if has_a_single_try or any(each.attempts > 1 for each in envelopes):
-            envelopes = sorted(filter(self._has_a_try_left, envelopes), key=self._largest_company)
-            most = min(most, self._largest_company(envelopes[0])) if envelopes else 0
+            envelopes = sorted(filter(self._has_a_try_left, envelopes), key=self._largest_batch_for)
+            most = min(most, self._largest_batch_for(envelopes[0])) if envelopes else 0
             self.may_be_larger = most > 1
-        room = min(binding.batch_bytes, max_unpacked_bytes)
+        room = min(binding.handler.max_batch_bytes, max_unpacked_bytes)
         for position, envelope in enumerate(envelopes):
             try:
                 message = _message_of(envelope, self._poller.name, binding, max_unpacked_bytes)
@@ -56,7 +59,7 @@ class Batch:
             self.running[message] = envelope
 
     def is_crash_suspect(self, envelope: Envelope) -> bool:
-        """It runs with nothing else in its process, so that it takes no other's tries with it."""
+        """Such a message runs with nothing else in the process, so a crash costs no other a try."""
         if envelope.last_error != ABANDONED:
             return False
         return envelope.attempts > min(ALONE_AFTER_DEATHS, self._tries[envelope] - 1)
@@ -68,7 +71,7 @@ class Batch:
         self._set_aside_untried(envelope, why)
         return False
 
-    def _largest_company(self, envelope: Envelope) -> int:
+    def _largest_batch_for(self, envelope: Envelope) -> int:
         """Batches shrink with each attempt, so that one bad message dooms no other."""
         attempts, tries = envelope.attempts, self._tries[envelope]
         if self.is_crash_suspect(envelope):
@@ -102,17 +105,25 @@ class Batch:
             self.give_back([envelope], step * (1 + int(random() * SCATTERED_PARTS)))
         self.running.clear()
 
+    def take_reports(self) -> tuple[list[Envelope], list[Envelope], dict[float, list[Envelope]]]:
+        """What is done, failed and released, and has not been reported yet."""
+        reports = self.done, self.failed, self.released
+        self.done = []
+        self.failed = []
+        self.released = defaultdict(list)
+        return reports
+
     def judge(self, outcome: Outcome, jitter: float) -> list[Message]:
-        """Return those that are given up. What was postponed or deferred stays in `running`."""
+        """Return those that are given up. What was delayed or deferred stays in `running`."""
         self.done += map(self.running.pop, outcome.sent)
         given_up = list(outcome.rejected)
-        for message in outcome.failed + outcome.postponed:
+        for message in outcome.failed + outcome.delayed:
             envelope = self.running[message]
             envelope.last_error = message.last_error or envelope.last_error
-            if history_of(message).verdict != "failed":
+            if message.verdict != "failed":
                 continue
             if envelope.attempts < self._tries[envelope]:
-                delay = self._settings.retry.delay(envelope.attempts, jitter)
+                delay = self._poller.destination.policy.delay(envelope.attempts, jitter)
                 self.released[delay].append(self.running.pop(message))
             else:
                 explain_giving_up([message], f"failed {envelope.attempts} attempt(s)")
@@ -134,12 +145,14 @@ def _message_of(
     message = Message(body, channel, envelope.key, headers, body_format, len(body), 0, envelope.id)
     if envelope.attempts > 1 or envelope.last_error:
         message._history = History(envelope.attempts - 1, envelope.last_error)
-    if type(binding.handler.codec) is not JsonCodec:  # which would only make the same bytes again
+    if (
+        type(binding.handler.codec) is not JsonCodec
+    ):  # That one would only make the same bytes again.
         message.payload, message.format = decode(body, body_format), None
     return message if binding.is_plain and len(body) <= binding.max_size else binding.adopt(message)
 
 
 def _why(error: Exception) -> str:
-    if isinstance(error, UnicodeError):  # whose own words quote a byte of the payload
+    if isinstance(error, UnicodeError):  # Its own words quote a byte of the payload.
         return "its text is not UTF-8"
     return describe(error).rpartition("\n")[2]

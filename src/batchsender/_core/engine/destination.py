@@ -1,0 +1,210 @@
+"""One handler, however many channels use it: how hard it may be pushed right now."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import inf
+from typing import Any
+
+from ..handler import MessageHandler, Outcome
+from ..settings import DestinationSettings, merge_options
+from .circuit import OPEN_ODDS, Circuit, Failure, FailureRate, Rank, run_length
+from .limits import BatchSizeLimit, ConcurrencyLimit, RateCap
+from .slots import Call, Pool, Slots
+
+LONGEST_DELAY_WHILE_CLOSING = 0.4
+#: Calls that fail as slowly as this are too few to be a storm, so they need no backoff.
+HUNG_SECONDS = 5.0
+
+
+class Destination:
+    """Owns a handler's settings, circuit breaker, limits and running calls.
+
+    The sender, `on_failure` and the worker each ask it when a call may start, and tell it how each
+    call ended. It knows nothing of messages, and a channel is only an identity to it.
+    """
+
+    def __init__(self, handler: MessageHandler, defaults: DestinationSettings) -> None:
+        self.handler = handler
+        self._defaults = defaults
+        self._options: dict[str, Any] = {}
+        self.slots = Slots(defaults.max_concurrency)
+        self._failure_rate = FailureRate()
+        self._last_call_seconds: float | None = None
+        self._lone_message_timed_out = False
+        self._apply(defaults)
+        self.forget_trouble()
+
+    def configure(self, options: Mapping[str, Any]) -> None:
+        """Take the options of `add_message_handler`. Raises ConfigurationError for a wrong one."""
+        merged = merge_options(self._options, options)
+        if merged != self._options:
+            self._apply(replace(self._defaults, **merged))
+            self._options = merged
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        return self._options
+
+    def _apply(self, settings: DestinationSettings) -> None:
+        self.settings = settings
+        self.policy = settings.retry
+        calls, messages = settings.max_calls_per_second, settings.max_messages_per_second
+        self._call_rate = RateCap(calls) if calls else None
+        self._message_rate = RateCap(messages) if messages else None
+        largest = min(settings.requests_per_worker, self.handler.max_batch_messages)
+        if self._message_rate is not None:
+            largest = min(largest, self._message_rate.quota)
+        self.batch_size = BatchSizeLimit(
+            largest, self.handler.max_batch_bytes, settings.handler_timeout
+        )
+        self.slots.cap = min(settings.max_concurrency, self._defaults.max_concurrency)
+        self.concurrency = ConcurrencyLimit(self.slots.cap)
+
+    def forget_trouble(self) -> None:
+        """Begin with a closed circuit, as after a close."""
+        self.policy = self.settings.retry
+        self.circuit = Circuit()
+        #: Why the handler has not opened.
+        self.open_error: str | None = None
+        self.paused_until = -inf
+        self.last_error: str | None = None
+        #: When the calls began to fail, if they do.
+        self.failing_since = -inf
+        #: The channel of the latest success.
+        self.proven_channel: object = None
+        self._first_failing_channel: object = None
+        self._tolerated_failures = 0
+
+    def begin_closing(self) -> None:
+        """Retry at once and often, since little time is left. A pause that it asked for stays."""
+        longest = min(self.policy.max_delay, LONGEST_DELAY_WHILE_CLOSING)
+        self.policy = replace(self.policy, max_delay=longest)
+        self.circuit.probe_at_once()
+
+    def report_opening(self, error: str | None) -> None:
+        """One assignment, so it needs no lock."""
+        self.open_error = error
+
+    # Starting a call.
+
+    def free_at(self, rank: Rank, pool: Pool, now: float) -> float:
+        """When such a call may start. Infinity means that another call must end first."""
+        if not self.slots.has_room_in(pool):
+            return inf
+        free_at = self.willing_at()
+        if self.circuit.is_open:
+            free_at = max(free_at, self._probe_at(rank))
+        elif pool == "regular" and len(self.slots.running) >= self.concurrency.value:
+            free_at = max(free_at, self._below_the_limit_at(now))
+        return free_at
+
+    def willing_at(self) -> float:
+        """When any pause that it asked for has ended, and the user's rate limits allow a call."""
+        willing_at = self.paused_until
+        if self._call_rate is not None:
+            willing_at = max(willing_at, self._call_rate.free_at())
+        if self._message_rate is not None:
+            willing_at = max(willing_at, self._message_rate.free_at())
+        return willing_at
+
+    @property
+    def has_a_rate_limit(self) -> bool:
+        return self._call_rate is not None or self._message_rate is not None
+
+    def _probe_at(self, rank: Rank) -> float:
+        """Probes go one at a time, but one that hangs holds the next back only for `max_delay`."""
+        probes = [c for c in self.slots.running if c.probes_the_destination and not c.is_overdue]
+        if len(probes) >= max(1, self.slots.cap // 2) and rank != Rank.PROVEN:
+            return inf
+        probe_at = self.circuit.probe_at(rank)
+        if self.circuit.is_slow and rank <= Rank.CLEAN:
+            return probe_at  # Perhaps only some channels hang, and each must be tried to find out.
+        for probe in probes:
+            if probe.rank <= rank:
+                probe_at = max(probe_at, probe.started_at + self.policy.max_delay)
+        return probe_at
+
+    def _below_the_limit_at(self, now: float) -> float:
+        """A call that seems to hang stops counting, or it could block a low limit all alone."""
+        usual = self._last_call_seconds
+        patience = self.settings.handler_timeout / 3 if usual is None else max(1.0, 4 * usual)
+        starts = [call.started_at for call in self.slots.running if call.pool == "regular"]
+        limit = self.concurrency.value
+        return starts[-limit] + patience if len(starts) >= limit else -inf
+
+    def most_messages(self, now: float) -> int:
+        """For a call that starts now."""
+        if self._message_rate is None:
+            return self.batch_size.messages
+        return max(1, min(self.batch_size.messages, self._message_rate.room(now)))
+
+    def call_started(self, call: Call) -> None:
+        self.slots.take(call)
+        self.spend(call.count, call.started_at)
+
+    def spend(self, count: int, now: float) -> None:
+        """Count one call of that many messages toward the rate limits."""
+        if self._call_rate is not None:
+            self._call_rate.spend(1, now)
+        if self._message_rate is not None:
+            self._message_rate.spend(count, now)
+
+    # Learning from its end.
+
+    def record_success(self, call: Call, channel: object, delivered: int, now: float) -> None:
+        """The call delivered at least one message."""
+        if not self.circuit.is_open:
+            self._failure_rate.record(False)
+        if self.circuit.failed_calls:
+            self.circuit.close()
+        self.proven_channel = channel
+        self._last_call_seconds = seconds = now - call.started_at
+        running = len(self.slots.running) or 1
+        if self._lone_message_timed_out and call.count == 1:
+            # If the calls share a narrow link, this many finish in half of the timeout.
+            self._lone_message_timed_out = False
+            fitting = running * self.settings.handler_timeout / 2 / max(seconds, 1e-6)
+            self.concurrency.lower_to(max(1, int(min(fitting, self.slots.cap))), now)
+        if delivered == call.count:
+            crowding = max(1, self.concurrency.value / running)
+            self.batch_size.delivered(call.count, call.size, seconds * crowding, now)
+
+    def record_failure(
+        self, call: Call, channel: object, failure: Failure, now: float, jitter: float
+    ) -> None:
+        """The call delivered nothing."""
+        circuit = self.circuit
+        if not circuit.failed_calls:
+            self.failing_since = call.started_at
+            self._first_failing_channel = channel
+            self._tolerated_failures = run_length(self._failure_rate.likely, OPEN_ODDS)
+        circuit.record_failure(failure.timed_out or now - call.started_at >= HUNG_SECONDS)
+        if not circuit.is_open:
+            self._failure_rate.record(True)
+            is_widespread = channel is not self._first_failing_channel
+            if is_widespread and circuit.failed_calls >= self._tolerated_failures:
+                circuit.open()
+        if circuit.is_open and (failure.is_conclusive or call.probes_the_destination):
+            # A channel that hangs has waited already, and the next one may well be healthy.
+            rank = max(call.rank, Rank.FRESH) if circuit.is_slow else call.rank
+            circuit.back_off(rank, call.started_at, now, self.policy, jitter)
+
+    def record_timeout(self, call: Call, now: float) -> None:
+        """The call was cancelled at its timeout, so it may have been too large."""
+        if call.count > 1:
+            self.batch_size.timed_out(call.count, call.size, now)
+        elif call.pool == "regular" and len(self.slots.running) > 1:
+            self._lone_message_timed_out = True
+        else:
+            self.batch_size.allow_growth()
+
+    def record_error(self, outcome: Outcome, reason: str | None, now: float) -> None:
+        """Keep the reason for `health()`, and pause if the handler asked for that."""
+        self.last_error = reason
+        if outcome.retry_after:
+            self.paused_until = max(self.paused_until, now + outcome.retry_after)
+
+    def record_duration(self, call: Call, now: float) -> None:
+        """For a call that was answered while more work waited for this destination."""
+        if call.pool == "regular" and not call.probes_the_destination and not call.is_overdue:
+            self.concurrency.record(call.started_at, now, len(self.slots.running))

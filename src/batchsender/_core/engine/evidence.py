@@ -1,0 +1,138 @@
+"""What a channel's calls have shown: whether it is down, and whether a lone message is to blame."""
+
+from ..message import Message, explain_giving_up, history_of
+from ..settings import RetryPolicy
+from .circuit import BISECT_ODDS, GIVE_UP_ODDS, OPEN_ODDS, Chance, Circuit, Failure
+from .slots import Call
+
+#: A bisection pauses for a probe after this many failed calls in a row.
+SEVERAL_CALLS = 4
+#: This many open the circuit even if no probe has come back.
+MANY_CALLS = 20
+
+
+class Evidence:
+    """Owns a channel's circuit breaker, its estimate of chance, and its clock for `stuck_after`."""
+
+    __slots__ = (
+        "_delivered_at",
+        "_deliveries",
+        "_delivering_seconds",
+        "_failed_probes",
+        "_is_troubled",
+        "_surprises",
+        "_tolerated_probes",
+        "chance",
+        "circuit",
+    )
+
+    def __init__(self) -> None:
+        self.circuit = Circuit()
+        self.chance = Chance()
+        #: Whether any call has failed since the last success.
+        self._is_troubled = False
+        #: Conclusive failures since then, and how many of them open the circuit.
+        self._failed_probes = 0
+        self._tolerated_probes = 1
+        #: Those of them that nothing had led us to expect. Two of these mean an outage.
+        self._surprises = 0
+        self._deliveries = 0
+        self._delivered_at: float | None = None
+        #: A clock that runs only from one delivery to the next.
+        self._delivering_seconds = 0.0
+
+    @property
+    def has_doubts(self) -> bool:
+        """Whether so many calls have failed in a row that a probe must come before more retries."""
+        return self.circuit.failed_calls >= max(SEVERAL_CALLS, self._tolerated_probes)
+
+    def record_success(
+        self, policy: RetryPolicy, now: float, *, is_suspect: bool, is_fair_sample: bool
+    ) -> bool:
+        """Return whether it ends an outage."""
+        # The failures of suspects do not count toward chance, so their successes must not either.
+        if not (self.circuit.is_open or is_suspect):
+            self.chance.calls.record(False)
+            if is_fair_sample:
+                self.chance.samples.record(False)
+        was_an_outage = self.circuit.is_open and self._surprises >= 2
+        if self._delivered_at is not None and not was_an_outage and policy.stuck_after:
+            # A long silence may have been an outage that no fresh message came to reveal.
+            self._delivering_seconds += min(now - self._delivered_at, policy.stuck_after / 5)
+        self._delivered_at = now
+        self._deliveries += 1
+        if self._is_troubled:
+            self._is_troubled = False
+            self._failed_probes = 0
+            self._surprises = 0
+            self.circuit.close()
+        return was_an_outage
+
+    def record_failure(self, call: Call, failure: Failure, now: float) -> None:
+        """A call that was expected to succeed delivered nothing."""
+        circuit = self.circuit
+        if not circuit.failed_calls:
+            # This is fixed before the failures count, or a run of them would explain itself.
+            self._tolerated_probes = self.chance.run_length(OPEN_ODDS)
+        self._is_troubled = True
+        circuit.record_failure(call.is_slow(failure.timed_out, now))
+        if not circuit.is_open:  # An outage says nothing about chance.
+            self.chance.calls.record(True)
+            if failure.is_fair_sample:
+                self.chance.samples.record(True)
+        self._failed_probes += failure.is_conclusive
+        self._surprises += failure.is_conclusive and failure.is_surprising
+        if (
+            failure.timed_out
+            or self._failed_probes >= self._tolerated_probes
+            or circuit.failed_calls >= MANY_CALLS + self._tolerated_probes
+        ):
+            circuit.open()
+
+    def record_expected_failure(self, call: Call, failure: Failure, now: float) -> None:
+        """A suspect has failed again, which says nothing about the destination."""
+        self._is_troubled = True
+        self.circuit.record_failure(call.is_slow(failure.timed_out, now), was_expected=True)
+
+    def is_to_blame(self, message: Message, policy: RetryPolicy) -> bool:
+        """Count the failure of a message that went alone. If it is to be given up, say why in it.
+
+        A failure counts against it only if the channel has delivered since its last one.
+        """
+        history = history_of(message)
+        is_refused = history.verdict in ("refused", "too_large")
+        others_were_sent = history.deliveries_seen not in (None, self._deliveries)
+        history.deliveries_seen = self._deliveries
+        if self.circuit.is_open:
+            return False
+        if not (others_were_sent or (is_refused and self._vouches_for_a_refusal(message))):
+            return False
+        if not history.blame:
+            history.blamed_since = self._delivering_seconds
+        history.blame += 1
+        chance = self.chance.at_worst
+        history.innocence *= chance
+        # Chance may have been higher at its earlier failures, or have been underrated then.
+        if max(history.innocence, chance**history.blame) > GIVE_UP_ODDS:
+            return False
+        if is_refused:
+            why = f"refused alone {history.blame} times while others were accepted"
+        elif policy.stuck_after is None:
+            return False
+        elif self._delivering_seconds - history.blamed_since >= policy.stuck_after:
+            why = f"failed for {policy.stuck_after:g} s while others were sent"
+        else:
+            return False
+        explain_giving_up([message], why)
+        return True
+
+    def _vouches_for_a_refusal(self, message: Message) -> bool:
+        """When traffic has ended, no new success can come. The latest one then has to do.
+
+        It must be later than the message's first refusal, and the destination must have a record
+        of refusing nothing at random.
+        """
+        history = history_of(message)
+        has_been_passed = history.is_in_search or history.blame > 0
+        is_reliable = self.chance.run_length(BISECT_ODDS) == 1
+        return has_been_passed and is_reliable and not self._surprises

@@ -1,0 +1,96 @@
+"""The handler calls that one lease needs. Usually there is one. It never waits."""
+
+from math import inf
+
+from ..._core.engine.throttle import ANY_LIMITER, ThrottleQueues, Turns, record_feedback
+from ..._core.handler import Outcome
+from ..._core.message import Message, count_within, history_of, total_size
+from .poller import ChannelPoller
+
+#: This many refused calls in a row are more than a bisection needs, so the receiver is at fault.
+MOST_REFUSALS = 12
+
+
+class CallPlan:
+    """Owns the messages of a lease that the handler is yet to be called with.
+
+    Delayed messages wait in the sender's kind of throttle queues. A refused batch is bisected at
+    once, which uses no try.
+    """
+
+    def __init__(self, poller: ChannelPoller, messages: list[Message], is_new: bool) -> None:
+        """`is_new` means that none of them has failed in an earlier lease."""
+        self._poller = poller
+        self._is_new = is_new
+        self._parts = [messages]  # A stack.
+        self._throttles = ThrottleQueues()
+        self._turns: Turns = {}
+        self._refused_calls = 0
+        self._refused_alone: set[Message] = set()
+
+    def due_at(self) -> float:
+        """Infinity when no call is left."""
+        due_at = -inf if self._parts else self._throttles.due_at()
+        return max(due_at, self._poller.destination.willing_at())
+
+    def is_throttled(self, now: float) -> bool:
+        """Whether the destination makes the next call wait, and not one of our rate limits."""
+        return not self._parts or self._poller.destination.paused_until > now
+
+    def next_batch(self, now: float) -> list[Message]:
+        """It is empty if another lease has used the turn of a limiter that they share."""
+        destination = self._poller.destination
+        most, most_bytes = destination.most_messages(now), destination.batch_size.bytes
+        self._turns = {}
+        if not self._parts:
+            batch: list[Message] = []
+            self._turns = self._throttles.move_batch_to(batch, most, most_bytes, now)
+        else:
+            batch = self._parts.pop()
+            if not self._poller.is_one_by_one:
+                fitting = count_within(batch[:most], most_bytes)
+                if fitting < len(batch):
+                    self._parts.append(batch[fitting:])
+                    del batch[fitting:]
+        if batch:
+            destination.spend(len(batch), now)
+        return batch
+
+    def take_back(self, outcome: Outcome, now: float) -> None:
+        """Remove from `outcome.failed` what needs another call, and keep that and the delayed."""
+        record_feedback({} if outcome.error else self._turns, outcome.delayed, now)
+        self._turns = {}
+        if outcome.delayed:
+            self._throttles.hold(outcome.delayed, now, made_progress=bool(outcome.sent))
+        if outcome.sent:
+            self._refused_calls = 0
+            self._poller.refused_calls = 0
+        if refused := [m for m in outcome.failed if m.verdict in ("refused", "too_large")]:
+            self._refused_calls += 1
+            self._poller.refused_calls += self._is_new
+            if self._search(refused, now):
+                again = set(refused)
+                outcome.failed = [message for message in outcome.failed if message not in again]
+
+    def _search(self, refused: list[Message], now: float) -> bool:
+        """Return whether they go again at once. If not, their verdict is the final one."""
+        limit = self._poller.destination.batch_size
+        if len(refused) == 1:
+            limit.allow_growth()
+        elif refused[0].verdict == "too_large":
+            limit.too_large(len(refused), total_size(refused), now)
+
+        is_confirmed = len(refused) == 1 and refused[0] in self._refused_alone
+        if is_confirmed or self._refused_calls > MOST_REFUSALS:
+            accepts_others = is_confirmed and self._poller.refused_calls <= MOST_REFUSALS
+            for history in map(history_of, refused):
+                history.verdict = "failed" if accepts_others else "deferred"
+            return False
+
+        for history in map(history_of, refused):
+            history.limiter = ANY_LIMITER
+        if len(refused) == 1:  # One stray refusal must not cost a try.
+            self._refused_alone.update(refused)
+        middle = len(refused) // 2
+        self._parts += filter(None, (refused[middle:], refused[:middle]))
+        return True
