@@ -140,7 +140,7 @@ def threads(rounds):
     )
 
 
-async def idle_to_handler(is_ours, count=3000):
+async def idle_to_handler(is_ours, count=500):
     async def handler(batch):
         waits.append(time.perf_counter() - sent_at)
 
@@ -149,7 +149,7 @@ async def idle_to_handler(is_ours, count=3000):
     async with sender_to(GlobalMessageHandler(handler)) as sender:
         send = partial(sender.enqueue, channel=CHANNEL) if is_ours else queue.put_nowait
         for payload in numbered_bytes(count):
-            await asyncio.sleep(0.001)
+            await asyncio.sleep(0.012)  # This is longer than min_batch_interval, so it is idle.
             sent_at = time.perf_counter()
             send(payload)
     await consumer

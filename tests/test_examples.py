@@ -12,6 +12,7 @@ import pytest
 
 from .support.helpers import backends, until
 from .support.processes import Server, free_ports
+from .support.sql import PostgreSQL
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -34,6 +35,20 @@ def test_the_demo_needs_no_account_and_no_server():
         'batchsender_messages_sent_total{channel="from-threads",sender="demo"} 1000'
         in result.stdout
     )
+
+
+def test_the_bulk_insert_stores_every_good_row_and_names_the_bad_ones(tmp_path):
+    magnitudes = [-1 if number % 40 == 7 else 1 for number in range(2000)]
+    events = [{"id": str(n), "properties": {"mag": mag}} for n, mag in enumerate(magnitudes)]
+    file = tmp_path / "events.jsonl"
+    file.write_text("\n".join(map(json.dumps, events)))
+    with PostgreSQL() as server:
+        command = [sys.executable, EXAMPLES / "bulk_insert.py", server.url, file]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+        assert asyncio.run(server.query("SELECT count(*) FROM quakes")) == [(1950,)]
+    *complaints, summary = result.stdout.splitlines()
+    assert sorted(int(line.split()[-1]) for line in complaints) == list(range(7, 2000, 40))
+    assert summary == "1950 inserted"
 
 
 def test_the_demo_ships_a_file_as_windows_saves_it_to_rabbitmq(rabbitmq, tmp_path):

@@ -76,3 +76,72 @@ async def test_a_channel_with_nothing_left_to_retry_does_not_keep_traffic_away(s
         sender.enqueue("a", "events")
         await sender.wait_for_idle()
         assert sender.health().is_flowing
+
+
+async def test_an_open_circuit_shows_on_every_waiting_channel_of_its_destination(sink):
+    sink.raise_error(ConnectionError("no route"), times=None)
+    async with make_sender(sink) as sender:
+        for number in range(50):
+            sender.enqueue("a", f"channel-{number}")
+        await anyio.sleep(1)
+        readings = {
+            (c.state, c.is_circuit_open, c.last_error) for c in sender.health().channels.values()
+        }
+        assert readings == {("backing_off", True, "ConnectionError: no route")}
+        assert sender.stats().series["channel-49"].open_circuits == 1
+        sink.recover()
+        await sender.wait_for_idle()
+        assert not of(sender, "channel-49").is_circuit_open
+
+
+async def test_a_channel_that_gets_no_slot_is_starved(sink):
+    async with make_sender(sink, max_concurrency=1) as sender:
+        sink.hang()
+        sender.enqueue("a", "hog")
+        await let_it_run()
+        sender.enqueue("b", "events")
+        await anyio.sleep(9)
+        assert of(sender).state == "flowing"
+        await anyio.sleep(2)
+        assert of(sender).state == "starved"
+        assert "waited 11 s" in of(sender).last_error
+        assert sender.stats().series["events"].starved_channels == 1
+        sink.recover()
+
+
+class Locked(FakeHandler):
+    is_locked = True
+
+    async def open(self):
+        if self.is_locked:
+            raise PermissionError("wrong password")
+
+
+async def test_a_handler_that_cannot_open_shows_with_no_traffic_and_recovers_with_none():
+    handler = Locked()
+    async with make_sender(FakeHandler()) as sender:
+        sender.add_message_handler(handler, "events")
+        await anyio.sleep(60)
+        assert (of(sender).state, sender.health().is_flowing) == ("backing_off", False)
+        assert "wrong password" in of(sender).last_error
+        assert sender.stats().series["events"].has_open_error
+        handler.is_locked = False
+        await anyio.sleep(6)
+        assert sender.health().is_flowing
+
+
+async def test_a_default_handler_that_cannot_open_shows_before_it_has_a_channel():
+    async with make_sender(Locked()) as sender:
+        await let_it_run()
+        assert "wrong password" in sender.health().open_error
+        assert sender.stats().series["_other"].has_open_error
+
+
+async def test_the_limits_in_force_show(sink):
+    async with make_sender(sink, max_concurrency=3) as sender:
+        sink.hang()
+        sender.enqueue_many(range(300), "events")
+        await anyio.sleep(31)
+        series = sender.stats().series["events"]
+        assert (of(sender).concurrency_limit, of(sender).batch_size_limit) == (3, 100)
+        assert (series.concurrency_limit, series.batch_size_limit) == (3, 100)

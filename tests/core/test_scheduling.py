@@ -56,6 +56,52 @@ async def test_messages_gather_behind_a_call_for_100_ms(sink):
         assert sink.batches == [[0], [1, 2, 3]]
 
 
+async def test_partial_batches_start_an_interval_apart(sink):
+    async with make_sender(sink) as sender:
+        for number in range(7):
+            sender.enqueue(number, "orders")
+            await anyio.sleep(0.003)
+        assert sink.batches == [[0], [1, 2, 3], [4, 5, 6]]
+
+
+async def test_a_full_batch_does_not_wait_for_the_interval(sink):
+    async with make_sender(sink, requests_per_worker=50) as sender:
+        await sender.send("first", "orders")
+        for number in range(50):
+            sender.enqueue(number, "orders")
+        await let_it_run()
+        assert list(map(len, sink.batches)) == [1, 50]
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        lambda sender: sender.send("x", "orders"),
+        lambda sender: sender.flush(),
+        lambda sender: sender.wait_for_idle(),
+        lambda sender: sender.aclose(),
+    ],
+)
+async def test_what_ends_the_interval(sink, event):
+    async with make_sender(sink, min_batch_interval=5) as sender:
+        await sender.send("first", "orders")
+        sender.enqueue("a", "orders")
+        await let_it_run()
+        assert sink.payloads == ["first"]
+        watch = Stopwatch()
+        await event(sender)
+        assert "a" in sink.payloads
+        assert watch.seconds < 0.01
+
+
+async def test_the_interval_does_not_slow_a_key_that_moves_one_message_a_call(sink):
+    sink.ordering = "one_per_key"
+    async with make_sender(sink, ordered=True) as sender:
+        sender.enqueue_many(range(100), "orders")
+        await let_it_run()
+        assert len(sink.batches) == 100
+
+
 @pytest.mark.parametrize("limit", ["max_batch_messages", "max_batch_bytes"])
 async def test_a_full_batch_gets_a_further_worker_at_once(sink, limit):
     sink.delay = 1

@@ -1,6 +1,8 @@
 """put, send, flush and wait_for_idle."""
 
 import asyncio
+import itertools
+import sys
 
 import anyio
 import pytest
@@ -9,6 +11,7 @@ from batchsender import BufferFull, DeliveryFailed, SenderClosed, WouldDeadlock
 from batchsender.testing import FakeHandler
 
 from ..support.helpers import Stopwatch, asyncio_only, let_it_run, make_sender
+from ..support.virtual_time import run_repeatably
 
 pytestmark = pytest.mark.anyio
 
@@ -265,3 +268,33 @@ async def test_put_blocking_on_the_loops_thread_raises(sink):
     async with make_sender(sink) as sender:
         with pytest.raises(WouldDeadlock, match="await put"):
             sender.put_blocking(1, "orders")
+
+
+def calls_made_by(main):
+    """A measure of work that no other load on the machine can change."""
+    counter = itertools.count()
+    sys.setprofile(lambda *_: next(counter))
+    try:
+        run_repeatably(main)
+    finally:
+        sys.setprofile(None)
+    return next(counter)
+
+
+async def put_on_many_channels(count):
+    async with make_sender(FakeHandler(delay=0.01), max_total_bytes=5000) as sender:
+        await asyncio.gather(*(sender.put(b"x" * 1000, f"channel-{n}") for n in range(count)))
+
+
+async def flush_after_each_message(count):
+    async def enqueue_and_flush(number):
+        sender.enqueue(number, f"channel-{number}")
+        await sender.flush()
+
+    async with make_sender(FakeHandler(delay=0.01), linger=1) as sender:
+        await asyncio.gather(*map(enqueue_and_flush, range(count)))
+
+
+@pytest.mark.parametrize("work", [put_on_many_channels, flush_after_each_message])
+def test_waiting_costs_linear_time(work):
+    assert calls_made_by(work(800)) < 4.4 * calls_made_by(work(200))

@@ -60,6 +60,6 @@ async def test_a_shard_that_throttles_is_kept_busy_and_not_flooded(queue, aggreg
     await queue.publish([b"%1000d" % number for number in range(10_000)], "events")
     stopwatch = Stopwatch()
     await relay(queue, KinesisHandler("stream", aggregate=aggregate, **kinesis.options), tries=1)
-    assert stopwatch.seconds < 12 and kinesis.throttled / kinesis.offered < 0.6
+    assert stopwatch.seconds < 12 and kinesis.throttled / kinesis.offered < 0.1
     assert sorted(kinesis.numbers()) == list(range(10_000))
     assert await queue.length("events") == Length(0, 0, 0)

@@ -5,6 +5,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from batchsender import (
+    BatchRefused,
     ConfigurationError,
     CustomMessageHandler,
     DestinationError,
@@ -388,3 +389,75 @@ async def test_batches_grow_only_for_a_very_quick_handler(queue, delay, largest)
     handler = FakeHandler(delay=delay)
     await drain(queue, handler)
     assert max(map(len, handler.batches)) == largest
+
+
+async def drain_with_options(queue, handler, **options):
+    worker = Worker(queue, WorkerSettings(max_idle=1))
+    worker.add_message_handler(handler, **options)
+    stopwatch = Stopwatch()
+    await worker.run()
+    return stopwatch.seconds
+
+
+async def test_a_destinations_concurrency_and_batch_size_hold_over_its_channels(queue):
+    for channel in "ab":
+        await queue.publish(range(30), channel)
+    handler = FakeHandler(delay=1)
+    seconds = await drain_with_options(queue, handler, max_concurrency=2, requests_per_worker=5)
+    assert (set(map(len, handler.batches)), int(seconds)) == ({5}, 6 + 1)
+
+
+@pytest.mark.parametrize("handler_type", [FakeHandler, OneByOne])
+@pytest.mark.parametrize("option", ["max_calls_per_second", "max_messages_per_second"])
+async def test_a_destinations_rate_limit_holds(queue, option, handler_type):
+    await queue.publish(range(50), "events")
+    handler = handler_type()
+    seconds = await drain_with_options(queue, handler, requests_per_worker=1, **{option: 5})
+    assert len(handler.messages) == 50
+    assert 9.8 < seconds - 1 < 11
+
+
+async def test_a_destination_has_its_own_timeout(queue, sink):
+    await queue.publish(["a"], "events")
+    sink.hang()
+    assert await drain_with_options(queue, sink, handler_timeout=2) < 5
+    assert sink.payloads == ["a"]
+
+
+@pytest.mark.parametrize("options", [{"linger": 1}, {"retry": RetryPolicy(max_attempts=2)}])
+async def test_an_option_that_a_worker_cannot_honour_is_refused(queue, sink, options):
+    with pytest.raises(ConfigurationError, match=next(iter(options))):
+        Worker(queue).add_message_handler(sink, **options)
+
+
+async def test_a_pause_that_the_destination_asks_for_is_kept_and_uses_no_try(queue, sink):
+    await queue.publish(range(300), "events")
+    sink.raise_error(DestinationError("slow down", retry_after=30))
+    async with running(make_worker(queue, sink, tries=1, concurrency=1)):
+        await anyio.sleep(29.9)
+        assert len(sink.batches) == 1
+        await until(lambda: len(sink.messages) == 300, timeout=1)
+
+
+async def test_a_message_that_is_deferred_for_long_waits_in_the_queue(queue):
+    async def handle(messages):
+        seen.extend((message.payload, int(stopwatch.seconds)) for message in messages)
+        return [m.defer("later", 60) for m in messages if m.payload == 1 and stopwatch.seconds < 1]
+
+    seen, stopwatch = [], Stopwatch()
+    await queue.publish([1, 2], "events")
+    async with running(make_worker(queue, handle, tries=1)):
+        await anyio.sleep(5)
+        assert await queue.length("events") == Length(1, 0, 0)
+        await anyio.sleep(60)
+    assert seen == [(1, 0), (2, 0), (1, 60)]
+
+
+@pytest.mark.parametrize("error", [BatchRefused("400"), DestinationError("500", certain=False)])
+async def test_a_destination_that_refuses_everything_for_a_while_uses_no_try(queue, sink, error):
+    await queue.publish(range(300), "events")
+    sink.raise_error(error, times=None)
+    async with running(make_worker(queue, sink)):
+        await anyio.sleep(300)
+        sink.recover()
+        await until(lambda: len(sink.messages) == 300)

@@ -33,6 +33,8 @@ ADDED_HEADERS: set[str] = set()
 Verdict = Literal[
     "failed", "doubtful", "refused", "too_large", "deferred", "throttled", "postponed", "rejected"
 ]
+#: The verdicts with which a destination says that it will not take something in the batch.
+REFUSALS = ("refused", "too_large")
 
 
 class Format(msgspec.Struct, frozen=True, gc=False):

@@ -2,11 +2,11 @@
 
 import logging
 import os
-import threading
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
+from threading import TIMEOUT_MAX, get_ident
 from types import TracebackType
 from typing import Any, Self, Unpack
 
@@ -164,10 +164,11 @@ class QueueMessageSender:
         async with self:
             yield
 
-    # Sending.
+    # Sending. `enqueue` and `put_blocking` run for every message, so they are written for speed.
+    # They repeat `wrap` and `take` inline, and have no keyword-only options, which slow a call.
 
     def enqueue(
-        self, payload: Any, channel: str, *, key: str | None = None, headers: Headers = None
+        self, payload: Any, channel: str, key: str | None = None, headers: Headers = None
     ) -> None:
         """Accept the message or raise. Never blocks; safe from tasks, threads and signals.
 
@@ -184,7 +185,6 @@ class QueueMessageSender:
         except KeyError:
             pass
         else:
-            # HandlerBinding.wrap and Reservation.take are written out, since calls cost the most.
             kind = type(payload) if key is None and headers is None else None
             if kind is reservation.flat_type and (size := len(payload)) <= reservation.slot_size:
                 message: Message = FlatMessage(
@@ -238,7 +238,6 @@ class QueueMessageSender:
         self,
         payload: Any,
         channel: str,
-        *,
         key: str | None = None,
         headers: Headers = None,
         timeout: float | None = None,
@@ -249,16 +248,37 @@ class QueueMessageSender:
             WouldDeadlock: The caller is on the sender's loop, or has interrupted the sender.
             BufferFull, InvalidMessage, NoHandler, SenderClosed, SpoolError: As for `put`.
         """
-        if self._lifecycle.is_on_its_loop:
+        if self._lifecycle.loop_thread == get_ident() and self._lifecycle.has_a_live_session:
             raise WouldDeadlock("put_blocking() would block the sender's own loop; await put()")
-        binding = self._binding_for(channel)
-        message = binding.wrap(payload, channel, key, headers)
-        if self._fits_in_the_reservation(binding, message):
+        reservation = self._reservations.get(channel)
+        if reservation is None or reservation.binding.is_spooled:
+            binding = self._binding_for(channel)
+            self._wait_for_room(binding, binding.wrap(payload, channel, key, headers), timeout)
             return
+        kind = type(payload) if key is None and headers is None else None
+        if kind is reservation.flat_type and (size := len(payload)) <= reservation.slot_size:
+            message: Message = FlatMessage(
+                payload, channel, None, None, None, size, reservation.opened_at
+            )
+        elif kind is reservation.unsized_type:
+            message = Message(payload, channel, None, None, None, 0, reservation.opened_at)
+        else:
+            message = reservation.binding.wrap(payload, channel, key, headers)
+            if not reservation.take(message):
+                self._wait_for_room(reservation.binding, message, timeout)
+            return
+        entries = reservation.entries
+        entries.append(message)
+        if len(entries) > reservation.room and not reservation.has_accepted(message):
+            self._wait_for_room(reservation.binding, message, timeout)
+
+    def _wait_for_room(
+        self, binding: HandlerBinding, message: Message, timeout: float | None
+    ) -> None:
         room: SimpleQueue[None] = (
             SimpleQueue()
         )  # Unlike an Event, it is safe to wake from a signal.
-        timeout = None if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+        timeout = None if timeout is None else min(max(timeout, 0), TIMEOUT_MAX)
         try:
             with self._waiting(binding, message, partial(room.put, None), timeout, False) as waits:
                 for seconds in waits:

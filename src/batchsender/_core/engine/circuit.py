@@ -17,8 +17,11 @@ MOST_CHANCE = 0.9
 # How improbable a run of failures must be before the engine acts on it. The more harm a wrong
 # decision would do, the smaller the number.
 BISECT_ODDS = 0.15
-OPEN_ODDS = 0.03
+OPEN_ODDS = 1e-3
+UNLUCKY_ODDS = 1e-4
 GIVE_UP_ODDS = 1e-9
+
+MOST_FAILURES_TO_OPEN = 15
 
 
 class FailureRate:
@@ -61,9 +64,9 @@ class Chance:
         self.samples = FailureRate()
         self.calls = FailureRate()
 
-    def run_length(self, odds: float) -> int:
-        """The fewest failures in a row that chance would produce at no more than these odds."""
-        return run_length(min(self.samples.likely, self.calls.likely), odds)
+    @property
+    def likely(self) -> float:
+        return min(self.samples.likely, self.calls.likely)
 
     @property
     def at_worst(self) -> float:
@@ -71,7 +74,13 @@ class Chance:
 
 
 def run_length(chance: float, odds: float) -> int:
+    """The fewest failures in a row that chance would produce at no more than these odds."""
     return ceil(log(odds) / log(min(max(chance, LEAST_CHANCE), MOST_CHANCE)))
+
+
+def failures_to_open(calls: FailureRate) -> int:
+    """How many conclusive failures in a row open a circuit. With a clean record, one does."""
+    return min(run_length(calls.likely, OPEN_ODDS) - 1, MOST_FAILURES_TO_OPEN)
 
 
 class Rank(IntEnum):

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..handler import MessageHandler, Outcome
 from ..settings import DestinationSettings, merge_options
-from .circuit import OPEN_ODDS, Circuit, Failure, FailureRate, Rank, run_length
+from .circuit import Circuit, Failure, FailureRate, Rank, failures_to_open
 from .limits import BatchSizeLimit, ConcurrencyLimit, RateCap
 from .slots import Call, Pool, Slots
 
@@ -177,7 +177,7 @@ class Destination:
         if not circuit.failed_calls:
             self.failing_since = call.started_at
             self._first_failing_channel = channel
-            self._tolerated_failures = run_length(self._failure_rate.likely, OPEN_ODDS)
+            self._tolerated_failures = failures_to_open(self._failure_rate)
         circuit.record_failure(failure.timed_out or now - call.started_at >= HUNG_SECONDS)
         if not circuit.is_open:
             self._failure_rate.record(True)

@@ -1,8 +1,8 @@
 """What a channel's calls have shown: whether it is down, and whether a lone message is to blame."""
 
-from ..message import Message, explain_giving_up, history_of
+from ..message import REFUSALS, Message, explain_giving_up, history_of
 from ..settings import RetryPolicy
-from .circuit import BISECT_ODDS, GIVE_UP_ODDS, OPEN_ODDS, Chance, Circuit, Failure
+from .circuit import BISECT_ODDS, GIVE_UP_ODDS, Chance, Circuit, Failure, failures_to_open
 from .slots import Call
 
 #: A bisection pauses for a probe after this many failed calls in a row.
@@ -73,7 +73,7 @@ class Evidence:
         circuit = self.circuit
         if not circuit.failed_calls:
             # This is fixed before the failures count, or a run of them would explain itself.
-            self._tolerated_probes = self.chance.run_length(OPEN_ODDS)
+            self._tolerated_probes = failures_to_open(self.chance.calls)
         self._is_troubled = True
         circuit.record_failure(call.is_slow(failure.timed_out, now))
         if not circuit.is_open:  # An outage says nothing about chance.
@@ -100,12 +100,12 @@ class Evidence:
         A failure counts against it only if the channel has delivered since its last one.
         """
         history = history_of(message)
-        is_refused = history.verdict in ("refused", "too_large")
+        is_refused = history.verdict in REFUSALS
         others_were_sent = history.deliveries_seen not in (None, self._deliveries)
         history.deliveries_seen = self._deliveries
         if self.circuit.is_open:
             return False
-        if not (others_were_sent or (is_refused and self._vouches_for_a_refusal(message))):
+        if not (others_were_sent or self.vouches_for_a_refusal(message)):
             return False
         if not history.blame:
             history.blamed_since = self._delivering_seconds
@@ -126,13 +126,14 @@ class Evidence:
         explain_giving_up([message], why)
         return True
 
-    def _vouches_for_a_refusal(self, message: Message) -> bool:
-        """When traffic has ended, no new success can come. The latest one then has to do.
+    def vouches_for_a_refusal(self, message: Message) -> bool:
+        """Whether a refusal counts with no new success, which cannot come once traffic has ended.
 
-        It must be later than the message's first refusal, and the destination must have a record
-        of refusing nothing at random.
+        The latest success must be later than the message's first refusal. The destination must
+        have refused no new message since, and have no record of refusing at random.
         """
         history = history_of(message)
         has_been_passed = history.is_in_search or history.blame > 0
-        is_reliable = self.chance.run_length(BISECT_ODDS) == 1
-        return has_been_passed and is_reliable and not self._surprises
+        is_reliable = self.chance.likely <= BISECT_ODDS
+        is_refused = history.verdict in REFUSALS
+        return is_refused and has_been_passed and is_reliable and not self._surprises

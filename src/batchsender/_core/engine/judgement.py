@@ -1,9 +1,9 @@
 """What the end of an attempt means: for the destination, for the channel and for each message."""
 
 from ..handler import Outcome
-from ..message import Message, history_of
-from .channel import PROBES, Attempt
-from .circuit import Failure, Rank
+from ..message import REFUSALS, Message, history_of
+from .channel import PROBES, Attempt, Channel
+from .circuit import UNLUCKY_ODDS, Failure, Rank, run_length
 from .ordering import keep_keys_together, pop_key, resend_followers
 from .retry import Batch, Cause, count_attempts
 from .throttle import record_feedback
@@ -84,7 +84,7 @@ def _is_free(attempt: Attempt, outcome: Outcome, message: Message) -> bool:
         is_paused = bool(history.retry_after or outcome.retry_after)
         is_searching = attempt.work == "probe" or bool(attempt.batch and attempt.batch.is_part)
         return is_searching and is_paused
-    is_refused = history.verdict in ("refused", "too_large")
+    is_refused = history.verdict in REFUSALS
     return attempt.count > 1 and (history.is_in_search or is_refused)
 
 
@@ -113,7 +113,10 @@ def _record_failure(
     is_lone_trial = attempt.count == 1 and (attempt.is_innocent or attempt.work == "probe")
     is_conclusive = is_lone_trial or cause == "destination"
     failure = Failure(
-        is_conclusive, timed_out, attempt.is_innocent, is_conclusive and attempt.is_fair_sample
+        is_conclusive,
+        timed_out,
+        attempt.is_innocent,
+        is_lone_trial and attempt.is_fair_sample and cause != "destination",
     )
 
     if cause == "timeout":
@@ -162,7 +165,20 @@ def _queue_for_a_retry(
     batch.messages = outcome.failed
     if outcome.sent:
         channel.retries.add_remainder(batch, now, jitter)
-    else:
-        may_decide = not (channel.evidence.circuit.is_open or channel.evidence.has_doubts)
-        channel.retries.add_failure(batch, cause, may_decide, now, jitter)
+        return []
+    channel.retries.add_failure(batch, cause, now, jitter)
+    if _goes_on_with_no_witness(channel, batch, cause):
+        channel.retries.decide_now(batch, now)
     return []
+
+
+def _goes_on_with_no_witness(channel: Channel, batch: Batch, cause: Cause) -> bool:
+    """Most failed batches wait for a later success. These need none while the channel seems up."""
+    evidence = channel.evidence
+    if cause not in ("unknown", "size") or evidence.circuit.is_open or evidence.has_doubts:
+        return False
+    if len(batch.messages) > 1:
+        return batch.is_part  # A bisection runs at full speed.
+    # Otherwise the last unlucky messages would queue behind every bad one when the traffic ends.
+    may_be_unlucky = batch.failures < run_length(evidence.chance.at_worst, UNLUCKY_ODDS)
+    return may_be_unlucky or evidence.vouches_for_a_refusal(batch.messages[0])

@@ -52,6 +52,7 @@ class Reservation:
         self.unsized_type = _NoPayload if issubclass(kind, SIZED) else kind
 
     def take(self, message: Message) -> bool:
+        """Whether the message is accepted."""
         if message._size > self.slot_size:
             return False
         message._accepted_at = self.opened_at

@@ -12,7 +12,7 @@ If no success comes, the undecided batches serve as probes.
 
 from collections.abc import Callable
 from heapq import heapify, heappop, heappush
-from itertools import count
+from itertools import chain, count
 from math import ceil, inf
 from typing import Literal
 
@@ -20,7 +20,7 @@ import msgspec
 
 from ..message import Message, count_within, explain_giving_up, history_of, total_size
 from ..settings import RetryPolicy
-from .circuit import BISECT_ODDS, Chance
+from .circuit import BISECT_ODDS, Chance, run_length
 from .destination import Destination
 
 #: A message from a failed batch of at least this size is still a fair sample.
@@ -52,6 +52,8 @@ class Batch(msgspec.Struct, eq=False):
     has_untried: bool = True
     #: Its size when it last failed. Probes that succeed make it smaller.
     failed_count: int = 0
+    #: A later call has succeeded since it first failed.
+    was_passed: bool = False
     #: It comes from a bisection.
     is_part: bool = False
     #: The handler named these messages as failed, in a call that delivered others.
@@ -124,16 +126,16 @@ class RetryQueue:
     def add_remainder(self, batch: Batch, now: float, jitter: float) -> None:
         """The call delivered other messages, so the destination is up and named these."""
         batch.was_named = True
+        batch.was_passed = True
         batch.failures = 0
         self._back_off(batch, now, jitter)
         self._schedule(batch)
 
-    def add_failure(
-        self, batch: Batch, cause: Cause, may_decide: bool, now: float, jitter: float
-    ) -> None:
-        """The call delivered nothing. With `may_decide`, a bisection needs no new success."""
+    def add_failure(self, batch: Batch, cause: Cause, now: float, jitter: float) -> None:
+        """The call delivered nothing, so the batch is undecided."""
         if batch.cause == "destination" and cause != "destination":
             batch.failures = 0
+            batch.is_suspect = False
         # An outage in between neither clears a batch that is in doubt nor counts against it.
         if not (batch.failures and batch.cause != "destination" and cause == "destination"):
             batch.cause = cause
@@ -142,9 +144,6 @@ class RetryQueue:
         batch.is_suspect |= batch.was_named
         self._back_off(batch, now, jitter)
         self.waiting[batch] = None
-        if may_decide and batch.is_part and cause in ("unknown", "size"):
-            self._decide(batch, now)
-            return
         self._undecided[batch] = None
         self.undecided_due_at = min(self.undecided_due_at, batch.due_at)
         self.needs_a_probe |= self._would_bisect(batch) and not batch.is_suspect
@@ -174,17 +173,23 @@ class RetryQueue:
         self._undecided.clear()
         self._review_the_undecided()
         if was_an_outage:
-            self._merge([batch for batch in undecided if not batch.is_suspect])
+            self._merge([batch for batch in undecided if not batch.was_passed])
         for batch in undecided:
             if batch in self.waiting:
+                batch.was_passed = True
                 self._decide(batch, now)
+
+    def decide_now(self, batch: Batch, now: float) -> None:
+        """Judge one undecided batch without waiting for a success."""
+        self.unschedule(batch)
+        self._decide(batch, now)
 
     def _merge(self, batches: list[Batch]) -> None:
         """An outage explains their failures, so they start afresh and go in full batches."""
         filled = [batch.messages for batch in batches if batch.messages]
         filled.sort(key=lambda messages: messages[0]._accepted_at)
         if filled:
-            self._schedule(Batch([message for messages in filled for message in messages]))
+            self._schedule(Batch(list(chain.from_iterable(filled)), was_passed=True))
         for batch in batches:
             del self.waiting[batch]
 
@@ -193,14 +198,16 @@ class RetryQueue:
             self._bisect(batch, now)
             return
         if self._is_beyond_chance(batch):
-            # The destination is given a second time to blame itself before that looks like a habit.
-            batch.is_suspect |= batch.cause != "destination" or batch.failures > 1
-        elif batch.is_part and batch.failed_count > 1:
-            batch.due_at = -inf
+            batch.is_suspect = True
+        elif not batch.is_suspect:  # It was only unlucky, so a long wait would gain nothing.
+            wait = 0 if batch.is_part else self._destination.policy.initial_delay
+            batch.due_at = min(batch.due_at, now + wait)
         self._schedule(batch)
 
     def _is_beyond_chance(self, batch: Batch) -> bool:
-        return batch.failures >= self._chance.run_length(BISECT_ODDS)
+        if batch.cause == "destination":
+            return batch.failures > run_length(self._chance.calls.likely, BISECT_ODDS)
+        return batch.failures >= run_length(self._chance.likely, BISECT_ODDS)
 
     def _would_bisect(self, batch: Batch) -> bool:
         if batch.failed_count == 1 or batch.cause == "destination":
@@ -220,7 +227,9 @@ class RetryQueue:
             self._requeue(messages[size:])
             starts = starts[:1]
         for start in starts:
-            part = Batch(messages[start : start + size], is_part=not batch.is_suspect)
+            part = Batch(
+                messages[start : start + size], is_part=not batch.is_suspect, was_passed=True
+            )
             if batch.is_suspect:  # Most of them are bad, so their search is in no hurry.
                 part.is_suspect = True
                 part.backoffs = batch.backoffs
@@ -284,7 +293,7 @@ class RetryQueue:
         return not self._would_bisect(batch) or turn % PROBES_IN_A_ROUND == PROBES_IN_A_ROUND - 1
 
     def unschedule(self, batch: Batch) -> None:
-        """For a batch that was chosen for a probe, and that goes whole."""
+        """Take it out of whichever collection it is in. It stays in `waiting`."""
         if batch in self._undecided:
             del self._undecided[batch]
             self._review_the_undecided()

@@ -1,8 +1,9 @@
 """Handlers made from plain functions."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, cast
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import cast
 
 from ..codec import Codec
 from ..errors import ConfigurationError
@@ -11,8 +12,11 @@ from ..message import Message
 from .tasks import as_async
 
 
-class _FunctionHandler(MessageHandler):
+class FunctionHandler(MessageHandler):
     """Owns an action and its `on_error`, each made awaitable."""
+
+    #: Whether they get the channel's name too.
+    _takes_channel = True
 
     def __init__(
         self,
@@ -27,22 +31,44 @@ class _FunctionHandler(MessageHandler):
         self._on_error = None if on_error is None else as_async(on_error)
         self.codec = codec
 
-    async def _call(self, messages: list[Message], *channel: str) -> Any:
+    async def send_batch(self, messages: list[Message], channel: str) -> Iterable[Message]:
         clear_marks(messages)
+        returned = await self.act(list(messages), channel)
+        return cast("list[Message]", all_undelivered(messages, returned))
+
+    async def act(self, messages: list[Message], channel: str) -> object:
+        """As `send_batch`, but it does not add the marked messages, and it may consume the list."""
+        extra = (channel,) if self._takes_channel else ()
+        if self._on_error is None:
+            return self._read_answer(await self._action(messages, *extra))
         try:
-            # The action may consume its list, and the whole batch is needed afterward.
-            return await self._action(list(messages), *channel)
+            return self._read_answer(await self._action(list(messages), *extra))
         except Exception as error:
             try:
-                if self._on_error is not None:
-                    await self._on_error(list(messages), *channel, error)
+                await self._on_error(messages, *extra, error)
             except Exception as callback_error:
                 error.add_note(f"on_error raised too: {describe(callback_error)}")
             raise
 
+    def _read_answer(self, returned: object) -> object:
+        """An action need not answer, so a client's reply or `gather`'s Nones mean success."""
+        if returned is None:
+            return []
+        if isinstance(returned, Message):
+            return [returned]
+        if isinstance(returned, (list, tuple, set, frozenset, deque, Iterator)):
+            return [item for item in returned if item is not None]
+        return []
 
-class GlobalMessageHandler(_FunctionHandler):
-    """Calls `action(messages)` and, if that raises, `on_error(messages, error)`."""
+
+class GlobalMessageHandler(FunctionHandler):
+    """Calls `action(messages)` and, if that raises, `on_error(messages, error)`.
+
+    Raises:
+        ConfigurationError: Either is no function, or is a generator.
+    """
+
+    _takes_channel = False
 
     def __init__(
         self,
@@ -53,12 +79,13 @@ class GlobalMessageHandler(_FunctionHandler):
     ) -> None:
         super().__init__(action, on_error, codec)
 
-    async def send_batch(self, messages: list[Message], channel: str) -> Iterable[Message]:
-        return _answer(messages, _failures_if_any(await self._call(messages)))
 
+class ChannelSpecificMessageHandler(FunctionHandler):
+    """Calls `action(messages, channel)` and, if that raises, `on_error` with the error added.
 
-class ChannelSpecificMessageHandler(_FunctionHandler):
-    """Calls `action(messages, channel)` and, if that raises, `on_error` with the error added."""
+    Raises:
+        ConfigurationError: Either is no function, or is a generator.
+    """
 
     def __init__(
         self,
@@ -69,30 +96,19 @@ class ChannelSpecificMessageHandler(_FunctionHandler):
     ) -> None:
         super().__init__(action, on_error, codec)
 
-    async def send_batch(self, messages: list[Message], channel: str) -> Iterable[Message]:
-        return _answer(messages, _failures_if_any(await self._call(messages, channel)))
-
 
 class CustomMessageHandler(ChannelSpecificMessageHandler):
     """As `ChannelSpecificMessageHandler`, but `action` must return the messages that failed."""
 
-    async def send_batch(self, messages: list[Message], channel: str) -> Iterable[Message]:
-        return _answer(messages, await self._call(messages, channel))
+    def _read_answer(self, returned: object) -> object:
+        return returned
 
 
-def _answer(messages: list[Message], returned: object) -> Iterable[Message]:
-    return cast("list[Message]", all_undelivered(messages, returned))
-
-
-def _failures_if_any(returned: object) -> list[Message]:
-    """These actions need not answer, so a client's reply or `gather`'s Nones mean success."""
-    if returned is None:
-        return []
-    if isinstance(returned, Message):
-        return [returned]
-    if isinstance(returned, (list, tuple, set, frozenset, Iterator)):
-        return [item for item in returned if item is not None]
-    return []
+def send_function_of(handler: MessageHandler) -> Callable[..., Awaitable[object]]:
+    """For a caller that reads the marks itself, and so need not have the batch searched twice."""
+    if getattr(handler.send_batch, "__func__", None) is FunctionHandler.send_batch:
+        return cast(FunctionHandler, handler).act
+    return as_async(handler.send_batch)
 
 
 def check_function(name: str, function: object) -> None:

@@ -12,6 +12,7 @@ from ..errors import DestinationError
 from ..handler import MessageHandler, as_list, describe
 from ..log_throttle import log_safely
 from ..message import Message, as_last_error
+from .adapters import send_function_of
 from .dead_letters import LettersToAHandler
 from .loop import Cancel
 from .tasks import Task, Tasks, as_async
@@ -83,7 +84,7 @@ class HandlerInvoker:
         owner = handler.inner if isinstance(handler, LettersToAHandler) else handler
         opening = self._openings.setdefault(id(owner), Opening(owner))
         opening.listeners.append(destination.report_opening)
-        self._entries[destination] = opening, as_async(handler.send_batch)
+        self._entries[destination] = opening, send_function_of(handler)
         return self._entries[destination]
 
     def open(self, destination: Destination) -> None:

@@ -2,7 +2,6 @@
 
 import atexit
 import logging
-import threading
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
 from weakref import WeakSet
@@ -26,6 +25,8 @@ class Lifecycle:
         self.logger = logger
         #: It stays after it has finished. None means that the sender was never started.
         self.session: Session | None = None
+        #: The thread of that session's loop.
+        self.loop_thread: int | None = None
         self._starts_and_closes_itself = False
         _lifecycles.add(self)
 
@@ -51,13 +52,6 @@ class Lifecycle:
     def is_running(self) -> bool:
         return self.has_a_live_session and not self.state.admission.is_closed
 
-    @property
-    def is_on_its_loop(self) -> bool:
-        session = self.session
-        return bool(
-            session and not session.is_finished and session.loop.thread == threading.get_ident()
-        )
-
     # Starting and closing.
 
     async def start(self, *, for_a_close: bool = False) -> None:
@@ -65,6 +59,7 @@ class Lifecycle:
             await self.state.open(self.request_step, for_a_close=for_a_close)
             if not await self._outlast_a_close():  # Another task may have started it meanwhile.
                 self.session = Session(self.state, self.logger)
+                self.loop_thread = self.session.loop.thread
                 self.session.start()
 
     async def _outlast_a_close(self) -> bool:

@@ -4,7 +4,7 @@ from math import inf
 
 from ..._core.engine.throttle import ANY_LIMITER, ThrottleQueues, Turns, record_feedback
 from ..._core.handler import Outcome
-from ..._core.message import Message, count_within, history_of, total_size
+from ..._core.message import REFUSALS, Message, count_within, history_of, total_size
 from .poller import ChannelPoller
 
 #: This many refused calls in a row are more than a bisection needs, so the receiver is at fault.
@@ -65,7 +65,7 @@ class CallPlan:
         if outcome.sent:
             self._refused_calls = 0
             self._poller.refused_calls = 0
-        if refused := [m for m in outcome.failed if m.verdict in ("refused", "too_large")]:
+        if refused := [m for m in outcome.failed if m.verdict in REFUSALS]:
             self._refused_calls += 1
             self._poller.refused_calls += self._is_new
             if self._search(refused, now):
