@@ -145,3 +145,16 @@ async def test_the_limits_in_force_show(sink):
         series = sender.stats().series["events"]
         assert (of(sender).concurrency_limit, of(sender).batch_size_limit) == (3, 100)
         assert (series.concurrency_limit, series.batch_size_limit) == (3, 100)
+
+
+async def test_a_channel_that_delivers_around_a_bad_message_keeps_flowing(sink):
+    sink.fail("bad", times=None)
+    async with make_sender(sink) as sender:
+        sender.enqueue_many(["good", "bad"], "events")
+        states = set()
+        for _ in range(100):
+            await sender.send("good", "events")
+            await anyio.sleep(0.3)
+            states.add(of(sender).state)
+        sink.recover()
+    assert states == {"flowing"}

@@ -81,11 +81,10 @@ def _read_state(
         return "backing_off", since, condition.last_error
     if destination.open_error is not None:
         return "backing_off", since, destination.open_error
-    if channel.attempts or channel.ready_since > now:
-        return "flowing", since, condition.last_error
-    if destination.circuit.is_open or destination.paused_until > now:
-        return "backing_off", channel.ready_since, destination.last_error
-    if now - channel.ready_since > patience:
+    if channel.pending and (destination.circuit.is_open or destination.paused_until > now):
+        waits_since = min(channel.oldest_accepted_at(), now)
+        return "backing_off", max(waits_since, destination.failing_since), destination.last_error
+    if not channel.attempts and now - channel.ready_since > patience:
         reason = (
             f"it has waited {now - channel.ready_since:.0f} s for a call; other channels hold the "
             "slots, or its destination is at a limit"

@@ -10,6 +10,9 @@ from .completion import Completions
 from .registry import ChannelRegistry
 from .scheduler import Scheduler
 
+#: For this long after a delivery, only an open circuit makes a channel count as failing.
+FLOWING_SECONDS = 1.0
+
 
 class Settlement:
     """Takes settled messages from their channel to Completions, and gives their room back.
@@ -39,7 +42,10 @@ class Settlement:
         given_up = self._scheduler.judge(attempt, outcome, now)
         sent = outcome.sent
         patience = channel.destination.settings.handler_timeout / 3
-        channel.condition.call_ended(bool(sent), has_failed, attempt.started_at, now, patience)
+        # A search for bad messages has many failures, and the channel flows all the while.
+        has_just_delivered = now - channel.condition.answered_at < FLOWING_SECONDS
+        is_failing = has_failed and (channel.evidence.circuit.is_open or not has_just_delivered)
+        channel.condition.call_ended(bool(sent), is_failing, attempt.started_at, now, patience)
         if self._keeps_statistics:
             series = channel.series
             series.batch_size.observe(attempt.count)
