@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from .message import Message
 from .stats import Series
 
-INTERVAL = 30.0
+INTERVAL_SECONDS = 30.0
 
 
 class Topic(NamedTuple):
@@ -101,7 +101,7 @@ class LogThrottle:
         for key in list(self._unlogged):
             if everything or self._quiet_until.get(key, -inf) <= now:
                 (topic, label), note = key, self._unlogged.pop(key)
-                self._quiet_until[key] = now + INTERVAL
+                self._quiet_until[key] = now + INTERVAL_SECONDS
                 is_repeat = topic is FAILING and label in self._failing
                 if topic is FAILING:
                     self._failing[label] = note.name

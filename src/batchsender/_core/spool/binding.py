@@ -1,7 +1,7 @@
 """Messages as a spool needs them: encoded at `enqueue`, and made again from their rows."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from ..binding import HandlerBinding, encoding_failed
 from ..codec import BINARY, DEFAULT_CODEC, decode, format_of, pack_headers, unpack_headers
@@ -10,20 +10,40 @@ from ..handler import describe
 from ..message import Format, Message, is_unicode
 from ..settings import SenderSettings
 
-UNWRITTEN, NEEDLESS = 0, -1  # in place of a row's number; the second was sent before its commit
-ROW_BYTES = 110  # about what a row and its index entry add to the caller's own data
+#: The `_row` of a message that waits to be written.
+UNWRITTEN = 0
+#: The `_row` of a message that needs none, because it was confirmed or withdrawn first.
+SKIPPED = -1
+#: About what a row and its index entry add to the caller's own data.
+ROW_BYTES = 110
 
-# seq, id, key, headers, content_type, content_encoding, accepted_at, body
+#: seq, id, key, headers, content_type, content_encoding, accepted_at, body
 Row = tuple[int, str, str | None, bytes | None, str, str | None, float, bytes]
 
 
 class SpooledMessage(Message):
+    """A message with what its row needs. Only the writer thread changes `_row`."""
+
+    #: The `seq` of its row, or UNWRITTEN or SKIPPED.
     _row: int = UNWRITTEN
-    # What is written, kept apart from what a handler may change.
+    # These are kept apart from the payload and the headers, which a handler may change.
     _body: bytes = b""
     _body_format: Format = BINARY
     _packed_headers: bytes | None = None
     _row_size: int = 0
+
+
+def spooled(messages: list[Message]) -> list[SpooledMessage]:
+    """Every message of a sender with a spool is one, but the engine's types cannot say so."""
+    return cast("list[SpooledMessage]", messages)
+
+
+def is_unwritten(message: Message) -> bool:
+    return cast(SpooledMessage, message)._row == UNWRITTEN
+
+
+def unwritten_among(messages: list[Message]) -> list[Message]:
+    return [message for message in spooled(messages) if message._row == UNWRITTEN]
 
 
 def size_in_rows(messages: list[SpooledMessage]) -> int:
@@ -31,6 +51,8 @@ def size_in_rows(messages: list[SpooledMessage]) -> int:
 
 
 class SpoolBinding(HandlerBinding):
+    """`wrap` runs on the caller's thread, and `restore` on the writer's. Neither takes the lock."""
+
     is_spooled = True
 
     @staticmethod
@@ -41,8 +63,9 @@ class SpoolBinding(HandlerBinding):
         self, payload: Any, channel: str, key: str | None, headers: Mapping[str, Any] | None
     ) -> SpooledMessage:
         message = HandlerBinding.wrap(self, payload, channel, key, headers)
-        payload, body_format = message.payload, message.format
+        payload = message.payload
         body = payload
+        body_format = message.format
         if body_format is None:
             # A plain function gets the same value now as it would after a restart.
             try:
@@ -59,6 +82,7 @@ class SpoolBinding(HandlerBinding):
             raise InvalidMessage("the channel or key has a lone surrogate; use valid Unicode")
         headers = message.headers
         packed = None if headers is None else pack_headers(headers)
+        row_size = ROW_BYTES + len(body) + 2 * len(channel) + len(key or "") + len(packed or "")
         return SpooledMessage(
             payload,
             channel,
@@ -73,24 +97,29 @@ class SpoolBinding(HandlerBinding):
             body,
             body_format,
             packed,
-            ROW_BYTES + len(body) + 2 * len(channel) + len(key or "") + len(packed or ""),
+            row_size,
         )
 
     def restore(self, rows: list[Row], channel: str, latest: float) -> list[SpooledMessage]:
-        """One that this handler cannot take has a `last_error`. None is newer than `latest`."""
+        """Make a message of each row, and reject any that this handler cannot take.
+
+        None counts as accepted after `latest`, since the clock of the sender that wrote it may
+        have been ahead.
+        """
         messages = []
         is_encoded = self.handler.codec is not None
         for seq, id_, key, headers, content_type, encoding, accepted_at, body in rows:
-            body_format, size = format_of(content_type, encoding), len(body)
+            body_format = format_of(content_type, encoding)
             moment = accepted_at if accepted_at < latest else latest
             message = SpooledMessage(
-                body, channel, key, None, body_format, size, moment, id_, None, seq
+                body, channel, key, None, body_format, len(body), moment, id_, None, seq
             )
             try:
                 if headers is not None:
                     message.headers = unpack_headers(headers)
                 if not is_encoded:
-                    message.payload, message.format = decode(body, body_format), None
+                    message.payload = decode(body, body_format)
+                    message.format = None
                 self.recheck(message)
             except Exception as error:
                 message.reject(f"it could not be taken from the spool: {describe(error)}")

@@ -1,4 +1,4 @@
-"""The SQLite file behind a spool or a queue: its format, its one connection, and its errors."""
+"""The SQLite file behind a spool or a queue: its one connection, its room, and its errors."""
 
 import errno
 import os
@@ -6,78 +6,35 @@ import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain
-from typing import Any
 from weakref import WeakSet
 
-import msgspec
-
 from ..errors import ConfigurationError, DiskFull, SpoolError
+from .schema import APPLICATION_ID, SCHEMA, VERSION
 
-APPLICATION_ID = int.from_bytes(b"bsnd")
-VERSION = 1
+#: How long a statement waits while another connection has the file locked.
 BUSY_SECONDS = 10.0
+#: This much of the disk is left free, because deleting rows needs room too.
 RESERVED_BYTES = 16 * 1024 * 1024
-MOST_ROWS = 2048  # in one insert, which may have 32,766 values
-
-# A message's holder is one of these, or the id of a row in `holders`.
-READY, FAILED, DELAYED = 0, -1, -2
-THESE = "(SELECT value FROM json_each(?))"  # takes as_json(values), of any length
-
-SCHEMA = (
-    """CREATE TABLE messages (
-        seq INTEGER PRIMARY KEY AUTOINCREMENT,
-        channel TEXT NOT NULL,
-        holder INTEGER NOT NULL, -- 0: ready, -1: failed, -2: delayed, or a holders.id
-        priority INTEGER NOT NULL DEFAULT 0,
-        id TEXT NOT NULL,
-        key TEXT,
-        headers BLOB, -- MessagePack
-        content_type TEXT NOT NULL,
-        content_encoding TEXT,
-        accepted_at REAL NOT NULL, -- Unix time, like the next two
-        due_at REAL,
-        expires_at REAL,
-        attempts INTEGER NOT NULL DEFAULT 0,
-        last_error TEXT,
-        body BLOB NOT NULL
-    )""",
-    "CREATE INDEX messages_by_holder ON messages (channel, holder, priority DESC)",
-    "CREATE INDEX delayed_messages ON messages (channel, due_at) WHERE holder = -2",
-    """CREATE TABLE holders ( -- a sender's messages of one channel, or a worker's lease
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        channel TEXT NOT NULL,
-        owner INTEGER, -- the sender, while it lives
-        expires_at REAL -- only for a lease
-    )""",
-    "CREATE TABLE owners (id INTEGER PRIMARY KEY AUTOINCREMENT) -- each locks FILE-owner<id>",
-    """CREATE TABLE members ( -- of groups of jobs, those that are done
-        name TEXT NOT NULL,
-        member INTEGER NOT NULL,
-        result BLOB NOT NULL,
-        PRIMARY KEY (name, member)
-    )""",
-    "CREATE TABLE marks (name TEXT PRIMARY KEY, value TEXT NOT NULL) -- such as the last restart",
-    f"PRAGMA application_id = {APPLICATION_ID}",
-    f"PRAGMA user_version = {VERSION}",
-)
-_SMALLEST_DATABASE = 512  # SQLite takes a file of one byte for an empty one, and overwrites it
+#: SQLite takes a file of one byte for an empty database, and overwrites it.
+_SMALLEST_DATABASE = 512
 
 
 class WrongFile(SpoolError, ConfigurationError):
-    """No waiting will help."""
+    """The file is not ours, or has another format version, so trying again cannot help."""
 
 
 class Database:
-    """Opens when first used. Any thread may use it, one at a time."""
+    """Owns the connection, which opens on first use. Any thread may use it, one at a time."""
 
     def __init__(self, path: str) -> None:
         self.path = path
         self._connection: sqlite3.Connection | None = None
         self._lock = threading.RLock()
-        self._room, self._room_known_until = 0, 0.0
+        #: An estimate of the bytes that may still be written to the disk.
+        self._room = 0
+        self._room_known_until = 0.0
         with _fork_lock:
             _databases.add(self)
 
@@ -101,22 +58,22 @@ class Database:
             return int(connection.execute(query).fetchone()[0])
 
     def check_room_for(self, size: int) -> None:
-        """To delete takes room too, so a file that filled its disk could never be emptied."""
-        self._room -= 2 * size  # in the log, and then in the file
+        """Raise DiskFull early, since a file that filled its disk could never be emptied."""
+        needed = 2 * size  # The data goes to the write-ahead log, and then to the file.
+        self._room -= needed
         if self._room < 0 or time.monotonic() > self._room_known_until:
-            if self._measure_room() < 2 * size:
+            if self._measure_room() < needed:
                 self.shrink()
-            self._room, self._room_known_until = (
-                self._measure_room() - 2 * size,
-                time.monotonic() + 1,
-            )
+            self._room = self._measure_room() - needed
+            self._room_known_until = time.monotonic() + 1
             if self._room < 0:
                 raise self._disk_full()
 
     def _measure_room(self) -> int:
         with self.connected():
-            disk, log = shutil.disk_usage(self.path), os.path.getsize(f"{self.path}-wal")
-        return disk.free - log - min(RESERVED_BYTES, disk.total // 8)
+            disk = shutil.disk_usage(self.path)
+            log_bytes = os.path.getsize(f"{self.path}-wal")
+        return disk.free - log_bytes - min(RESERVED_BYTES, disk.total // 8)
 
     def shrink(self) -> None:
         """Empty the write-ahead log, which also cuts the file to size, unless others use it now."""
@@ -135,7 +92,9 @@ class Database:
 
     def _connect(self) -> sqlite3.Connection:
         self.path = os.path.realpath(self.path)
-        with _creating, suppress(FileExistsError):  # to close any descriptor drops our locks
+        # Closing any descriptor of a file drops all of this process's POSIX locks on it. So only a
+        # new file is opened here, and no other thread can connect to it before it is closed again.
+        with _creating, suppress(FileExistsError):
             os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
         if not os.path.isfile(self.path) or 0 < os.path.getsize(self.path) < _SMALLEST_DATABASE:
             raise self._not_ours()
@@ -144,14 +103,15 @@ class Database:
             timeout=BUSY_SECONDS,
             isolation_level=None,
             check_same_thread=False,
-            cached_statements=48,  # some are large
+            cached_statements=48,  # Some of the inserts are large.
         )
         try:
             if self._is_blank(connection):
                 self._create(connection)
             # A commit survives its process. Only the machine's own crash can undo the last ones.
             connection.execute("PRAGMA synchronous = NORMAL")
-            connection.execute("PRAGMA secure_delete = FAST")  # or deleting needs room
+            # Overwriting every deleted page would need room in the write-ahead log.
+            connection.execute("PRAGMA secure_delete = FAST")
             connection.execute("PRAGMA journal_size_limit = 16777216")
         except BaseException:
             connection.close()
@@ -176,14 +136,14 @@ class Database:
         return False
 
     def _create(self, connection: sqlite3.Connection) -> None:
-        os.chmod(self.path, 0o600)  # SQLite gives its own side files the same mode
+        os.chmod(self.path, 0o600)  # SQLite gives its own side files the same mode.
         deadline = time.monotonic() + BUSY_SECONDS
         while True:
             try:
                 connection.execute("PRAGMA auto_vacuum = FULL")
                 connection.execute("PRAGMA journal_mode = WAL")
                 break
-            except sqlite3.OperationalError as error:  # these two do not wait for other processes
+            except sqlite3.OperationalError as error:  # These pragmas ignore the busy timeout.
                 if _code_of(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise
                 time.sleep(0.01)
@@ -201,7 +161,8 @@ class Database:
         return DiskFull(f"the disk that holds {self.path!r} is full; free some space on it")
 
     def _explain(self, error: sqlite3.Error | OSError) -> SpoolError:
-        code, number = _code_of(error), getattr(error, "errno", None)
+        code = _code_of(error)
+        number = getattr(error, "errno", None)
         if code == sqlite3.SQLITE_NOTADB:
             return self._not_ours()
         if code == sqlite3.SQLITE_FULL or number in (errno.ENOSPC, errno.EDQUOT):
@@ -215,60 +176,19 @@ class Database:
 
 
 def _code_of(error: Exception) -> int:
+    """SQLite's primary result code, or 0 for an error that is not SQLite's."""
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
 @contextmanager
 def writing(connection: sqlite3.Connection) -> Iterator[None]:
     connection.execute("BEGIN IMMEDIATE")
-    with connection:  # commits, or rolls back
+    with connection:  # This commits, or rolls back.
         yield
 
 
-def as_json(values: Sequence[int | str]) -> str:
-    return msgspec.json.encode(values).decode()
-
-
-def channels_of(connection: sqlite3.Connection, holder: int | None = None) -> list[str]:
-    """Those with any message, or one of that holder. It hops along the index, so is quick."""
-    [[names]] = connection.execute(
-        "WITH RECURSIVE hop(name) AS (SELECT min(channel) FROM messages UNION ALL "
-        "SELECT (SELECT min(channel) FROM messages WHERE channel > name) FROM hop "
-        "WHERE name IS NOT NULL) SELECT json_group_array(hex(name)) FROM hop "
-        "WHERE name IS NOT NULL AND (:holder IS NULL OR "
-        "EXISTS (SELECT 1 FROM messages WHERE channel = name AND holder = :holder))",
-        {"holder": holder},
-    )
-    return [bytes.fromhex(name).decode() for name in msgspec.json.decode(names)]
-
-
-def insert_messages(connection: sqlite3.Connection, columns: Mapping[str, Sequence[Any]]) -> range:
-    """Insert a row for each place in the columns, up to MOST_ROWS, and return their `seq` numbers.
-
-    It is one statement, since each step gives up the GIL, for 5 ms if another thread is busy.
-    """
-    count = len(columns["id"])
-    varying = {n: c for n, c in columns.items() if n == "id" or c.count(c[0]) < count}
-    same = {name: column[0] for name, column in columns.items() if name not in varying}
-    # Padded to one of a few sizes, so that each statement is compiled once.
-    padding = -count % (1 << max(0, count.bit_length() - 3))
-    row = f"({', '.join('?' * len(varying))})"
-    cursor = connection.execute(
-        f"INSERT INTO messages ({', '.join([*same, *varying])}) SELECT {'?, ' * len(same)}* "
-        f"FROM (VALUES {', '.join([row] * (count + padding))}) LIMIT ?",
-        [
-            *same.values(),
-            *chain.from_iterable(zip(*varying.values(), strict=True)),
-            *[0] * (padding * len(varying)),
-            count,
-        ],
-    )
-    end = (cursor.lastrowid or 0) + 1
-    return range(end - count, end)
-
-
-# SQLite's locks do not pass to a forked child, but its memory of them does, and a child that
-# trusts that memory corrupts the file. So no connection is open at the moment of a fork.
+# SQLite's locks do not pass to a forked child, but its record of them does, and a child that
+# trusts that record corrupts the file. So no connection is open at the moment of a fork.
 _databases: WeakSet[Database] = WeakSet()
 _held_for_fork: list[Database] = []
 _fork_lock = threading.RLock()

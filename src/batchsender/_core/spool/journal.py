@@ -1,77 +1,92 @@
-"""What the writer has yet to do to the file, and the parts of the core that add to it."""
+"""The changes that the writer has yet to make to the file."""
 
-from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Protocol
 
-from .. import log_throttle
-from ..engine.channel import Channel
-from ..engine.completion import Completions, Wake
-from ..engine.failures import FailureBacklog
 from ..engine.put_waiters import PutRequest
 from ..errors import SpoolError
 from ..message import Message
-from .binding import SpooledMessage
+from .binding import SpooledMessage, spooled
 
-Note = tuple[SpooledMessage, int, str | None]  # with its attempts and its last error
+#: A message, the attempts to add to its row, and its last error.
+FailureRecord = tuple[SpooledMessage, int, str | None]
+
+
+class WakeWriter(Protocol):
+    def __call__(self, *, is_urgent: bool) -> None: ...
 
 
 class Changes:
+    """Changes for the file, by kind. Each list has its oldest first."""
+
     def __init__(self) -> None:
         self.accepted: list[SpooledMessage] = []
-        self.gone: list[SpooledMessage] = []  # sent, or withdrawn
-        self.given_up: list[Note] = []
-        self.left_behind: list[Note] = []  # failing when the sender closed
-        self.requests: list[PutRequest] = []  # of puts that wait for their commit
+        #: The messages that were confirmed, or whose `put` was withdrawn.
+        self.removed: list[SpooledMessage] = []
+        self.given_up: list[FailureRecord] = []
+        #: The messages that were failing when the sender closed.
+        self.left_behind: list[FailureRecord] = []
+        #: The puts that wait for their commit.
+        self.requests: list[PutRequest] = []
 
     def __bool__(self) -> bool:
         return any(self._lists())
 
-    def take_from(self, other: "Changes") -> None:
+    def move_to(self, other: "Changes") -> None:
         for ours, theirs in zip(self._lists(), other._lists(), strict=True):
-            ours += theirs
-            theirs.clear()
+            theirs += ours
+            ours.clear()
 
     def _lists(self) -> list[list[Any]]:
-        return [self.accepted, self.gone, self.given_up, self.left_behind, self.requests]
+        return [self.accepted, self.removed, self.given_up, self.left_behind, self.requests]
 
 
 class Journal(Changes):
-    """Changed only under the lock."""
+    """Owns the changes that the writer has not taken yet, and what is known of the file's state.
 
-    #: Calls the writer, and says whether someone waits for it.
-    ring: Callable[[bool], None]
-    trouble: SpoolError | None = None  # why the last commit failed
-    file_bytes = unwritten_bytes = 0
+    Any thread may change it, under the sender's lock. SpoolAdmission adds to `accepted` and
+    `unwritten_bytes` in place, since a KeyboardInterrupt could strike at a method call.
+    """
+
+    #: SpoolState sets this once, as soon as the writer exists.
+    wake_writer: WakeWriter
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: Why the latest cycle failed. While it is set, new messages are refused.
+        self.error: SpoolError | None = None
+        #: The file's size. Between measurements it is an estimate.
+        self.file_bytes = 0
+        #: The size in rows of all that is accepted and unwritten, here or with the writer.
+        self.unwritten_bytes = 0
+
+    # Adding changes.
+
+    def add_removed(self, messages: list[Message]) -> None:
+        self.removed += spooled(messages)
+        self.wake_writer(is_urgent=False)
+
+    def add_given_up(self, messages: list[Message]) -> None:
+        self.given_up += _failure_records(messages)
+        self.wake_writer(is_urgent=False)
+
+    def add_left_behind(self, messages: list[Message]) -> None:
+        """Only a close calls this, and it wakes the writer itself."""
+        self.left_behind += _failure_records(messages)
+
+    def add_request(self, request: PutRequest) -> None:
+        self.requests.append(request)
+        self.wake_writer(is_urgent=True)
+
+    # The writer's reports.
+
+    def record_error(self, error: SpoolError | None) -> None:
+        self.error = error
+
+    def record_written(self, written_bytes: int, measured_file_bytes: int | None) -> None:
+        self.unwritten_bytes -= written_bytes
+        self.file_bytes = measured_file_bytes or self.file_bytes + written_bytes
 
 
-def spooled(messages: list[Message]) -> list[SpooledMessage]:
-    return cast("list[SpooledMessage]", messages)
-
-
-def notes_on(messages: list[Message]) -> list[Note]:
-    """Taken at once, since on_failure may mark the messages again."""
+def _failure_records(messages: list[Message]) -> list[FailureRecord]:
+    """The values are copied now, since `on_failure` may mark the messages again."""
     return [(each, each.retry_count + 1, each.last_error) for each in spooled(messages)]
-
-
-class SpoolCompletions(Completions):
-    without_on_failure = log_throttle.KEPT
-
-    def __init__(
-        self, failures: FailureBacklog | None, wake_later: Callable[[Wake], None], journal: Journal
-    ) -> None:
-        super().__init__(failures, wake_later)
-        self._journal = journal
-
-    def confirm(self, channel: Channel, messages: list[Message]) -> None:
-        if messages:
-            self._journal.gone += spooled(messages)
-            self._journal.ring(False)
-        super().confirm(channel, messages)
-
-    def give_up(
-        self, channel: Channel, messages: list[Message], *, left_over: bool = False
-    ) -> None:
-        if messages and not left_over:  # the only leftovers are those that could not be written
-            self._journal.given_up += notes_on(messages)
-            self._journal.ring(False)
-        super().give_up(channel, messages, left_over=left_over)

@@ -11,13 +11,17 @@ from .database import Database
 
 
 class Owner:
-    """Make it inside a transaction, so that nobody sees the row before the lock is held."""
+    """Owns a sender's row in `owners`, and the lock file that shows that the sender is alive.
+
+    The writer thread makes it inside a transaction, so nobody sees the row before the lock is held.
+    """
 
     def __init__(self, database: Database, connection: sqlite3.Connection) -> None:
         self.id = connection.execute("INSERT INTO owners DEFAULT VALUES").lastrowid or 0
         self._path = _lock_path(database, self.id)
         self._descriptor: int | None = os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600)
-        renew_after_fork(self._after_fork)
+        # A child's copy of the descriptor would make its dead parent seem alive.
+        renew_after_fork(self._close_lock_file)
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
@@ -25,20 +29,19 @@ class Owner:
             raise
 
     def resign(self) -> None:
-        """From here on it counts as dead, which needs no room on the disk."""
+        """From here on it counts as dead. This writes nothing, so it works on a full disk."""
         with suppress(OSError):
             self._path.unlink()
-        self._after_fork()
+        self._close_lock_file()
 
-    def _after_fork(self) -> None:
-        # A child's copy of the descriptor would keep its dead parent alive.
+    def _close_lock_file(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             os.close(descriptor)
 
 
 def reap_dead_owners(database: Database) -> None:
-    """Leave what dead senders held without an owner, for anyone to take."""
+    """Remove the dead owners. Their holders then have none, so any sender can take them over."""
     with database.connected() as connection:
         owners = [owner for [owner] in connection.execute("SELECT id FROM owners").fetchall()]
         dead = [owner for owner in owners if not _is_locked(_lock_path(database, owner))]

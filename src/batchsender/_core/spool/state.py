@@ -18,19 +18,27 @@ from ..runtime.state import State
 from ..settings import SenderSettings
 from .admission import SpoolAdmission
 from .binding import SpoolBinding
+from .completion import SpoolCompletions
 from .database import BUSY_SECONDS
-from .journal import Journal, SpoolCompletions
+from .journal import Journal
 from .put_waiters import SpoolPutWaiters
 from .writer import Writer
 
-# How long a close waits for a channel that sends nothing: when it fails, and when it is silent.
-FAILING_SECONDS, SILENT_SECONDS = 0.5, 3.0
+#: How long a close waits for a channel whose calls fail.
+FAILING_SECONDS = 0.5
+#: How long a close waits for a channel that does not answer, beyond twice its usual time.
+SILENT_SECONDS = 3.0
 
 
 class SpoolState(State):
+    """Also owns the journal and the writer.
+
+    Its async methods run on the event loop, and take the lock when they need it.
+    """
+
     admission: SpoolAdmission
+    put_waiters: SpoolPutWaiters
     most_seconds_to_save = 2 * BUSY_SECONDS
-    _is_running = False
 
     def __init__(
         self,
@@ -48,15 +56,23 @@ class SpoolState(State):
             raise ConfigurationError(f"spool={path!r} is not valid; name a file, as in 'events.db'")
         self._journal = Journal()
         super().__init__(settings, on_failure)
-        self._logger, self._path = logger, os.path.abspath(path)
-        self._writer = Writer(self._path, self, self.admission, logger)
-        self._journal.ring = self._writer.ring
+        self._logger = logger
+        self._path = os.path.abspath(path)
+        self._is_running = False
+        self._request_step: Callable[[], object] = lambda: None
+        self._writer = Writer(
+            self._path, self, self.admission, self.put_waiters, self._after_each_cycle, logger
+        )
+        self._journal.wake_writer = self._writer.wake
+
+    def _after_each_cycle(self) -> None:
+        self._request_step()  # The cycle may have put messages in the buffers.
 
     def _make_parts(self) -> tuple[SpoolCompletions, SpoolAdmission, SpoolPutWaiters]:
-        wake_later, journal = self.lock.wake_later, self._journal
-        completions = SpoolCompletions(self.failures, wake_later, journal)
+        wake_later = self.lock.wake_later
+        completions = SpoolCompletions(self.failures, wake_later, self._journal)
         admission = SpoolAdmission(
-            self.settings, self.registry, self.scheduler, completions, journal
+            self.settings, self.registry, self.scheduler, completions, self._journal
         )
         return completions, admission, SpoolPutWaiters(admission, wake_later)
 
@@ -75,13 +91,13 @@ class SpoolState(State):
         self, name: str | None, binding: HandlerBinding, options: Mapping[str, Any]
     ) -> Destination:
         destination = super().add_binding(name, binding, options)
-        if self._writer.is_sending:
+        if self._writer.is_sending:  # The file may have messages that waited for this handler.
             self._writer.take_over()
         return destination
 
     @property
     def spool_error(self) -> SpoolError | None:
-        return copy(self._journal.trouble)
+        return copy(self._journal.error)
 
     @property
     def has_left_messages_behind(self) -> bool:
@@ -91,9 +107,10 @@ class SpoolState(State):
         return self._writer.unwritten_count
 
     async def open(self, request_step: Callable[[], object], *, for_a_close: bool) -> None:
-        self._writer.request_step = request_step
+        """A start that is only for a close goes on even if the file cannot be opened."""
+        self._request_step = request_step
         try:
-            is_done = await self._let_the_writer_finish(COMMIT_SECONDS, self._writer.take_over)
+            is_done = await self._wait_for_the_writer(COMMIT_SECONDS, self._writer.take_over)
             if not (for_a_close or (is_done and not self.spool_error)):
                 raise self.spool_error or SpoolError(
                     f"{self._path!r} did not open in {COMMIT_SECONDS:g} s; check its disk"
@@ -103,8 +120,8 @@ class SpoolState(State):
             raise
 
     def _stop_opening(self) -> None:
-        if not self._is_running:  # or another start() has got further
-            self._writer.is_sending = False
+        if not self._is_running:  # Another start() may have succeeded meanwhile.
+            self._writer.stop_sending()
             if self.admission.is_closed:
                 self.abandon_all()
 
@@ -119,7 +136,8 @@ class SpoolState(State):
         began_at = self.clock()
 
         def may_get_through(channel: Channel) -> bool:
-            condition, now = channel.condition, self.clock()
+            condition = channel.condition
+            now = self.clock()
             if condition.is_failing:
                 return now - max(began_at, condition.answered_at) < FAILING_SECONDS
             asked_at = channel.attempts[0].started_at if channel.attempts else began_at
@@ -136,17 +154,18 @@ class SpoolState(State):
         self._writer.close()
 
     async def save(self) -> None:
-        if not await self._let_the_writer_finish(self.most_seconds_to_save):
-            self.lock.run(self.admission.hand_back_the_unwritten, "its disk did not answer")
+        if not await self._wait_for_the_writer(self.most_seconds_to_save):
+            self.lock.run(self.admission.give_up_the_unwritten, "its disk did not answer")
 
-    async def _let_the_writer_finish(
-        self, timeout: float, ask: Callable[[], None] = lambda: None
+    async def _wait_for_the_writer(
+        self, timeout: float, request: Callable[[], None] = lambda: None
     ) -> bool:
+        """Make the request, and return whether the writer got through all of its work in time."""
         waiter = Waiter()
 
-        def ask_and_listen() -> None:
-            ask()
+        def request_and_watch() -> None:
+            request()
             self._writer.call_when_done(waiter.wake)
 
-        self.lock.run(ask_and_listen)
+        self.lock.run(request_and_watch)
         return await waiter.wait(timeout)

@@ -1,4 +1,4 @@
-"""One sender's rows in the file. Only its writer's thread comes here."""
+"""The SQL for one sender's rows in the file."""
 
 import sqlite3
 from collections import defaultdict
@@ -7,22 +7,30 @@ from time import monotonic
 
 from .backlog import Segment
 from .binding import Row, SpooledMessage
-from .database import FAILED, READY, THESE, VERSION, Database, as_json, channels_of, insert_messages
-from .journal import Note
+from .database import Database
+from .journal import FailureRecord
 from .owners import Owner, reap_dead_owners
+from .schema import FAILED, JSON_LIST, READY, VERSION, as_json, channels_of, insert_messages
 
 PROBE_BYTES = 64 * 1024
-MOST_READY_ROWS = 50_000  # to take in one transaction, which keeps other processes waiting
+#: The most ready rows of a channel to take in one transaction, which keeps other processes waiting.
+MOST_READY_ROWS = 50_000
 
 
 class Store:
+    """Owns the database, and this sender's owner and holders. Only the writer thread uses it."""
+
     def __init__(self, path: str) -> None:
         self.database = Database(path)
-        self.holders: dict[str, int] = {}  # by channel, for the messages that this sender accepts
+        #: By channel, the holder of the messages that this sender accepts.
+        self.holders: dict[str, int] = {}
         self._owner: Owner | None = None
-        self._taken: list[tuple[int, str]] = []  # holders and their channels, until measured
+        #: The holders that were taken over, with their channels. If measuring them fails, they
+        #: stay here for the next takeover.
+        self._unmeasured: list[tuple[int, str]] = []
 
     def _owner_id(self) -> int:
+        """Become an owner, if this sender is not one yet."""
         if self._owner is None:
             owner = None
             try:
@@ -35,7 +43,8 @@ class Store:
             self._owner = owner
         return self._owner.id
 
-    def insert(self, messages: list[SpooledMessage]) -> None:
+    def insert(self, messages: list[SpooledMessage]) -> range:
+        """Return the `seq` of each new row."""
         channels = [message.channel for message in messages]
         formats = [message._body_format for message in messages]
         if names := set(channels).difference(self.holders):
@@ -44,7 +53,7 @@ class Store:
                 holders = {name: _new_holder(connection, name, owner) for name in names}
             self.holders |= holders
         with self.database.connected() as connection:
-            rows = insert_messages(
+            return insert_messages(
                 connection,
                 {
                     "channel": channels,
@@ -58,8 +67,6 @@ class Store:
                     "body": [message._body for message in messages],
                 },
             )
-        for message, row in zip(messages, rows, strict=True):
-            message._row = row
 
     def probe(self) -> None:
         """Raise unless a commit would succeed."""
@@ -69,23 +76,25 @@ class Store:
 
     def delete(self, rows: list[int]) -> None:
         with self.database.connected() as connection:
-            connection.execute(f"DELETE FROM messages WHERE seq IN {THESE}", [as_json(rows)])
+            connection.execute(f"DELETE FROM messages WHERE seq IN {JSON_LIST}", [as_json(rows)])
 
-    def record(self, notes: Iterable[Note], *, given_up: bool) -> None:
+    def record_failures(self, records: Iterable[FailureRecord], *, given_up: bool) -> None:
         groups: defaultdict[tuple[int, str | None], list[int]] = defaultdict(list)
-        for message, attempts, error in notes:
+        for message, attempts, error in records:
             groups[attempts, error].append(message._row)
-        change = f"holder = {FAILED}, " * given_up + "attempts = attempts + ?, last_error = ?"
+        change = "attempts = attempts + ?, last_error = ?"
+        if given_up:
+            change = f"holder = {FAILED}, {change}"
         with self.database.transaction() as connection:
             connection.executemany(
-                f"UPDATE messages SET {change} WHERE seq IN {THESE}",
+                f"UPDATE messages SET {change} WHERE seq IN {JSON_LIST}",
                 [(attempts, error, as_json(rows)) for (attempts, error), rows in groups.items()],
             )
 
     def read(
-        self, segment: Segment, room: int, room_bytes: int, gone: Container[int], until: float
+        self, segment: Segment, room: int, room_bytes: int, skip: Container[int], deadline: float
     ) -> list[Row]:
-        """The segment's first rows, but for those that are `gone`. The last may pass the bytes."""
+        """The segment's first rows that are not in `skip`. The last may pass `room_bytes`."""
         rows: list[Row] = []
         with self.database.connected() as connection:
             cursor = connection.execute(
@@ -95,34 +104,37 @@ class Store:
                 [segment.channel, segment.holder, segment.after, segment.last],
             )
             for row in cursor:
-                if row[0] not in gone:
+                if row[0] not in skip:
                     rows.append(row)
                     room_bytes -= len(row[-1])
-                    if len(rows) == room or room_bytes <= 0 or monotonic() > until:
+                    if len(rows) == room or room_bytes <= 0 or monotonic() > deadline:
                         break
             cursor.close()
         return rows
 
     def take_over(self, can_send: Callable[[str], bool]) -> tuple[list[Segment], set[str]]:
-        """Take what no live sender holds. Return it, and the channels that had to be left."""
+        """Take what no live sender holds. Return it, and the channels that it cannot send."""
         owner = self._owner_id()
         reap_dead_owners(self.database)
-        self.drop_empty_holders()
+        self._drop_empty_holders()
         with self.database.connected() as connection:
             unowned = "SELECT id, channel FROM holders WHERE owner IS NULL AND expires_at IS NULL"
             orphans = connection.execute(f"{unowned} ORDER BY id").fetchall()
             orphans += [(READY, name) for name in channels_of(connection, READY)]
-        # All in one transaction, or two senders could share a channel's backlog and its order.
+        # It is one transaction. Otherwise two senders could split a channel, and lose its order.
         if wanted := [(holder, name) for holder, name in orphans if can_send(name)]:
             with self.database.transaction() as connection:
                 taken = [(_take(connection, holder, name, owner), name) for holder, name in wanted]
-            self._taken += [(holder, name) for holder, name in taken if holder is not None]
-        with self.database.connected() as connection:  # a long read, which holds up nobody else
-            segments = [_measure(connection, holder, name) for holder, name in self._taken]
-        self._taken = []
-        return [each for each in segments if each.count], {n for _, n in orphans if not can_send(n)}
+            self._unmeasured += [(holder, name) for holder, name in taken if holder is not None]
+        # Measuring is slow, so it is outside the transaction, where it holds up nobody else.
+        with self.database.connected() as connection:
+            segments = [_measure(connection, holder, name) for holder, name in self._unmeasured]
+        self._unmeasured = []
+        unsendable = {name for _, name in orphans if not can_send(name)}
+        return [segment for segment in segments if segment.count], unsendable
 
-    def drop_empty_holders(self) -> None:
+    def _drop_empty_holders(self) -> None:
+        """Only this sender's own, and those that have neither an owner nor a worker's lease."""
         with self.database.connected() as connection:
             empty = connection.execute(
                 "SELECT id, channel FROM holders h WHERE ifnull(owner = ?, expires_at IS NULL) "
@@ -132,7 +144,7 @@ class Store:
             ).fetchall()
             if empty:
                 numbers = as_json([holder for holder, _ in empty])
-                connection.execute(f"DELETE FROM holders WHERE id IN {THESE}", [numbers])
+                connection.execute(f"DELETE FROM holders WHERE id IN {JSON_LIST}", [numbers])
         for holder, name in empty:
             if self.holders.get(name) == holder:
                 del self.holders[name]
@@ -145,7 +157,9 @@ class Store:
         """Leave the rows to whoever comes next."""
         if self._owner is not None:
             self._owner.resign()
-        self._owner, self.holders, self._taken = None, {}, []
+        self._owner = None
+        self.holders = {}
+        self._unmeasured = []
 
 
 def _new_holder(connection: sqlite3.Connection, channel: str, owner: int) -> int:

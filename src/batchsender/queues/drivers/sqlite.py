@@ -15,20 +15,19 @@ import anyio.to_thread
 
 from ..._core.codec import format_of, pack_headers, unpack_headers
 from ..._core.errors import ConfigurationError
-from ..._core.spool.database import (
+from ..._core.spool.database import Database, writing
+from ..._core.spool.owners import reap_dead_owners
+from ..._core.spool.schema import (
     DELAYED,
     FAILED,
+    JSON_LIST,
     MOST_ROWS,
     READY,
     SCHEMA,
-    THESE,
-    Database,
     as_json,
     channels_of,
     insert_messages,
-    writing,
 )
-from ..._core.spool.owners import reap_dead_owners
 from ..driver import Driver, Length, Refusal, State
 from ..envelope import ABANDONED, Envelope
 
@@ -144,7 +143,7 @@ class SQLiteDriver(Driver):
 
     async def extend(self, channel: str, envelopes: list[Envelope], seconds: float) -> None:
         holders = as_json(list(_rows_by_holder(envelopes)))
-        extend = f"UPDATE holders SET expires_at = max(expires_at, ?) WHERE id IN {THESE}"
+        extend = f"UPDATE holders SET expires_at = max(expires_at, ?) WHERE id IN {JSON_LIST}"
         await self._run(lambda c: c.execute(extend, [time.time() + seconds, holders]).close())
 
     async def acknowledge(self, channel: str, envelopes: list[Envelope]) -> None:
@@ -167,7 +166,7 @@ class SQLiteDriver(Driver):
         await self._settle(channel, move, alike)
 
     async def _settle(self, channel: str, change: str, alike: _ByValues) -> None:
-        statement = f"{change} WHERE +holder = ? AND seq IN {THESE}"
+        statement = f"{change} WHERE +holder = ? AND seq IN {JSON_LIST}"
 
         def settle(connection: sqlite3.Connection) -> None:
             for values, envelopes in alike.items():
@@ -220,12 +219,12 @@ class SQLiteDriver(Driver):
         def retry(connection: sqlite3.Connection) -> list[str]:
             rows = connection.execute(
                 f"SELECT seq, id FROM messages WHERE channel = ? AND holder = {FAILED} "
-                f"AND (? OR id IN {THESE}) ORDER BY priority DESC, seq LIMIT ?",
+                f"AND (? OR id IN {JSON_LIST}) ORDER BY priority DESC, seq LIMIT ?",
                 [channel, ids is None, as_json(ids or []), limit],
             ).fetchall()
             # As new rows, so that one which fails again is last in line for the next retry.
             these, numbers = (
-                f"FROM messages WHERE seq IN {THESE}",
+                f"FROM messages WHERE seq IN {JSON_LIST}",
                 as_json([row[0] for row in rows]),
             )
             copy = (
@@ -328,7 +327,8 @@ def _hold(
     ).lastrowid
     # An error undoes the whole transaction anyway. To say so spares SQLite a copy of each page.
     connection.execute(
-        f"UPDATE OR ROLLBACK messages SET holder = ?, attempts = attempts + 1 WHERE seq IN {THESE}",
+        f"UPDATE OR ROLLBACK messages SET holder = ?, attempts = attempts + 1 "
+        f"WHERE seq IN {JSON_LIST}",
         [holder, as_json([each.receipt for each in envelopes])],
     )
     for each in envelopes:

@@ -1,0 +1,41 @@
+"""With a spool, the end of each message is also a change for the file."""
+
+from collections.abc import Callable
+
+from .. import log_throttle
+from ..engine.channel import Channel
+from ..engine.completion import Completions, Wake
+from ..engine.failures import FailureBacklog
+from ..message import Message
+from .journal import Journal
+
+
+class SpoolCompletions(Completions):
+    """Adds what is confirmed or given up to the journal. It runs under the sender's lock."""
+
+    without_on_failure = log_throttle.KEPT
+
+    def __init__(
+        self, failures: FailureBacklog | None, wake_later: Callable[[Wake], None], journal: Journal
+    ) -> None:
+        super().__init__(failures, wake_later)
+        self._journal = journal
+
+    def confirm(self, channel: Channel, messages: list[Message]) -> None:
+        if messages:
+            self._journal.add_removed(messages)
+        super().confirm(channel, messages)
+
+    def give_up(
+        self, channel: Channel, messages: list[Message], *, left_over: bool = False
+    ) -> None:
+        # The only leftovers are messages that could not be written, so they have no row to mark.
+        if messages and not left_over:
+            self._journal.add_given_up(messages)
+        super().give_up(channel, messages, left_over=left_over)
+
+    def count_as_missing(self, channel: Channel, count: int) -> None:
+        """For rows that were deleted from outside. They fail, but `on_failure` cannot have them."""
+        for tally in channel.tallies:
+            tally.failed += count
+        self.log.count(log_throttle.MISSING, channel, count, "their rows were deleted")
