@@ -21,7 +21,7 @@ MAX_UNPACKED_BYTES = 64 * 1024 * 1024
 class Codec(Protocol):
     """Subclass this to write a codec. `encode` runs inside `enqueue`, on the caller's thread."""
 
-    #: True if `encode` puts the headers in the bytes, for invoker that have none.
+    #: True if `encode` puts the headers in the bytes, for destinations that have none.
     carries_headers: bool = False
 
     def encode(self, payload: Any, headers: Mapping[str, Any] | None) -> tuple[bytes, Format]: ...
@@ -31,7 +31,7 @@ class JsonCodec(Codec):
     """Bytes pass through, `str` becomes UTF-8, and everything else becomes JSON."""
 
     def encode(self, payload: Any, headers: Mapping[str, Any] | None) -> tuple[bytes, Format]:
-        if type(payload) is not dict:  # the usual payload skips two slow checks
+        if type(payload) is not dict:  # A dict, the usual payload, skips two slow checks.
             if isinstance(payload, (bytes, bytearray, memoryview)):
                 return bytes(payload), BINARY
             if isinstance(payload, str):
@@ -40,7 +40,7 @@ class JsonCodec(Codec):
 
 
 def _to_json_data(value: Any) -> Any:
-    if hasattr(value, "model_dump"):  # a pydantic model, known without importing pydantic
+    if hasattr(value, "model_dump"):  # This recognizes a pydantic model without importing pydantic.
         return value.model_dump(mode="json")
     raise EncodeError(
         f"a value of type {type(value).__name__} has no JSON form; "
@@ -54,6 +54,8 @@ DEFAULT_CODEC = JsonCodec()
 
 
 class _Compressing(Codec):
+    """Compresses what another codec encodes, and adds `name` to the content encoding."""
+
     def __init__(self, codec: Codec, name: str, compress: Callable[[bytes], bytes]) -> None:
         self.carries_headers = codec.carries_headers
         self._codec = codec
@@ -81,10 +83,11 @@ class ZstdCodec(_Compressing):
         with needs_extra("zstd"):
             import zstandard
         _check_level(level, highest=22)
-        # A compressor for each call: a shared one is not safe from threads.
+        # This makes a compressor for each call, since a shared one is not thread-safe.
         super().__init__(codec, "zstd", partial(zstandard.compress, level=level))
 
 
+#: Messages that are read back from storage share their Format objects.
 format_of = lru_cache(maxsize=64)(Format)
 
 
@@ -93,11 +96,14 @@ def decode(body: bytes, body_format: Format, max_bytes: int = MAX_UNPACKED_BYTES
     if body_format.content_encoding:
         body = decompress(body, body_format.content_encoding, max_bytes)
     kind = kind_of(body_format.content_type)
-    return _decode_json(body) if kind == "json" else body.decode() if kind == "text" else body
+    if kind == "json":
+        return _decode_json(body)
+    return body.decode() if kind == "text" else body
 
 
 @lru_cache(maxsize=64)
 def kind_of(content_type: str) -> Literal["json", "text", None]:
+    """None means bytes. Text in a charset other than UTF-8 counts as bytes too."""
     media_type, _, parameters = content_type.lower().replace(" ", "").partition(";")
     if media_type == JSON.content_type or media_type.endswith("+json"):
         return "json"
@@ -106,12 +112,13 @@ def kind_of(content_type: str) -> Literal["json", "text", None]:
 
 
 def decompress(body: bytes, content_encoding: str, max_bytes: int) -> bytes:
+    """Undo each encoding, last first. `max_bytes` guards against a decompression bomb."""
     for name in reversed(content_encoding.lower().replace(" ", "").split(",")):
         if name == "gzip":
             body = gzip.GzipFile(fileobj=BytesIO(body)).read(max_bytes + 1)
         elif name == "zstd":
             body = _read_zstd(body, max_bytes + 1)
-        elif name not in ("identity", "binary", "utf-8", "utf8"):  # as some AMQP clients say
+        elif name not in ("identity", "binary", "utf-8", "utf8"):  # AMQP clients send these.
             raise ValueError("its content encoding is neither gzip nor zstd")
         if len(body) > max_bytes:
             raise MessageTooLarge(f"it unpacks to more than {max_bytes:,} bytes")
@@ -123,14 +130,14 @@ def _read_zstd(body: bytes, most: int) -> bytes:
         import zstandard
     plain = zstandard.ZstdDecompressor().stream_reader(body, read_across_frames=True).read(most)
     if len(plain) < min(most, zstandard.frame_content_size(body)):
-        raise EOFError("the compressed data ends early")  # which the reader passes over
+        raise EOFError("the compressed data ends early")  # The reader does not raise for this.
     return plain
 
 
 def pack_headers(headers: Mapping[str, Any]) -> bytes:
     try:
         return msgspec.msgpack.encode(headers)
-    except Exception:  # the encoder's own words may quote the value
+    except Exception:  # The encoder's own error may quote the value.
         raise EncodeError(
             "a header cannot be stored; use values that are text, bytes, 64-bit numbers, booleans, "
             "None, datetimes, or lists or dicts of those"

@@ -1,4 +1,8 @@
-"""Decides what to log: trouble when it starts, at intervals while it lasts, and when it ends."""
+"""Rate limiting for logs: a problem is logged when it starts, at intervals, and when it ends.
+
+`LogThrottle` only decides on the lines. `write` logs them later, outside the sender's lock, since a
+log handler is user code.
+"""
 
 import logging
 from contextlib import suppress
@@ -9,10 +13,13 @@ from typing import NamedTuple, Protocol
 from .message import Message
 from .stats import Series
 
+#: The least time between two lines with the same topic and label.
 INTERVAL_SECONDS = 30.0
 
 
 class Topic(NamedTuple):
+    """A kind of log line. Most texts take a channel's name, a count and a reason."""
+
     level: int
     text: str
 
@@ -28,11 +35,15 @@ RECOVERED = Topic(logging.WARNING, "channel %r: sending again, with nothing left
 
 
 class Subject(Protocol):
+    """What a line is about, which is usually a channel."""
+
     name: str
     series: Series
 
 
 class Line(NamedTuple):
+    """A line that is ready to be logged. With `error`, it gets a traceback."""
+
     topic: Topic
     args: tuple[object, ...]
     error: BaseException | None = None
@@ -40,6 +51,8 @@ class Line(NamedTuple):
 
 @dataclass(slots=True)
 class _Unlogged:
+    """The total since the last line, with the latest channel name, reason and error."""
+
     name: str
     count: int
     reason: str | None
@@ -47,12 +60,16 @@ class _Unlogged:
 
 
 class LogThrottle:
-    """Counts by metric label, so a million channel names cannot make a million lines."""
+    """Owns the unlogged counts. A sender uses it under its lock, a worker on its loop.
+
+    It counts by metric label, so a million channel names cannot make a million lines.
+    """
 
     def __init__(self) -> None:
         self._unlogged: dict[tuple[Topic, str], _Unlogged] = {}
         self._quiet_until: dict[tuple[Topic, str], float] = {}
-        self._failing: dict[str, str] = {}  # label: the channel that was logged as failing
+        #: By label, the name of the channel that was last logged as failing.
+        self._failing: dict[str, str] = {}
         self._lines: list[Line] = []
 
     def note(
@@ -62,6 +79,7 @@ class LogThrottle:
         messages: list[Message],
         error: BaseException | None = None,
     ) -> None:
+        """Count the messages, with the first one's last error as the reason."""
         self.count(topic, channel, len(messages), messages[0].last_error, error)
 
     def count(
@@ -77,6 +95,7 @@ class LogThrottle:
         self._unlogged[key] = _Unlogged(channel.name, earlier + count, reason, error)
 
     def recovered(self, channel: Subject) -> None:
+        """Drop the channel's unlogged failures. Log the recovery only if a failure was logged."""
         label = channel.series.label
         unlogged = self._unlogged.get((FAILING, label))
         if unlogged and unlogged.name == channel.name:
@@ -97,16 +116,20 @@ class LogThrottle:
         return min((self._quiet_until.get(key, -inf) for key in self._unlogged), default=inf)
 
     def take_lines(self, now: float, *, everything: bool = False) -> list[Line]:
-        lines, self._lines = self._lines, []
+        """Take the lines that are due or, with `everything`, all of them."""
+        lines = self._lines
+        self._lines = []
         for key in list(self._unlogged):
             if everything or self._quiet_until.get(key, -inf) <= now:
-                (topic, label), note = key, self._unlogged.pop(key)
+                topic, label = key
+                unlogged = self._unlogged.pop(key)
                 self._quiet_until[key] = now + INTERVAL_SECONDS
                 is_repeat = topic is FAILING and label in self._failing
                 if topic is FAILING:
-                    self._failing[label] = note.name
-                args = (note.name, note.count, note.reason)
-                lines.append(Line(topic, args, None if is_repeat else note.error))
+                    self._failing[label] = unlogged.name
+                args = (unlogged.name, unlogged.count, unlogged.reason)
+                # Only the first line of an outage gets a traceback.
+                lines.append(Line(topic, args, None if is_repeat else unlogged.error))
         return lines
 
 
@@ -118,5 +141,5 @@ def write(logger: logging.Logger, lines: list[Line]) -> None:
 def log_safely(
     logger: logging.Logger, level: int, text: str, *args: object, error: BaseException | None = None
 ) -> None:
-    with suppress(Exception):  # a broken log handler must not stop the work
+    with suppress(Exception):  # A broken log handler must not stop the work.
         logger.log(level, text, *args, exc_info=error)

@@ -1,4 +1,4 @@
-"""The one lock, safe to meet again from a signal handler or a finalizer."""
+"""The lock over a sender's state. A signal handler or a finalizer can use it without deadlock."""
 
 import threading
 from collections import deque
@@ -8,6 +8,7 @@ from typing import TypeVar, TypeVarTuple
 Args = TypeVarTuple("Args")
 T = TypeVar("T")
 
+#: After this, a caller that must not block assumes that the lock's holder is waiting for it.
 LOCK_TIMEOUT = 1.0
 
 
@@ -18,14 +19,21 @@ class Unavailable(Exception):
 class StateLock:
     """Runs changes to the sender's state one at a time. None of them waits or calls user code.
 
-    But a signal handler or a finalizer can interrupt one, and then call the sender, or wait for a
-    lock (a log handler's, say) whose owner calls the sender.
+    Any thread may use it. It owns the postponed changes and the pending wakeups.
+
+    A signal handler or a finalizer can interrupt a change. Waiting for the lock could then deadlock
+    in two ways, so `run` raises Unavailable and the caller can `postpone` its change:
+
+    * The interrupting code calls the sender. The lock is reentrant, so `_is_busy` detects this.
+    * It waits for another thread, such as the holder of a log handler's lock, and that thread
+      calls the sender. Only a timeout detects this.
     """
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
+        """Also for a forked child, where the thread that held the lock no longer exists."""
         self._lock = threading.RLock()
         self._is_busy = False
         self._postponed: deque[Callable[[], object]] = deque()
@@ -53,17 +61,18 @@ class StateLock:
             # Not suppress(): a KeyboardInterrupt in that call would leave the lock held.
             try:  # noqa: SIM105
                 self._lock.release()
-            except RuntimeError:  # never acquired
+            except RuntimeError:  # The lock was never acquired.
                 pass
 
     def run_when_safe(self, change: Callable[[], object]) -> None:
+        """Run the change now or, if the lock is unavailable, postpone it."""
         try:
             self.run(change, timeout=LOCK_TIMEOUT)
         except Unavailable:
             self.postpone(change)
 
     def postpone(self, change: Callable[[], object]) -> None:
-        """Session it as soon as the change that is under way is complete."""
+        """Run the change as soon as the one that is under way is complete."""
         self._postponed.append(change)
         self._catch_up()
 
@@ -72,7 +81,10 @@ class StateLock:
         self._wakeups.append(wake)
 
     def _catch_up(self) -> None:
-        # Whoever has the lock comes here next, so what cannot be done now is left to them.
+        """Run the postponed changes, and then the wakeups.
+
+        If the lock is held they are left for its holder, who calls this after releasing it.
+        """
         while self._postponed:
             try:
                 self._run_alone(lambda: None, (), timeout=0)
@@ -81,6 +93,6 @@ class StateLock:
         while self._wakeups and not self._is_busy:
             try:
                 wake = self._wakeups.popleft()
-            except IndexError:  # another thread took the last one
+            except IndexError:  # Another thread took the last one.
                 return
             wake()
