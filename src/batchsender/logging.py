@@ -18,7 +18,7 @@ from weakref import WeakSet
 
 import msgspec
 
-from ._core.blocking.sender import BlockingSender
+from ._core.blocking.sender import BlockingSender, blocking_lifecycle_of
 from ._core.codec import DEFAULT_CODEC
 from ._core.errors import BatchSenderError, ConfigurationError
 from ._core.forks import renew_after_fork
@@ -89,7 +89,7 @@ class LogHandler(logging.Handler):
     _after_fork = _begin_counting
 
     def handle(self, record: logging.LogRecord) -> bool:
-        """Without the usual lock: the sender's loop logs too, and `enqueue` may wait for it."""
+        """It skips the usual lock, since `enqueue` may wait for the loop, which logs too."""
         passed = self.filter(record)
         if passed:
             self.emit(passed if isinstance(passed, logging.LogRecord) else record)
@@ -116,7 +116,7 @@ class LogHandler(logging.Handler):
     def _withhold(self, record: logging.LogRecord) -> None:
         """Treat it as `logging` would if no `LogHandler` existed."""
         self.withheld_count += 1
-        if hasattr(record, "_was_withheld"):  # by another LogHandler
+        if hasattr(record, "_was_withheld"):  # Another LogHandler has dealt with it.
             return
         record._was_withheld = True
         if any(record.levelno >= handler.level for handler in _other_handlers(record)):
@@ -129,10 +129,12 @@ class LogHandler(logging.Handler):
     def flush(self) -> None:
         """An async sender cannot be waited for from here: await its own `flush` or `aclose`."""
         flush = getattr(self.sender, "flush", None)
-        if isinstance(self.sender, BlockingSender) and not self.sender._sender.health().is_running:
-            return  # or `logging.shutdown` would start again a sender that the exit has drained
+        if isinstance(self.sender, BlockingSender):
+            inner = blocking_lifecycle_of(self.sender).sender
+            if not inner.health().is_running:
+                return  # Otherwise `logging.shutdown` would restart a sender that the exit drained.
         if flush and not inspect.iscoroutinefunction(flush):
-            with suppress(Exception):  # this is its own thread, say
+            with suppress(Exception):  # For example, the caller is on the sender's own thread.
                 flush(self.flush_timeout)
 
     def close(self) -> None:
@@ -163,7 +165,7 @@ class _Notices:
 
 
 def _say(text: str) -> None:
-    with suppress(Exception):  # stderr may be closed, or in use by the code that was interrupted
+    with suppress(Exception):  # stderr may be closed, or in use by the code that was interrupted.
         sys.stderr.write(f"batchsender: {text}\n")
 
 
@@ -177,11 +179,15 @@ def _say_what_the_exit_loses() -> None:
 
 
 def _is_from_shipping(record: logging.LogRecord) -> bool:
-    """Of any sender that carries logs, or two of them could keep each other busy for ever."""
+    """Whether the record comes from the work of a sender that carries logs.
+
+    Every such sender counts. Otherwise two of them could keep each other busy for ever.
+    """
     task = current_task.get()
     if task is not None:
         loop = task.owner.loop
-        if loop in _loops_with_logs:  # remembered, since what it started may outlive its run
+        # The loop is remembered, since a task that a handler started may outlive its session.
+        if loop in _loops_with_logs:
             return True
         if any(sender is None or _runs_on(sender, loop) for sender in _senders_with_logs()):
             _loops_with_logs.add(loop)
@@ -203,7 +209,7 @@ def _senders_with_logs() -> Iterator[QueueMessageSender | None]:
     for handler in list(_handlers):
         sender = handler.sender
         if isinstance(sender, BlockingSender):
-            sender = sender._sender
+            sender = blocking_lifecycle_of(sender).sender
         yield sender if isinstance(sender, QueueMessageSender) else None
 
 
@@ -248,7 +254,7 @@ def _as_dict(record: logging.LogRecord) -> dict[str, Any]:
     }
     if record.exc_info and record.exc_info[0]:
         data["exception"] = printable(_PLAIN_FORMATTER.formatException(record.exc_info))
-    elif record.exc_text:  # of a record from another process
+    elif record.exc_text:  # A record from another process has only the text.
         data["exception"] = printable(record.exc_text)
     if record.stack_info:
         data["stack"] = printable(record.stack_info)
@@ -263,7 +269,7 @@ def _as_dict(record: logging.LogRecord) -> dict[str, Any]:
 
 def _as_json_data(value: object) -> Any:
     try:
-        # In a list, or text and bytes would pass through the codec as they are.
+        # It goes in a list, since the codec passes bare text and bytes through unchanged.
         return msgspec.json.decode(DEFAULT_CODEC.encode([value], None)[0])[0]
     except Exception:
         return printable(value if isinstance(value, str) else _shown(value))

@@ -137,7 +137,7 @@ HUNG = {
     "a thread": "handler = hang",
     "the default executor": "async def handler(messages): await asyncio.to_thread(hang, messages)",
     "the loop": "async def handler(messages): hang(messages)\n"
-    "sys.modules['batchsender._core.blocking.sender'].GRACE_SECONDS = 0.05",
+    "sys.modules['batchsender._core.blocking.lifecycle'].GRACE_SECONDS = 0.05",
 }
 
 

@@ -67,7 +67,7 @@ def dispatch(
     job = jobs.find(name)
     chosen: Any = {option: value for option, value in options.items() if value is not None}
     bound = bind_loosely(job, given).options(**chosen)
-    queue = jobs._queue_named(bound._step.options.queue)
+    queue = jobs._settings.queue_named(bound._step.options.queue)
     if not jobs.is_sync and queue._connection.scheme == "memory":
         complain("A memory queue ends with this command, so this only checks the arguments.")
     try:

@@ -6,8 +6,8 @@ import msgspec
 
 from .._core.errors import ConfigurationError
 from ..jobs import Jobs
-from ..jobs.registry import SYNC_URL
 from ..jobs.routes import MessageRoute, Router
+from ..jobs.settings import SYNC_URL
 from ..queues import Queue, Worker
 from .config import Config, RouteTable
 
@@ -25,7 +25,7 @@ def configure(jobs: Jobs, config: Config) -> str | None:
     if config.given_url == SYNC_URL:
         jobs.use(SYNC_URL)
     elif config.given_url or not jobs.is_sync:
-        jobs.use(config.queue_instead_of(jobs._queue))
+        jobs.use(config.queue_instead_of(jobs._settings.default_queue))
     return name
 
 

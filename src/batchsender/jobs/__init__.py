@@ -1,4 +1,9 @@
-"""Background jobs: a job is a message, and the runner of jobs is a worker's handler."""
+"""Background jobs: a job is a message, and the runner of jobs is a worker's handler.
+
+`Jobs` is the registry, and joins the parts. A `Job` binds its arguments into a step. The
+`Dispatcher` turns steps into messages and stores them in a queue. In a worker, the `Runner` reads
+each message, calls the function, and dispatches the next step of its chain. `wire` has the format.
+"""
 
 from .context import Failure, JobRejected, RunningJob, current_job
 from .flow import Chain, Group, chain, group

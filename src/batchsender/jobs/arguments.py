@@ -17,8 +17,11 @@ _QUOTED_VALUE = re.compile(r"(?<=Invalid enum value) .*?(?= - at `\$[^`]*`$|$)")
 
 
 class Arguments:
+    """Encodes, decodes and checks the arguments of one job, by its function's signature."""
+
     def __init__(self, function: Callable[..., object], job: str) -> None:
-        self._function, self._job = function, job
+        self._function = function
+        self._job = job
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters.values()
         self.required = [p.name for p in parameters if p.default is p.empty and p.kind not in _MANY]

@@ -54,7 +54,8 @@ class Programs:
 
     async def exec(self, program: str, args: Sequence[str] = ()) -> str:
         """Run an allowed program with no shell, and return what it printed."""
-        process, output = await self._start(program, args), Output()
+        process = await self._start(program, args)
+        output = Output()
         is_read = anyio.Event()
         try:
             async with anyio.create_task_group() as tasks:

@@ -1,163 +1,191 @@
 """Turns steps into messages, and stores them through a sender for each queue."""
 
-from __future__ import annotations
-
 from collections.abc import Awaitable, Callable
 from contextvars import copy_context
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import anyio
 import anyio.to_thread
 import msgspec
 
+from .._core.binding import HandlerBinding
 from .._core.blocking.loop_thread import LoopThread
-from .._core.blocking.sender import BlockingSender
+from .._core.blocking.sender import BlockingSender, blocking_lifecycle_of
 from .._core.errors import InvalidMessage
 from .._core.message import Message, new_id
-from .._core.sender import Headers
+from .._core.sender import Headers, lifecycle_of
 from .._core.settings import RetryPolicy, SenderSettings
 from ..queues import Queue
 from .context import running
 from .options import headers_of
-from .wire import VERSION, Failure, Place, Stage, Step, Ticket
+from .settings import JobSettings
+from .wire import VERSION, ChainPosition, Failure, Stage, Step, StoredJob, steps_of
 
-if TYPE_CHECKING:
-    from .registry import Jobs
-
-LARGEST_GROUP = 1000  # each member carries the rest of its chain
+#: Groups are limited because each member carries the rest of its chain.
+LARGEST_GROUP = 1000
 
 
-class Outlet(BlockingSender):
-    """A sender to one queue. It has a thread, so any loop or thread can dispatch in one write."""
+class JobSender:
+    """Owns the blocking sender for one queue. Any thread or event loop may use it.
+
+    That sender has a thread of its own, so jobs from all of them can share one write.
+    """
 
     def __init__(self, queue: Queue, settings: SenderSettings) -> None:
-        super().__init__(settings, name="jobs")
-        self.add_message_handler(queue)
+        self._sender = BlockingSender(settings, name="jobs")
+        self._sender.add_message_handler(queue)
+        self._lifecycle = blocking_lifecycle_of(self._sender)
+        self._timeout = settings.handler_timeout
 
-    def wrap(self, ticket: Ticket, job_id: str, channel: str, headers: Headers) -> Message:
-        message = self._sender._binding_for(channel).wrap(ticket, channel, None, headers)
+    def wrap(self, job: StoredJob, job_id: str, channel: str, headers: Headers) -> Message:
+        """Encode and check the job, without storing it."""
+        message = self._binding_for(channel).wrap(job, channel, None, headers)
         message._id = job_id
         return message
 
     async def store(self, message: Message) -> None:
-        if self._is_unused:
-            await anyio.to_thread.run_sync(self._start_on_first_use)
-        route = self._sender._binding_for(message.channel)
-        await self._sender._send(route, message, self.settings.handler_timeout)
+        """This waits on the caller's event loop, not on the sender's."""
+        if self._lifecycle.is_unused:
+            await anyio.to_thread.run_sync(self._lifecycle.start_on_first_use)
+        binding = self._binding_for(message.channel)
+        # The public `send` takes a payload, so it cannot send a message with an id of our choice.
+        await self._lifecycle.sender._send(binding, message, self._timeout)
 
     def block_on(self, work: Callable[[], Awaitable[str]]) -> str:
-        return self._wait_for("dispatch_blocking()", work)
+        return self._lifecycle.run("dispatch_blocking()", work)
+
+    def close(self) -> None:
+        self._sender.close()
+
+    def _binding_for(self, channel: str) -> HandlerBinding:
+        return lifecycle_of(self._lifecycle.sender).state.registry.binding_for(channel)
 
 
-class Outgoing(NamedTuple):
+class Dispatch(NamedTuple):
+    """The messages of one job or one group, each with its sender. They are not stored yet."""
+
+    #: What `dispatch()` returns.
     id: str
-    messages: list[tuple[Outlet, Message]]
+    messages: list[tuple[JobSender, Message]]
 
 
 class Dispatcher:
-    def __init__(self, jobs: Jobs, timeout: float) -> None:
-        self._jobs = jobs
-        retry = RetryPolicy(max_age=timeout, max_delay=1)
-        self._settings = SenderSettings(retry=retry, handler_timeout=timeout)
-        self._senders: dict[Queue, Outlet] = {}
+    """Owns a sender for each queue. Any thread may use it.
 
-    def begin(
+    A dispatch has two steps: a `prepare` method encodes and checks it, and `send` stores it. With
+    sync://, `send` passes it to `run_now` instead.
+    """
+
+    def __init__(
+        self, settings: JobSettings, timeout: float, run_now: Callable[[Dispatch], Awaitable[None]]
+    ) -> None:
+        self.settings = settings
+        self._run_now = run_now
+        retry = RetryPolicy(max_age=timeout, max_delay=1)
+        self._sender_settings = SenderSettings(retry=retry, handler_timeout=timeout)
+        self._senders: dict[Queue, JobSender] = {}
+
+    # Preparing.
+
+    def prepare(
         self, stages: list[Stage], on_failure: Step | None, transaction_id: str | None
-    ) -> Outgoing:
-        """Raises now for whatever would stop a later step from being stored."""
+    ) -> Dispatch:
+        """Prepare the first stage. Raise now for whatever would stop a later one being stored."""
         first, *rest = stages
         for step in steps_of(first):
             if step.takes is not None:
                 raise InvalidMessage(f"job {step.job!r}: argument {step.takes!r} is missing")
         if not isinstance(transaction_id, str | None):
             raise InvalidMessage("transaction_id must be a str")
-        job_id, parent = new_id(), running.get()
+        job_id = new_id()
+        parent = running.get()
         transaction_id = transaction_id or (parent.transaction_id if parent else job_id)
         if not rest and on_failure is None and isinstance(first, Step):
-            return Outgoing(job_id, [self._message(first, job_id, transaction_id)])
+            return Dispatch(job_id, [self.prepare_step(first, job_id, transaction_id)])
         for stage in stages[:-1]:
             if isinstance(stage, list):
-                self._jobs._queue_named(None)._check_groups()
+                self.settings.default_queue._check_groups()
         for stage in [*rest, *([on_failure] if on_failure else [])]:
-            self.stage(stage, Place(job_id, 1), transaction_id)
-        return self.stage(first, Place(job_id, 1, rest, on_failure), transaction_id)
+            self.prepare_stage(stage, ChainPosition(job_id, 1), transaction_id)  # Only to check it.
+        return self.prepare_stage(first, ChainPosition(job_id, 1, rest, on_failure), transaction_id)
 
-    def stage(self, stage: Stage, place: Place, transaction_id: str) -> Outgoing:
+    def prepare_stage(self, stage: Stage, position: ChainPosition, transaction_id: str) -> Dispatch:
         """Ids follow from the chain's, so a step that is stored twice has the same one."""
-        step_id = place.id if place.step == 1 else f"{place.id}-{place.step}"
+        step_id = position.id if position.step == 1 else f"{position.id}-{position.step}"
         if isinstance(stage, Step):
-            return Outgoing(place.id, [self._message(stage, step_id, transaction_id, place)])
+            message = self.prepare_step(stage, step_id, transaction_id, position)
+            return Dispatch(position.id, [message])
         if len(stage) > LARGEST_GROUP:
             raise InvalidMessage(f"a group has at most {LARGEST_GROUP} jobs; give each more to do")
         messages = []
         for number, step in enumerate(stage):
-            own = msgspec.structs.replace(place, member=(number, len(stage)))
-            messages.append(self._message(step, f"{step_id}.{number}", transaction_id, own))
-        return Outgoing(place.id, messages)
+            own = msgspec.structs.replace(position, member=(number, len(stage)))
+            messages.append(self.prepare_step(step, f"{step_id}.{number}", transaction_id, own))
+        return Dispatch(position.id, messages)
 
-    def failure(self, step: Step, failure: Failure, transaction_id: str) -> Outgoing:
+    def prepare_failure_job(self, step: Step, failure: Failure, transaction_id: str) -> Dispatch:
         job_id = f"{failure.id}-failure"
-        return Outgoing(job_id, [self._message(step, job_id, transaction_id, None, failure)])
+        return Dispatch(job_id, [self.prepare_step(step, job_id, transaction_id, None, failure)])
 
-    def _message(
+    def prepare_step(
         self,
         step: Step,
         job_id: str,
         transaction_id: str,
-        place: Place | None = None,
+        position: ChainPosition | None = None,
         failure: Failure | None = None,
-    ) -> tuple[Outlet, Message]:
+    ) -> tuple[JobSender, Message]:
         options = step.options
-        if options.queue is not None:  # a stored chain must not reach just any channel there
-            self._jobs._checked(options)
-        ticket = Ticket(
+        if options.queue is not None:
+            # A chain that was read from one queue must not reach just any channel of another.
+            self.settings.checked(options)
+        job = StoredJob(
             VERSION,
             step.job,
             step.args,
             transaction_id,
             options.tries,
             options.timeout,
-            place,
+            position,
             failure,
         )
-        sender = self._sender_for(self._jobs._queue_named(options.queue))
-        channel = options.channel or self._jobs.default_channel
-        return sender, sender.wrap(ticket, job_id, channel, headers_of(options) or None)
+        sender = self.sender_for(self.settings.queue_named(options.queue))
+        channel = options.channel or self.settings.default_channel
+        return sender, sender.wrap(job, job_id, channel, headers_of(options) or None)
 
-    def _sender_for(self, queue: Queue) -> Outlet:
+    def sender_for(self, queue: Queue) -> JobSender:
         if queue not in self._senders:
-            self._senders.setdefault(queue, Outlet(queue, self._settings))
+            # If two threads race here, `setdefault` gives both the same sender.
+            self._senders.setdefault(queue, JobSender(queue, self._sender_settings))
         return self._senders[queue]
 
-    async def send(self, outgoing: Outgoing) -> str:
-        if self._jobs.is_sync:
-            await self._jobs._runner.run_now(outgoing)
-        elif len(outgoing.messages) == 1:
-            [(sender, message)] = outgoing.messages
+    # Storing.
+
+    async def send(self, dispatch: Dispatch) -> str:
+        if self.settings.is_sync:
+            await self._run_now(dispatch)
+        elif len(dispatch.messages) == 1:
+            [(sender, message)] = dispatch.messages
             await sender.store(message)
         else:
             try:
                 async with anyio.create_task_group() as tasks:
-                    for sender, message in outgoing.messages:
+                    for sender, message in dispatch.messages:
                         tasks.start_soon(sender.store, message)
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
-        return outgoing.id
+        return dispatch.id
 
-    def send_blocking(self, outgoing: Outgoing) -> str:
-        send = partial(self.send, outgoing)
-        if self._jobs.is_sync:  # on a loop of its own, since the job may block to dispatch another
-            return (
-                LoopThread("batchsender-job", lambda: False).submit(send, copy_context()).result()
-            )
-        sender, _ = outgoing.messages[0]
+    def send_blocking(self, dispatch: Dispatch) -> str:
+        send = partial(self.send, dispatch)
+        if self.settings.is_sync:
+            # The job gets a loop of its own, since it may block to dispatch another.
+            thread = LoopThread("batchsender-job", is_needed=lambda: False)
+            return thread.submit(send, copy_context()).result()
+        sender, _ = dispatch.messages[0]
         return sender.block_on(send)
 
     def close(self) -> None:
         while self._senders:
             self._senders.popitem()[1].close()
-
-
-def steps_of(stage: Stage) -> list[Step]:
-    return stage if isinstance(stage, list) else [stage]

@@ -25,17 +25,17 @@ def chain(*steps: BoundJob | Group | Chain, on_failure: BoundJob | None = None) 
     if any(step._on_failure for step in steps):
         raise ConfigurationError("a chain within a chain cannot have an on_failure; move it out")
     stages = [stage for step in steps for stage in step._stages]
-    return Chain(steps[0]._jobs, stages, on_failure._step if on_failure else None)
+    return Chain(steps[0]._dispatcher, stages, on_failure._step if on_failure else None)
 
 
 def group(*members: BoundJob) -> Group:
     """They run side by side. A chain's next step waits for all, and can take their results."""
     _check("group", list(members), BoundJob)
-    return Group(members[0]._jobs, [[member._step for member in members]])
+    return Group(members[0]._dispatcher, [[member._step for member in members]])
 
 
 def _check(what: str, parts: list[Dispatchable], kind: type[Dispatchable]) -> None:
     if not parts or not all(isinstance(part, kind) for part in parts):
         raise ConfigurationError(f"a {what} takes one or more of job.bind(...)")
-    if any(part._jobs is not parts[0]._jobs for part in parts):
+    if any(part._dispatcher is not parts[0]._dispatcher for part in parts):
         raise ConfigurationError(f"the jobs of a {what} must be registered with the same Jobs")

@@ -1,11 +1,9 @@
 """A registered function, and a call of it that has its arguments."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from copy import copy
 from functools import update_wrapper
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 
 import msgspec
 
@@ -13,11 +11,9 @@ from .._core.errors import InvalidMessage
 from .._core.runtime.tasks import as_async
 from .arguments import Arguments
 from .context import RunningJob
+from .dispatcher import Dispatcher
 from .options import JobOptions, changed
 from .wire import Options, Stage, Step
-
-if TYPE_CHECKING:
-    from .registry import Jobs
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -29,32 +25,35 @@ PREVIOUS: Any = object()
 
 
 class Dispatchable:
-    def __init__(self, jobs: Jobs, stages: list[Stage], on_failure: Step | None = None) -> None:
-        self._jobs, self._stages, self._on_failure = jobs, stages, on_failure
+    """A job, a group or a chain that has its arguments. It never changes."""
+
+    def __init__(
+        self, dispatcher: Dispatcher, stages: list[Stage], on_failure: Step | None = None
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._stages = stages
+        self._on_failure = on_failure
 
     async def dispatch(self, *, transaction_id: str | None = None) -> str:
         """Return its id once it is stored. Raises DeliveryFailed if the queue stays down."""
-        dispatcher = self._jobs._dispatcher
-        return await dispatcher.send(
-            dispatcher.begin(self._stages, self._on_failure, transaction_id)
-        )
+        dispatch = self._dispatcher.prepare(self._stages, self._on_failure, transaction_id)
+        return await self._dispatcher.send(dispatch)
 
     def dispatch_blocking(self, *, transaction_id: str | None = None) -> str:
-        dispatcher = self._jobs._dispatcher
-        outgoing = dispatcher.begin(self._stages, self._on_failure, transaction_id)
-        return dispatcher.send_blocking(outgoing)
+        dispatch = self._dispatcher.prepare(self._stages, self._on_failure, transaction_id)
+        return self._dispatcher.send_blocking(dispatch)
 
 
 class BoundJob(Dispatchable):
     """A value: its arguments were copied when it was bound. It can be dispatched many times."""
 
-    def __init__(self, jobs: Jobs, step: Step) -> None:
-        super().__init__(jobs, [step])
+    def __init__(self, dispatcher: Dispatcher, step: Step) -> None:
+        super().__init__(dispatcher, [step])
         self._step = step
 
-    def options(self, **options: Unpack[JobOptions]) -> BoundJob:
-        new = self._jobs._checked(changed(self._step.options, options))
-        return BoundJob(self._jobs, msgspec.structs.replace(self._step, options=new))
+    def options(self, **options: Unpack[JobOptions]) -> "BoundJob":
+        new = self._dispatcher.settings.checked(changed(self._step.options, options))
+        return BoundJob(self._dispatcher, msgspec.structs.replace(self._step, options=new))
 
     def to_json(self) -> str:
         """`Jobs.from_json` reads it back."""
@@ -69,7 +68,7 @@ class Job(Generic[P, R]):
 
     def __init__(
         self,
-        jobs: Jobs,
+        dispatcher: Dispatcher,
         function: Callable[P, R],
         name: str,
         options: Options,
@@ -77,10 +76,14 @@ class Job(Generic[P, R]):
         after: Sequence[Hook],
     ) -> None:
         update_wrapper(self, function, updated=())
-        self.name, self.function = name, function
-        self.before, self.after = list(before), list(after)
-        self._jobs, self._options = jobs, options
-        self._arguments, self._run = Arguments(function, name), as_async(function)
+        self.name = name
+        self.function = function
+        self.before = list(before)
+        self.after = list(after)
+        self._dispatcher = dispatcher
+        self._options = options
+        self._arguments = Arguments(function, name)
+        self._run = as_async(function)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -108,12 +111,12 @@ class Job(Generic[P, R]):
             raise InvalidMessage(f"job {self.name!r}: the arguments {open_ones} are missing")
         stored = {n: arguments.encode(n, value) for n, value in given.items() if n not in open_ones}
         takes = open_ones[0] if open_ones else None
-        return BoundJob(self._jobs, Step(self.name, stored, takes, self._options))
+        return BoundJob(self._dispatcher, Step(self.name, stored, takes, self._options))
 
     def options(self, **options: Unpack[JobOptions]) -> Self:
         """The same job with other options, as in `mail.options(delay=60).dispatch(...)`."""
         twin = copy(self)
-        twin._options = self._jobs._checked(changed(self._options, options))
+        twin._options = self._dispatcher.settings.checked(changed(self._options, options))
         return twin
 
     def __repr__(self) -> str:

@@ -4,28 +4,41 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, Unpack, overload
+from typing import Any, Generic, ParamSpec, TypeVar, Unpack, cast, overload
 from weakref import WeakSet
 
 import msgspec
 
 from .._core.errors import ConfigurationError, InvalidMessage
 from .._core.runtime.adapters import check_function
-from .._core.settings import check_weight
 from ..queues import DEFAULT_URL, Queue, Worker, WorkerSettings, open_queue
 from . import builtin
-from .dispatcher import Dispatcher
+from .dispatcher import Dispatch, Dispatcher
 from .job import BoundJob, Hook, Job
 from .options import JobOptions, changed
 from .runner import Runner
-from .wire import NO_OPTIONS, Options, Step
+from .settings import SYNC_URL, JobSettings
+from .wire import NO_OPTIONS, Step
 
 P = ParamSpec("P")
 R = TypeVar("R")
 H = TypeVar("H", bound=Hook)
+T = TypeVar("T")
 
-SYNC_URL = "sync://"
 DEFAULT_CHANNELS = {"default": 3, "slow": 1}
+
+
+class _Setting(Generic[T]):
+    """A public attribute of Jobs, whose value is kept in its JobSettings under the same name."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, jobs: "Jobs | None", owner: type | None = None) -> T:
+        return cast(T, self if jobs is None else getattr(jobs._settings, self._name))
+
+    def __set__(self, jobs: "Jobs", value: T) -> None:
+        setattr(jobs._settings, self._name, value)
 
 
 class Jobs:
@@ -35,6 +48,12 @@ class Jobs:
     queues, for the `queue` option. `timeout` is for jobs that have none of their own. `programs`
     are all that the `exec` job may run.
     """
+
+    channels = _Setting[dict[str, float]]()
+    default_channel = _Setting[str]()
+    queues = _Setting[dict[str, Queue]]()
+    timeout = _Setting[float | None]()
+    is_sync = _Setting[bool]()
 
     def __init__(
         self,
@@ -46,35 +65,30 @@ class Jobs:
         dispatch_timeout: float = 10,
         programs: Iterable[builtin.Program] = (),
     ) -> None:
-        if not isinstance(channels, Mapping) or not channels:
-            raise ConfigurationError("channels must give a weight to each, as in {'default': 1}")
-        for channel, weight in channels.items():
-            check_weight(channel, weight)
-        self.channels = dict(channels)
-        self.default_channel = next(iter(channels))
-        self.timeout = changed(NO_OPTIONS, {"timeout": timeout}).timeout
-        self.queues = {name: _opened(each) for name, each in (queues or {}).items()}
-        self.use(queue)
+        self._settings = JobSettings(queue, channels, queues, timeout)
         self._registered: dict[str, Job[..., Any]] = {}
         self._workers: WeakSet[Worker] = WeakSet()
         self._before: list[Hook] = []
         self._after: list[Hook] = []
-        self._dispatcher = Dispatcher(self, dispatch_timeout)
-        self._runner = Runner(self)
+        self._dispatcher = Dispatcher(self._settings, dispatch_timeout, self._run_now)
+        self._runner = Runner(self._dispatcher, self._registered, self._before, self._after)
         self._programs = builtin.Programs()
         self.programs = programs
         self.echo = self.job(builtin.echo, name=f"{builtin.PREFIX}echo")
         self.exec = self.job(self._programs.exec, name=f"{builtin.PREFIX}exec")
 
+    async def _run_now(self, dispatch: Dispatch) -> None:
+        """The dispatcher is made before the runner, so it reaches the runner through this."""
+        await self._runner.run_now(dispatch)
+
     def use(self, queue: str | Queue) -> None:
         """Replace the default queue, as with `sync://` in a test. Do it before any worker runs."""
-        self.is_sync = queue == SYNC_URL
-        self._queue = _opened("memory://" if self.is_sync else queue)
+        self._settings.use(queue)
 
     @property
     def queue(self) -> Queue:
         """Raises Unsupported with `sync://`, which has none."""
-        return open_queue(SYNC_URL) if self.is_sync else self._queue
+        return open_queue(SYNC_URL) if self.is_sync else self._settings.default_queue
 
     @property
     def programs(self) -> tuple[str, ...]:
@@ -125,14 +139,15 @@ class Jobs:
 
         def register(function: Callable[..., Any]) -> Job[..., Any]:
             check_function("a job", function)
-            job = Job(self, function, name or _dotted_path(function), chosen, before, after)
+            full_name = name or _dotted_path(function)
+            job = Job(self._dispatcher, function, full_name, chosen, before, after)
             if job.name in self._registered:
                 raise ConfigurationError(f"two jobs are named {job.name!r}; give one a name=")
             if chosen.channel is not None and chosen.channel not in self.channels:
                 self.channels[chosen.channel] = 1
                 for worker in self._workers:
                     worker.add_message_handler(self._runner, chosen.channel)
-            self._checked(chosen)
+            self._settings.checked(chosen)
             self._registered[job.name] = job
             return job
 
@@ -173,15 +188,16 @@ class Jobs:
         for name, data in step.args.items():
             job._arguments.decode_one(name, data)
         job._arguments.check_complete({**step.args, str(step.takes): None})
-        options = self._checked(changed(step.options, {}))
-        return BoundJob(self, Step(job.name, step.args, step.takes, options))
+        options = self._settings.checked(changed(step.options, {}))
+        return BoundJob(self._dispatcher, Step(job.name, step.args, step.takes, options))
 
     # Working.
 
     def worker(self, settings: WorkerSettings | None = None, *, queue: str | None = None) -> Worker:
         """A worker for the jobs of the default queue, or of the one of that name."""
-        source = self._queue_named(queue) if queue and not self.is_sync else self.queue
-        settings = replace(settings or WorkerSettings(), handler_timeout=None)  # jobs have theirs
+        source = self._settings.queue_named(queue) if queue and not self.is_sync else self.queue
+        # Each job has a timeout of its own.
+        settings = replace(settings or WorkerSettings(), handler_timeout=None)
         worker = Worker(source, settings, name="jobs-worker")
         for channel, weight in self.channels.items():
             worker.add_message_handler(self._runner, channel)
@@ -193,20 +209,6 @@ class Jobs:
         """End the threads and connections of dispatching now, and not at exit. It stays usable."""
         self._dispatcher.close()
 
-    def _queue_named(self, name: str | None) -> Queue:
-        if name is not None and name not in self.queues:
-            shown = "that URL" if "://" in name else repr(name[:100])
-            raise ConfigurationError(f"no queue is named {shown}; add it to Jobs(queues={{...}})")
-        return self._queue if name is None or self.is_sync else self.queues[name]
-
-    def _checked(self, options: Options) -> Options:
-        self._queue_named(options.queue)
-        if options.channel is not None and options.channel not in self.channels:
-            raise ConfigurationError(
-                f"no worker would serve channel {options.channel!r}; add it to Jobs(channels=...)"
-            )
-        return options
-
 
 def _check_hooks(before: Sequence[Hook], after: Sequence[Hook]) -> None:
     for hook in (*before, *after):
@@ -215,16 +217,12 @@ def _check_hooks(before: Sequence[Hook], after: Sequence[Hook]) -> None:
         raise ConfigurationError("this hook needs the job's outcome; register it as after")
 
 
-def _opened(queue: str | Queue) -> Queue:
-    return queue if isinstance(queue, Queue) else open_queue(queue)
-
-
 def _dotted_path(function: Callable[..., Any]) -> str:
     name = getattr(function, "__qualname__", "<lambda>")
     if name.endswith("<lambda>"):
         raise ConfigurationError("this function has no name of its own; register it with name=")
     module = function.__module__
-    if module in ("__main__", "__mp_main__"):  # a worker will import it by its usual name
+    if module in ("__main__", "__mp_main__"):  # A worker will import it by its usual name.
         main = sys.modules[module]
         spec = getattr(main, "__spec__", None)
         module = spec.name if spec else Path(getattr(main, "__file__", module)).stem

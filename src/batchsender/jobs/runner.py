@@ -1,12 +1,10 @@
 """The handler that runs jobs, and carries their chains on."""
 
-from __future__ import annotations
-
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 import msgspec
@@ -28,32 +26,47 @@ from ..queues.worker.poller import Advisor
 from .arguments import to_json
 from .attempt import attempt
 from .context import JobRejected, RunningJob
-from .dispatcher import Outgoing, steps_of
-from .wire import Failure, Place, Stage, Step, Ticket, read_ticket
-
-if TYPE_CHECKING:
-    from .registry import Jobs
+from .dispatcher import Dispatch, Dispatcher
+from .job import Hook, Job
+from .wire import ChainPosition, Failure, Stage, Step, StoredJob, read_job, steps_of
 
 #: How long a step that has run waits for the next to be stored, before it uses a try.
 STORING_SECONDS = 60.0
 STORING_PAUSE = 0.5
 
-_MAY_PASS = (DeliveryFailed, QueueError, BufferFull, SenderClosed)
+#: The errors of storing that may pass if it is tried again.
+_TRANSIENT_ERRORS = (DeliveryFailed, QueueError, BufferFull, SenderClosed)
+#: In position of a group's results, when one of its members has ended the chain.
 _ENDED = object()
 
 
 class Runner(MessageHandler, Advisor):
-    max_batch_messages = 1
-    codec = DEFAULT_CODEC  # so that arguments go straight from bytes to their types
+    """Runs one job in each call, on the worker's loop or, with sync://, on the caller's.
 
-    def __init__(self, jobs: Jobs) -> None:
-        self._jobs = jobs
+    It keeps no state. `registered` and the hooks belong to the Jobs, which goes on adding to them.
+    """
+
+    max_batch_messages = 1
+    codec = DEFAULT_CODEC  # It takes bytes, so that arguments are decoded straight to their types.
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        registered: Mapping[str, Job[..., Any]],
+        before: list[Hook],
+        after: list[Hook],
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._settings = dispatcher.settings
+        self._registered = registered
+        self._before = before
+        self._after = after
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
         [message] = messages
         try:
-            ticket = read_ticket(message.payload)
-            job, run = self._prepare(ticket, message)
+            stored = read_job(message.payload)
+            job, run = self._prepare(stored, message)
         except (InvalidMessage, ConfigurationError) as error:
             return [message.reject(str(error))]
         try:
@@ -61,153 +74,160 @@ class Runner(MessageHandler, Advisor):
         except JobRejected as error:
             return [message.reject(str(error))]
         except Exception as error:
-            message.fail(describe(error))  # whatever its type, it uses a try
+            message.fail(describe(error))  # Even a DestinationError uses a try.
             raise
-        if ticket.chain is not None:
+        if stored.chain is not None:
             try:
-                await self._insist_on_going_on(ticket, ticket.chain, job)
-            except _MAY_PASS as error:
+                await self._continue_chain_with_retries(stored, stored.chain, job)
+            except _TRANSIENT_ERRORS as error:
                 return [message.fail(f"it ran, but its chain could not go on: {error}")]
             except BatchSenderError as error:
                 return [message.reject(f"it ran, but its chain cannot go on: {error}")]
         return []
 
-    async def run_now(self, first: Outgoing) -> None:
+    async def run_now(self, first: Dispatch) -> None:
         """For sync://, where there is one try and errors reach the caller."""
         waiting: deque[Message] = deque()
 
-        async def line_up(outgoing: Outgoing) -> None:
-            waiting.extend(message for _, message in outgoing.messages)
+        async def add_to_waiting(dispatch: Dispatch) -> None:
+            waiting.extend(message for _, message in dispatch.messages)
 
-        await line_up(first)
+        await add_to_waiting(first)
         while waiting:
             message = waiting.popleft()
             if message.headers:
                 message.headers = {n: v for n, v in message.headers.items() if n not in NAMES}
-            ticket = read_ticket(message.payload)
+            stored = read_job(message.payload)
             try:
-                job, run = self._prepare(ticket, message)
+                job, run = self._prepare(stored, message)
                 await run()
-                if ticket.chain is not None:
-                    await self._go_on(ticket, ticket.chain, job, line_up)
+                if stored.chain is not None:
+                    await self._continue_chain(stored, stored.chain, job, add_to_waiting)
             except Exception as error:
-                await self._tell_of_failure(ticket, message.id, describe(error))
+                await self._dispatch_failure_job(stored, message.id, describe(error))
                 raise
 
-    def _prepare(self, ticket: Ticket, message: Message) -> tuple[RunningJob, Any]:
-        jobs = self._jobs
-        if (known := jobs._registered.get(ticket.job)) is None:
+    def _prepare(self, stored: StoredJob, message: Message) -> tuple[RunningJob, Any]:
+        if (known := self._registered.get(stored.job)) is None:
             raise InvalidMessage(
-                f"no job is named {ticket.job[:100]!r}; register it in the worker, and retry"
+                f"no job is named {stored.job[:100]!r}; register it in the worker, and retry"
             )
-        args, kwargs = known._arguments.decode(ticket.args)
+        args, kwargs = known._arguments.decode(stored.args)
         job = RunningJob(
             message.id,
             known.name,
             message.channel,
             message.retry_count + 1,
             message.headers or {},
-            ticket.transaction_id,
-            ticket.failure,
+            stored.transaction_id,
+            stored.failure,
         )
-        timeout = ticket.timeout or known._options.timeout or jobs.timeout
+        timeout = stored.timeout or known._options.timeout or self._settings.timeout
         call = partial(known._run, *args, **kwargs)
-        before, after = jobs._before + known.before, known.after + jobs._after
+        before = self._before + known.before
+        after = known.after + self._after
         return job, partial(attempt, job, call, timeout, before, after)
 
     # Chains. A step is acknowledged only after the next is stored, so a crash loses none.
 
-    async def _insist_on_going_on(self, ticket: Ticket, place: Place, job: RunningJob) -> None:
-        """To give the step back would run it again."""
+    async def _continue_chain_with_retries(
+        self, stored: StoredJob, position: ChainPosition, job: RunningJob
+    ) -> None:
+        """Retry here, because giving the message back to the queue would run its job again."""
         deadline = anyio.current_time() + STORING_SECONDS
         while True:
             try:
-                return await self._go_on(ticket, place, job, self._jobs._dispatcher.send)
-            except _MAY_PASS:
+                return await self._continue_chain(stored, position, job, self._dispatcher.send)
+            except _TRANSIENT_ERRORS:
                 if anyio.current_time() >= deadline:
                     raise
             await anyio.sleep(STORING_PAUSE)
 
-    async def _go_on(
+    async def _continue_chain(
         self,
-        ticket: Ticket,
-        place: Place,
+        stored: StoredJob,
+        position: ChainPosition,
         job: RunningJob,
-        send: Callable[[Outgoing], Awaitable[object]],
+        send: Callable[[Dispatch], Awaitable[object]],
     ) -> None:
-        if (job.ends_its_chain and place.member is None) or not place.rest:
+        if (job.ends_its_chain and position.member is None) or not position.rest:
             return
-        following, *rest = place.rest
-        result, store = job.result, self._jobs._queue_named(None)
-        group = f"{place.id}-{place.step}"
-        if place.member is not None:
+        following, *rest = position.rest
+        result = job.result
+        store = self._settings.default_queue
+        group = f"{position.id}-{position.step}"
+        if position.member is not None:
+            # An empty result tells the group that this member has ended the chain.
             mine = b"" if job.ends_its_chain else self._members_result(result, following)
-            results = await store._join(group, *place.member, mine)
-            if results is None:
+            results = await store._join(group, *position.member, mine)
+            if results is None:  # Other members have yet to finish.
                 return
             result = msgspec.Raw(b"[%b]" % b",".join(results)) if all(results) else _ENDED
         if result is not _ENDED:
-            onward = Place(place.id, place.step + 1, rest, place.on_failure)
-            stage = self._given(following, result)
-            await send(self._jobs._dispatcher.stage(stage, onward, ticket.transaction_id))
-        if place.member is not None:
-            with suppress(QueueError):  # a few stale rows are better than a second run
+            onward = ChainPosition(position.id, position.step + 1, rest, position.on_failure)
+            stage = self._with_argument(following, result)
+            await send(self._dispatcher.prepare_stage(stage, onward, stored.transaction_id))
+        if position.member is not None:
+            with suppress(QueueError):  # A few stale rows are better than a second run.
                 await store._forget(group)
 
     def _members_result(self, result: Any, following: Stage) -> bytes:
         open_ones = {(step.job, step.takes) for step in steps_of(following) if step.takes}
         for name, parameter in open_ones:
-            if known := self._jobs._registered.get(name):
+            if known := self._registered.get(name):
                 known._arguments.check_item(parameter, result)
         return bytes(to_json(result if open_ones else None, "its result"))
 
-    def _given(self, stage: Stage, value: Any) -> Any:
+    def _with_argument(self, stage: Stage, value: Any) -> Any:
         """The stage, with `value` for each argument that was left open."""
         if isinstance(stage, list):
-            return [self._given(step, value) for step in stage]
+            return [self._with_argument(step, value) for step in stage]
         if stage.takes is None:
             return stage
-        known = self._jobs._registered.get(stage.job)
+        known = self._registered.get(stage.job)
         if known is None or isinstance(value, msgspec.Raw):
             data = to_json(value, "its result")
         else:
             data = known._arguments.encode(stage.takes, value)
         return Step(stage.job, {**stage.args, stage.takes: data}, None, stage.options)
 
-    async def _tell_of_failure(self, ticket: Ticket, job_id: str, error: str) -> None:
-        if ticket.chain is not None and (step := ticket.chain.on_failure):
-            failure = Failure(ticket.chain.step, ticket.job, job_id, error)
-            dispatcher, data = self._jobs._dispatcher, to_json(failure, "the failure")
-            step = self._given(step, data)
-            await dispatcher.send(dispatcher.failure(step, failure, ticket.transaction_id))
+    async def _dispatch_failure_job(self, stored: StoredJob, job_id: str, error: str) -> None:
+        if stored.chain is not None and (step := stored.chain.on_failure):
+            failure = Failure(stored.chain.step, stored.job, job_id, error)
+            step = self._with_argument(step, to_json(failure, "the failure"))
+            dispatch = self._dispatcher.prepare_failure_job(step, failure, stored.transaction_id)
+            await self._dispatcher.send(dispatch)
 
     # What the worker asks.
 
     def tries_of(self, envelope: Envelope) -> int | None:
-        ticket = self._ticket_in(envelope)
-        known = self._jobs._registered.get(ticket.job) if ticket else None
-        return (ticket and ticket.tries) or (known._options.tries if known else None)
+        stored = self._job_in(envelope)
+        known = self._registered.get(stored.job) if stored else None
+        return (stored and stored.tries) or (known._options.tries if known else None)
 
     async def before_set_aside(self, channel: str, envelopes: list[Envelope]) -> None:
         errors = {}
         for envelope in envelopes:
-            ticket, error = self._ticket_in(envelope), str(envelope.last_error)
-            if ticket is not None and (place := ticket.chain):
-                where = f"step {place.step} of {place.step + len(place.rest)}, {ticket.job}"
+            stored = self._job_in(envelope)
+            error = str(envelope.last_error)
+            if stored is not None and (position := stored.chain):
+                last_step = position.step + len(position.rest)
+                where = f"step {position.step} of {last_step}, {stored.job}"
                 try:
-                    await self._tell_of_failure(ticket, envelope.id, error)
-                except _MAY_PASS as trouble:
-                    raise QueueError(f"a chain's failure job was not stored: {trouble}") from None
-                except BatchSenderError as trouble:
-                    error = f"{error}; its failure job cannot be dispatched: {trouble}"
+                    await self._dispatch_failure_job(stored, envelope.id, error)
+                except _TRANSIENT_ERRORS as problem:
+                    raise QueueError(f"a chain's failure job was not stored: {problem}") from None
+                except BatchSenderError as problem:
+                    error = f"{error}; its failure job cannot be dispatched: {problem}"
                 errors[envelope] = as_last_error(f"{where}: {error}")
         for envelope, error in errors.items():
             envelope.last_error = error
 
-    def _ticket_in(self, envelope: Envelope) -> Ticket | None:
+    def _job_in(self, envelope: Envelope) -> StoredJob | None:
         try:
-            body, limit = envelope.body, self._jobs._queue_named(None).max_unpacked_bytes
+            body = envelope.body
+            limit = self._settings.default_queue.max_unpacked_bytes
             encoding = envelope.format.content_encoding
-            return read_ticket(decompress(body, encoding, limit) if encoding else body)
-        except Exception:  # the worker sets it aside, with the reason
+            return read_job(decompress(body, encoding, limit) if encoding else body)
+        except Exception:  # The worker will set it aside, with the reason.
             return None

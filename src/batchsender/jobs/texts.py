@@ -34,7 +34,7 @@ def bind_loosely(job: Job[..., Any], given: Mapping[str, Loose]) -> BoundJob:
     if catch_all and others:
         stored[catch_all] = to_json(others, f"job {job.name!r}: an argument's name")
     job._arguments.check_complete(stored)
-    return BoundJob(job._jobs, Step(job.name, stored, None, job._options))
+    return BoundJob(job._dispatcher, Step(job.name, stored, None, job._options))
 
 
 def as_json(job: Job[..., Any], name: str, value: Loose) -> msgspec.Raw:

@@ -12,6 +12,8 @@ Seconds = Annotated[float, msgspec.Meta(ge=0)]
 
 
 class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """The checked form of `JobOptions`. None means the default."""
+
     channel: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     queue: str | None = None
     delay: Seconds | None = None
@@ -26,33 +28,45 @@ NO_OPTIONS = Options()
 
 
 class Step(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One call of a job, with its arguments as JSON."""
+
     job: str
     args: dict[str, msgspec.Raw] = {}
-    takes: str | None = None  # the parameter that gets the result of the step before
+    #: The parameter that gets the result of the step before.
+    takes: str | None = None
     options: Options = NO_OPTIONS
 
 
-Stage = Step | list[Step]  # a list is a group
+#: One link of a chain. A list is a group.
+Stage = Step | list[Step]
 
 
-class Place(msgspec.Struct, frozen=True, omit_defaults=True):
+def steps_of(stage: Stage) -> list[Step]:
+    return stage if isinstance(stage, list) else [stage]
+
+
+class ChainPosition(msgspec.Struct, frozen=True, omit_defaults=True):
     """Where in its chain a job stands. It carries all that follows, so a retry resumes there."""
 
     id: str
-    step: int  # from 1
+    #: The first is 1.
+    step: int
     rest: list[Stage] = []
     on_failure: Step | None = None
-    member: tuple[int, int] | None = None  # in a group: its number from 0, and the group's size
+    #: In a group, the job's number from 0 and the group's size.
+    member: tuple[int, int] | None = None
 
 
-class Ticket(msgspec.Struct, omit_defaults=True):
+class StoredJob(msgspec.Struct, omit_defaults=True):
+    """The payload of a job's message."""
+
     version: int
     job: str
     args: dict[str, msgspec.Raw]
     transaction_id: str
     tries: Annotated[int, msgspec.Meta(ge=1)] | None = None
     timeout: Annotated[float, msgspec.Meta(gt=0)] | None = None
-    chain: Place | None = None
+    chain: ChainPosition | None = None
     failure: "Failure | None" = None
 
 
@@ -61,26 +75,29 @@ class Failure(msgspec.Struct, frozen=True):
 
     step: int
     job: str
-    id: str  # of the message that is set aside
+    #: The id of the message that is set aside.
+    id: str
     error: str
 
 
-class _Marker(msgspec.Struct):
+class _AnyJobVersion(msgspec.Struct):
+    """The fields that every version has, which tell a newer job from something that is no job."""
+
     version: int
     job: Any
 
 
-_decode = msgspec.json.Decoder(Ticket).decode
+_decode = msgspec.json.Decoder(StoredJob).decode
 
 
-def read_ticket(body: bytes) -> Ticket:
+def read_job(body: bytes) -> StoredJob:
     try:
-        ticket = _decode(body)
-        if (version := ticket.version) == VERSION:
-            return ticket
+        job = _decode(body)
+        if (version := job.version) == VERSION:
+            return job
     except (ValueError, RecursionError) as error:
         try:
-            version = msgspec.json.decode(body, type=_Marker).version
+            version = msgspec.json.decode(body, type=_AnyJobVersion).version
         except (ValueError, RecursionError):
             version = VERSION
         if version == VERSION:

@@ -2,37 +2,31 @@
 
 import logging
 import os
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
-from contextvars import copy_context
+from collections.abc import Callable, Iterable
 from functools import partial
-from queue import Empty
-from time import monotonic
 from types import TracebackType
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, Unpack
 
 from ..errors import UndeliveredError, WouldDeadlock
-from ..forks import keep_inherited, renew_after_fork
-from ..handler import MessageHandler, describe
+from ..handler import MessageHandler
 from ..health import Health
 from ..message import Message
-from ..runtime.session import GRACE_SECONDS
-from ..sender import Headers, QueueMessageSender, lifecycle_of
+from ..sender import Headers, QueueMessageSender
 from ..settings import DestinationOptions, SenderSettings
 from ..stats import Stats
-from . import process
-from .loop_thread import LoopThread
+from .lifecycle import BlockingLifecycle
 
-T = TypeVar("T")
-
-START_PATIENCE_SECONDS = 5.0
-SPOOLED_FLUSH_SECONDS = 0.5  # at exit, when an outage is no reason to wait
+#: How long a call that is meant not to block waits for the start. It then goes on without it.
+START_TIMEOUT = 5.0
 
 
 class BlockingSender:
     """`QueueMessageSender` in blocking form. It starts on first use, and drains at exit.
 
     Every method is safe from any thread. In a forked child it is empty and not yet started.
+
+    Raises:
+        ConfigurationError: An argument is of the wrong kind.
     """
 
     def __init__(
@@ -47,25 +41,7 @@ class BlockingSender:
         self._sender = QueueMessageSender(
             settings, name=name, on_failure=on_failure, logger=logger, spool=spool
         )
-        self._has_a_spool = spool is not None
-        self._lifecycle = lifecycle_of(self._sender)
-        self._lifecycle.hand_to_a_blocking_sender()
-        self._made_at = monotonic()
-        self._is_unused = True
-        self._thread = self._new_thread()
-        renew_after_fork(self._after_fork)
-
-    def _new_thread(self) -> LoopThread:
-        lifecycle = self._lifecycle  # The thread must not keep this object alive.
-        return LoopThread(f"batchsender-{self.name}", lambda: lifecycle.has_a_live_session)
-
-    def _after_fork(self) -> None:
-        keep_inherited(self._thread)
-        self._thread = self._new_thread()
-        self._start_on_next_use()
-
-    def _start_on_next_use(self) -> None:
-        self._is_unused = True
+        self._lifecycle = BlockingLifecycle(self._sender, has_a_spool=spool is not None)
 
     @property
     def name(self) -> str:
@@ -83,11 +59,20 @@ class BlockingSender:
         ordered: bool = False,
         **options: Unpack[DestinationOptions],
     ) -> None:
-        """Send `channel` to `handler`; with no channel, every one that has none of its own."""
+        """Send `channel` to `handler`; with no channel, every one that has none of its own.
+
+        Raises:
+            ConfigurationError: The channel has a handler or pending messages already, `handler` is
+                no handler, or an option is wrong or differs from one given earlier.
+        """
         self._sender.add_message_handler(handler, channel, ordered=ordered, **options)
 
     def set_channel_weight(self, channel: str, weight: float) -> None:
-        """Set the channel's share of worker time among those with a backlog (default 1)."""
+        """Set the channel's share of worker time among those with a backlog (default 1).
+
+        Raises:
+            ConfigurationError: The weight is not a number above 0.
+        """
         self._sender.set_channel_weight(channel, weight)
 
     # Sending.
@@ -95,14 +80,23 @@ class BlockingSender:
     def enqueue(
         self, payload: Any, channel: str, *, key: str | None = None, headers: Headers = None
     ) -> None:
-        """Accept the message or raise. Never waits for room; safe from threads and signals."""
-        if self._is_unused:
-            self._start_on_first_use(START_PATIENCE_SECONDS)
+        """Accept the message or raise. Never waits for room; safe from threads and signals.
+
+        Raises:
+            BufferFull: There is no room now, and `when_full` is "raise".
+            InvalidMessage: The handler could never send it. MessageTooLarge and EncodeError are
+                kinds of this.
+            NoHandler: The channel has no handler.
+            SenderClosed: The sender is closing or closed, or the process has drained its senders.
+            SpoolError: The spool cannot be opened, or takes no messages now.
+        """
+        if self._lifecycle.is_unused:  # Checking here saves a call for each message.
+            self._lifecycle.start_on_first_use(START_TIMEOUT)
         self._sender.enqueue(payload, channel, key=key, headers=headers)
 
     def enqueue_many(self, payloads: Iterable[Any], channel: str) -> None:
-        """As `enqueue`, for all of the payloads or none."""
-        self._start_on_first_use(START_PATIENCE_SECONDS)
+        """As `enqueue`, for all of the payloads or none. It raises the same errors."""
+        self._lifecycle.start_on_first_use(START_TIMEOUT)
         self._sender.enqueue_many(payloads, channel)
 
     def put(
@@ -114,10 +108,17 @@ class BlockingSender:
         headers: Headers = None,
         timeout: float | None = None,
     ) -> None:
-        """As `enqueue`, but wait up to `timeout` for room. Interrupted there, it accepts none."""
-        if self._thread.is_current:
+        """As `enqueue`, but wait up to `timeout` for room. An interrupted wait accepts nothing.
+
+        Raises:
+            BufferFull: No room came in time.
+            WouldDeadlock: The caller is on the sender's loop, or has interrupted the sender. Or
+                there is no room, and the caller is one of its own handlers.
+            InvalidMessage, NoHandler, SenderClosed, SpoolError: As for `enqueue`.
+        """
+        if self._lifecycle.thread.is_current:
             raise WouldDeadlock("put() would block the sender's own loop; use enqueue()")
-        self._start_on_first_use()
+        self._lifecycle.start_on_first_use()
         self._sender.put_blocking(payload, channel, key=key, headers=headers, timeout=timeout)
 
     put_blocking = put
@@ -134,46 +135,33 @@ class BlockingSender:
         """As `put`, then wait until the destination confirms the message or it is given up.
 
         `timeout` bounds only the wait for room. Interrupting after that leaves delivery as it was.
+
+        Raises:
+            DeliveryFailed: The message was given up.
+            WouldDeadlock: The caller is one of the sender's own handlers, or has interrupted it.
+            BufferFull, InvalidMessage, NoHandler, SenderClosed, SpoolError: As for `put`.
         """
         send = partial(self._sender.send, key=key, headers=headers, timeout=timeout)
-        self._wait_for("send()", partial(send, payload, channel))
+        self._lifecycle.run("send()", partial(send, payload, channel))
 
     # Waiting.
 
     def wait_for_idle(self, timeout: float | None = None) -> bool:
-        """True once every message is sent or given up; False if `timeout` passes first."""
-        return self._watch("wait_for_idle()", self._sender.wait_for_idle, timeout)
+        """True once every message is sent or given up; False if `timeout` passes first.
+
+        Raises:
+            WouldDeadlock: The caller is one of the sender's own handlers, or has interrupted it.
+            SenderClosed, SpoolError: This is the first use, and the sender cannot start.
+        """
+        return self._lifecycle.watch("wait_for_idle()", self._sender.wait_for_idle, timeout)
 
     def flush(self, timeout: float | None = None) -> bool:
-        """As `wait_for_idle`, for the messages accepted before this call. It ends any linger."""
-        return self._watch("flush()", self._sender.flush, timeout)
+        """As `wait_for_idle`, for the messages accepted before this call. It ends any linger.
 
-    def _watch(
-        self, call: str, watch: Callable[[float | None], Awaitable[bool]], timeout: float | None
-    ) -> bool:
-        # This limit matters only if an async handler blocks the loop.
-        patience = None if timeout is None else max(timeout, GRACE_SECONDS)
-        try:
-            return self._wait_for(call, partial(watch, timeout), patience)
-        except Empty:
-            return False
-
-    def _wait_for(
-        self, call: str, work: Callable[[], Awaitable[T]], patience: float | None = None
-    ) -> T:
-        self._check_that_waiting_can_end(call)
-        self._start_on_first_use()
-        errand = self._thread.submit(work, copy_context())  # which holds the caller's trace
-        try:
-            return errand.result(patience)
-        except BaseException:
-            self._thread.cancel(errand)
-            raise
-
-    def _check_that_waiting_can_end(self, call: str) -> None:
-        if self._thread.is_current:
-            raise WouldDeadlock(f"{call} in the sender's own handler would wait for that handler")
-        self._lifecycle.prepare_to_block(call)
+        Raises:
+            SenderClosed, SpoolError, WouldDeadlock: As for `wait_for_idle`.
+        """
+        return self._lifecycle.watch("flush()", self._sender.flush, timeout)
 
     # Counts.
 
@@ -182,8 +170,13 @@ class BlockingSender:
         return self._sender.stats()
 
     def health(self) -> Health:
-        """Whether each channel is flowing, backing off or blocked."""
-        self._start_on_first_use(START_PATIENCE_SECONDS)  # or a probe would keep all use away
+        """Whether each channel is flowing, backing off or blocked.
+
+        Raises:
+            SenderClosed, SpoolError: This is the first use, and the sender cannot start.
+        """
+        # Otherwise a readiness probe would keep away the traffic that starts the sender.
+        self._lifecycle.start_on_first_use(START_TIMEOUT)
         return self._sender.health()
 
     @property
@@ -210,78 +203,26 @@ class BlockingSender:
     # Starting and closing.
 
     def start(self) -> None:
-        """Begin now and not on first use, or again after `close`. Does nothing if running."""
-        if self._lifecycle.is_running:
-            return
-        if self._lifecycle.has_a_live_session:
-            self._check_that_waiting_can_end("start()")
-        process.prepare_to_start(self)
-        self._thread.submit(partial(self._start, again=True)).result()
+        """Begin now and not on first use, or again after `close`. Does nothing if running.
 
-    def _start_on_first_use(self, patience: float | None = None) -> None:
-        """Past `patience`, the caller may be holding up the start, so its message is buffered."""
-        if self._is_unused and not self._thread.is_current:
-            process.prepare_to_start(self)
-            process.check_that_an_exit_will_follow()
-            with suppress(Empty):
-                self._thread.submit(self._start).result(patience)
-
-    async def _start(self, *, again: bool = False) -> None:
-        if self._is_unused or again:
-            await self._sender.start()
-            self._is_unused = False
-            process.remember(self)  # a close that this waited for has forgotten it
+        Raises:
+            SpoolError: The spool cannot be opened.
+            WouldDeadlock: The sender is closing, and the caller is one of its own handlers or has
+                interrupted it.
+        """
+        self._lifecycle.start()
 
     def close(self, timeout: float | None = None) -> None:
         """Refuse new messages, and send the rest for up to `timeout` (`shutdown_timeout`).
 
-        What is left goes to `on_failure`. Without one, or if it fails, raises UndeliveredError.
+        What is left stays in the spool or, without one, goes to `on_failure`.
+
+        Raises:
+            UndeliveredError: Messages are left, and neither of those took them.
+            WouldDeadlock: The caller is one of the sender's own handlers, or has interrupted it.
         """
-        if leftovers := self._close(timeout):
+        if leftovers := self._lifecycle.close(timeout):
             raise UndeliveredError(leftovers)
-
-    def _close(self, timeout: float | None) -> list[Message]:
-        async def close(seconds: float) -> list[Message]:
-            self._is_unused = False
-            leftovers = await self._lifecycle.close(seconds)
-            if not self._lifecycle.has_a_live_session:
-                process.forget(self)
-            return leftovers
-
-        self._check_that_waiting_can_end("close()")
-        if not (self._is_unused or self._lifecycle.has_a_live_session):
-            return []
-        seconds = self.settings.shutdown_timeout if timeout is None else max(timeout, 0)
-        afterward = self._lifecycle.state.most_seconds_to_save + self.settings.handler_timeout
-        try:
-            errand = self._thread.submit(partial(close, seconds))
-            return errand.result(seconds + afterward + 4 * GRACE_SECONDS)
-        except Empty:
-            return self._give_up_on_the_loop()
-        except (KeyboardInterrupt, SystemExit):
-            self._thread.submit(partial(close, 0))
-            raise
-
-    def _give_up_on_the_loop(self) -> list[Message]:
-        """An async handler blocks it, so this thread has to count and log what is left."""
-        self._lifecycle.finish_without_the_loop()
-        return self.undelivered
-
-    def _flush_for_exit(self) -> None:
-        if self._lifecycle.has_a_live_session:
-            seconds = self.settings.shutdown_timeout / 2
-            self.flush(min(seconds, SPOOLED_FLUSH_SECONDS) if self._has_a_spool else seconds)
-
-    def _close_for_exit(self, spent: float) -> None:
-        """Leftovers are not raised, since nobody could catch them; the sender has logged them."""
-        try:
-            self._close(self.settings.shutdown_timeout - spent)
-        except (KeyboardInterrupt, SystemExit):
-            self._close(0)
-        except Exception as error:
-            if count := self.pending_message_count:
-                text = "%d message(s) are lost, because the sender could not start: %s"
-                self._lifecycle.logger.error(text, count, describe(error))
 
     def __enter__(self) -> Self:
         self.start()
@@ -295,8 +236,13 @@ class BlockingSender:
     ) -> None:
         if error is None:
             self.close()
-        else:
-            self._close(None)  # the body's error comes first; see `undelivered`
+        else:  # The body's error comes first. `undelivered` has the leftovers.
+            self._lifecycle.close(None)
 
     def __repr__(self) -> str:
         return f"<BlockingSender {self.name!r}>"
+
+
+def blocking_lifecycle_of(sender: BlockingSender) -> BlockingLifecycle:
+    """For the other parts of this library that drive a blocking sender or look inside it."""
+    return sender._lifecycle

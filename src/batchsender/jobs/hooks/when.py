@@ -14,7 +14,8 @@ class Limited:
     def __init__(self, hook: Hook, when: When, *, reads_output: bool = True) -> None:
         if when not in get_args(When):
             raise ConfigurationError(f"when={when!r} is not valid; use one of {get_args(When)}")
-        self._hook, self._when = as_async(hook), when
+        self._hook = as_async(hook)
+        self._when = when
         #: Such a hook is refused before a job, where it would report a success with no output.
         self.needs_the_outcome = reads_output or when != "always"
 
