@@ -35,7 +35,7 @@ LAST_SECONDS = 2.0  # after a stop: for what was read already, and again for cal
 Span = list[int | None]  # the first and last number; None is the end of the input
 
 
-class Place(NamedTuple):
+class EventPosition(NamedTuple):
     position: int  # among the events, so that blank lines do not split a span
     number: int
 
@@ -54,8 +54,8 @@ class Books(HandlerWrapper):
 
     def __init__(self, handler: MessageHandler) -> None:
         super().__init__(handler)
-        self.offering = self.last_taken = Place(0, 0)
-        self.unconfirmed: dict[Message, Place] = {}
+        self.offering = self.last_taken = EventPosition(0, 0)
+        self.unconfirmed: dict[Message, EventPosition] = {}
         self.unanswered: set[Message] = set()
         self._refused: set[Message] = set()  # Alone, since the last confirmation.
         self.sent = self.calls = 0
@@ -181,7 +181,7 @@ class Shipment:
             for position, event in enumerate(self._events, 1):
                 if self._stop_reading:
                     return
-                self._books.offering = Place(position, event.number)
+                self._books.offering = EventPosition(position, event.number)
                 if fault := event.fault or self._offer(event.body, event.number):
                     self._note_bad(fault)
                     if event.is_fatal or not self._skip_bad:
@@ -226,14 +226,14 @@ class Shipment:
         left = {each: place for each, place in books.unconfirmed.copy().items() if place <= last}
         not_sent = [place for each, place in left.items() if each not in books.unanswered]
         unknown = [place for each, place in left.items() if each in books.unanswered]
-        unread = Place(last.position + 1, self._bad_number or last.number + 1)
+        unread = EventPosition(last.position + 1, self._bad_number or last.number + 1)
         spans = _spans(not_sent if has_read_all else [*not_sent, unread])
         if not has_read_all:
             spans[-1][1] = None
         return Summary(books.sent, self._skipped, spans, _spans(unknown), self._events.unit)
 
 
-def _spans(places: Iterable[Place]) -> list[Span]:
+def _spans(places: Iterable[EventPosition]) -> list[Span]:
     spans: list[Span] = []
     previous = -1
     for position, number in sorted(places):

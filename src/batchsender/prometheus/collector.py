@@ -24,11 +24,11 @@ from .metrics import (
 )
 
 if TYPE_CHECKING:
-    from .publisher import Publisher
+    from .publisher import MetricsPublisher
 
 
 class SenderCollector(Collector):
-    def __init__(self, registry: CollectorRegistry, publisher: "Publisher | None") -> None:
+    def __init__(self, registry: CollectorRegistry, publisher: "MetricsPublisher | None") -> None:
         self._registry: CollectorRegistry = proxy(registry)
         self._publisher = publisher
         self._sources: dict[Source, None] = {}

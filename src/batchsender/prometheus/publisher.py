@@ -22,7 +22,7 @@ PATIENCE_SECONDS = 5.0
 _logger = logging.getLogger("batchsender")
 
 
-class Publisher:
+class MetricsPublisher:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._sources: Counter[Source] = Counter()  # each with its number of registries
@@ -103,7 +103,7 @@ class Publisher:
         slot.vacate()
 
 
-def publisher_for(folder: str) -> Publisher:
+def publisher_for(folder: str) -> MetricsPublisher:
     if not os.path.isdir(folder):
         raise ConfigurationError(
             f"PROMETHEUS_MULTIPROC_DIR={folder!r} is not a directory; "
@@ -114,5 +114,5 @@ def publisher_for(folder: str) -> Publisher:
 
 
 # A process does not exclude itself from a slot, so it must have one publisher for a folder.
-_one_publisher = cache(Publisher)
+_one_publisher = cache(MetricsPublisher)
 _making = threading.Lock()

@@ -57,7 +57,7 @@ class _Packed(msgspec.Struct, omit_defaults=True, gc=False):
     base64: bytes | None = None
 
 
-class _Marker(msgspec.Struct):
+class _AnyEnvelopeVersion(msgspec.Struct):
     batchsender: int
 
 
@@ -132,7 +132,7 @@ def repack(envelope: Envelope) -> bytes:
 
 def _why_unreadable(body: bytes) -> str:
     try:
-        if (version := msgspec.json.decode(body, type=_Marker).batchsender) > VERSION:
+        if (version := msgspec.json.decode(body, type=_AnyEnvelopeVersion).batchsender) > VERSION:
             return f"its envelope has format version {version}; upgrade batchsender, and retry it"
     except (ValueError, RecursionError):
         pass

@@ -20,7 +20,7 @@ ROOM_FOR_AN_ERROR = 6 * MAX_ERROR_LENGTH + 100  # in JSON, with the attempts and
 LONGEST_CHANNEL = 200
 
 
-class Publisher(MessageHandler):
+class QueuePublisher(MessageHandler):
     codec: Codec
 
     def __init__(self, connection: Connection, prefix: str, codec: Codec) -> None:

@@ -14,7 +14,7 @@ from .connection import Connection
 from .driver import Driver, Length, State
 from .envelope import Envelope
 from .errors import Unsupported
-from .publishing import Publisher
+from .publishing import QueuePublisher
 
 EXPIRED = "its time to live ran out"
 CLOCK_SLACK = 0.002  # between a driver's reading of a time and ours
@@ -24,7 +24,7 @@ ALL = 2**31 - 1  # a limit that every service can hold
 _RESTART = "restart"
 
 
-class Queue(Publisher):
+class Queue(QueuePublisher):
     """From `open_queue`. It connects when first used; `async with` closes it afterward.
 
     Each call raises QueueError if the service fails it, and Unsupported if it cannot do it.

@@ -18,7 +18,7 @@ _HEADER_VALUE = re.compile(r"[\t -~]*")
 _FRAMING_HEADERS = {"content-encoding", "content-length", "transfer-encoding", "upgrade"}
 
 
-class Address:
+class HttpAddress:
     """A URL whose path and query are sent as they were written, since they may be signed."""
 
     def __init__(self, url: str) -> None:

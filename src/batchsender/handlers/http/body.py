@@ -31,6 +31,8 @@ _skim_json = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 class _Envelope(msgspec.Struct, omit_defaults=True, gc=False):
+    """What `envelope=True` sends for a message. It has `payload`, or else the last three fields."""
+
     id: str
     channel: str
     key: str | None
@@ -42,6 +44,8 @@ class _Envelope(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class Body:
+    """Builds the bodies of one handler, as a JSON array or JSON Lines. Any thread may use it."""
+
     def __init__(
         self,
         body_format: BodyFormat,

@@ -25,14 +25,19 @@ _SECONDS = re.compile(r"[0-9]+(\.[0-9]+)?")
 
 
 class Reply(NamedTuple):
+    """All that is kept of a response."""
+
     status: int
-    retry_after: float  # seconds; 0 or less if it asks for no wait
+    #: In seconds. It is 0 or less if the server asks for no wait.
+    retry_after: float
 
     def __str__(self) -> str:
         return f"{self.status} {responses.get(self.status, '')}".strip()  # not the server's words
 
 
-class Client:
+class HttpClient:
+    """Owns the aiohttp session, which the first request opens. It lives on the loop's thread."""
+
     def __init__(self, headers: Mapping[str, str], ssl_context: SSLContext | None) -> None:
         self._headers = headers
         self._ssl_context = ssl_context

@@ -6,9 +6,9 @@ from ssl import SSLContext
 
 from ... import Codec, ConfigurationError, Message, MessageHandler
 from ...toolkit import DEFAULT_CODEC, MIB, NO_LIMIT
-from .address import PLACEHOLDER, Address, checked_headers
+from .address import PLACEHOLDER, HttpAddress, checked_headers
 from .body import Body, BodyFormat, Compression
-from .client import Client
+from .client import HttpClient
 from .poster import Poster
 
 
@@ -36,7 +36,7 @@ class HttpHandler(MessageHandler):
         max_retry_after: float = 600,
         ssl_context: SSLContext | None = None,
     ) -> None:
-        self._address = Address(url)
+        self._address = HttpAddress(url)
         if not isinstance(ssl_context, SSLContext | None):
             raise ConfigurationError("ssl_context must be an ssl.SSLContext")
         if ssl_context is not None and not self._address.origin.startswith("https:"):
@@ -56,7 +56,7 @@ class HttpHandler(MessageHandler):
             max_message_bytes=max_message_bytes,
         )
         own_headers = checked_headers(headers or {}, self._address.authorization)
-        client = Client(self._body.headers | own_headers, ssl_context)
+        client = HttpClient(self._body.headers | own_headers, ssl_context)
         self._poster = Poster(client, self._body, max_retry_after, PLACEHOLDER not in url)
 
     def check(self, message: Message) -> None:

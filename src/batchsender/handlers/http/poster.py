@@ -7,7 +7,7 @@ from yarl import URL
 from ... import BatchRefused, BatchSenderError, BatchTooLarge, DestinationError, Message
 from ...toolkit import clear_marks, marked, renew_after_fork
 from .body import Body
-from .client import Client, Reply
+from .client import HttpClient, Reply
 
 TOO_LARGE = 413
 INVALID = {400, 422}
@@ -26,7 +26,7 @@ class Poster:
     """Owns the pause that each URL has asked for. It lives on the loop's thread."""
 
     def __init__(
-        self, client: Client, body: Body, max_retry_after: float, has_one_url: bool
+        self, client: HttpClient, body: Body, max_retry_after: float, has_one_url: bool
     ) -> None:
         #: The statuses that count against a message.
         self.message_faults = {CONFLICT}

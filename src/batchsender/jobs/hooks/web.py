@@ -19,10 +19,10 @@ def ping(
     ssl_context: SSLContext | None = None,
 ) -> Hook:
     """POST the job's name, id, attempt and type of error, once. Needs the `http` extra."""
-    from ...handlers.http.address import PLACEHOLDER, Address, checked_headers
-    from ...handlers.http.client import Client
+    from ...handlers.http.address import PLACEHOLDER, HttpAddress, checked_headers
+    from ...handlers.http.client import HttpClient
 
-    address = Address(url)
+    address = HttpAddress(url)
     if PLACEHOLDER in url:
         raise ConfigurationError(f"a ping's URL is fixed; leave out {PLACEHOLDER}")
     given = checked_headers(headers or {}, address.authorization)
@@ -31,7 +31,7 @@ def ping(
         error = None if job.error is None else type(job.error).__name__  # its text may be private
         facts = {"job": job.name, "id": job.id, "attempt": job.attempt, "error": error}
         # A client for each ping, since with sync:// each job may have a loop of its own.
-        client = Client({"Content-Type": "application/json", **given}, ssl_context)
+        client = HttpClient({"Content-Type": "application/json", **given}, ssl_context)
         try:
             reply = await client.post(address.url_for(""), msgspec.json.encode(facts))
         finally:

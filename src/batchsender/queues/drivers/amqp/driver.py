@@ -25,7 +25,7 @@ from ...errors import Unsupported
 from . import marks
 from .layout import AGAIN, FAILED, INFIX, WAIT, as_message, is_reserved
 from .reader import Reader, ReadingLink
-from .writer import Writer, check_room
+from .writer import AmqpWriter, check_room
 
 LONGEST_NAME = 100  # which leaves room for the names of the queues that serve it
 MOST_SEARCHED = 20_000  # for an id, since the search must end within a call's time
@@ -62,7 +62,7 @@ class AmqpDriver(Driver):
         return driver
 
     def _start_afresh(self) -> None:
-        self._writer = Writer(self._url, declare=True, ssl_context=self._ssl_context)
+        self._writer = AmqpWriter(self._url, declare=True, ssl_context=self._ssl_context)
         self._reading = _Line(self._url, ssl_context=self._ssl_context)
         # To ask for a missing queue closes an AMQP channel, which can take its connection along.
         self._counting = _Line(self._url, ssl_context=self._ssl_context)

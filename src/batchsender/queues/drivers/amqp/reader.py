@@ -25,7 +25,7 @@ _HEADER_FRAME, _BODY_FRAME = b"\x02", b"\x03"
 
 
 @dataclass(slots=True)
-class Receipt:
+class AmqpReceipt:
     reader: "Reader"
     tag: int
     is_redelivered: bool
@@ -148,7 +148,7 @@ class Reader:
         (properties, *body), self._parts = self._parts, []
         if self.why_closed is None:
             request = self._requests[0]
-            receipt = Receipt(self, self._arriving.delivery_tag, self._arriving.redelivered)
+            receipt = AmqpReceipt(self, self._arriving.delivery_tag, self._arriving.redelivered)
             request.envelopes.append(read(properties, b"".join(body), receipt))
             self.deadlines[receipt.tag] = request.deadline
             self._wake_by(request.deadline)

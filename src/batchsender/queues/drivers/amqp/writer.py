@@ -19,7 +19,7 @@ from .layout import WAIT, WAIT_HEADER, as_message, as_wrapped_message
 TICK_MILLISECONDS = 100
 
 
-class Writer(RabbitMQHandler):
+class AmqpWriter(RabbitMQHandler):
     """To store returns the envelopes that are not stored."""
 
     async def store(self, queue: str, envelopes: list[Envelope]) -> list[Refusal]:

@@ -14,7 +14,7 @@ from ...driver import Driver, Length, Refusal, State
 from ...envelope import Envelope
 from ...errors import Unsupported
 from ..options import numbers_from
-from .link import Link
+from .link import BeanstalkLink
 from .tubes import FAILED, LABEL, Tubes
 
 T = TypeVar("T")
@@ -47,16 +47,16 @@ class BeanstalkDriver(Driver):
     def for_a_loop(self) -> Self:
         driver = super().for_a_loop()
         # Apart, so that a publish that fails takes no reservations with it.
-        driver._leases, driver._others = Link(self._address), Link(self._address)
+        driver._leases, driver._others = BeanstalkLink(self._address), BeanstalkLink(self._address)
         driver._turns = {
             link: anyio.CapacityLimiter(1) for link in (driver._leases, driver._others)
         }
         driver._marks = {}
         return driver
 
-    _leases: Link
-    _others: Link
-    _turns: dict[Link, anyio.CapacityLimiter]
+    _leases: BeanstalkLink
+    _others: BeanstalkLink
+    _turns: dict[BeanstalkLink, anyio.CapacityLimiter]
     _marks: dict[str, str]
 
     def check_channel(self, channel: str) -> None:
@@ -66,11 +66,11 @@ class BeanstalkDriver(Driver):
                 f"letters, digits and -+/;.$_(), with no hyphen first and no {LABEL!r}"
             )
 
-    async def _run(self, link: Link, work: Callable[[], T]) -> T:
+    async def _run(self, link: BeanstalkLink, work: Callable[[], T]) -> T:
         turn = self._turns.get(link)
         return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=turn)
 
-    async def _on(self, link: Link, channel: str, work: Callable[[Tubes], T]) -> T:
+    async def _on(self, link: BeanstalkLink, channel: str, work: Callable[[Tubes], T]) -> T:
         return await self._run(link, lambda: work(Tubes(link, channel, self._ttr)))
 
     async def _on_a_link_of_its_own(self, channel: str, work: Callable[[Tubes], T]) -> T:
@@ -78,7 +78,7 @@ class BeanstalkDriver(Driver):
             with closing(link):
                 return work(Tubes(link, channel, self._ttr))
 
-        return await self._run(link := Link(self._address), work_and_close)
+        return await self._run(link := BeanstalkLink(self._address), work_and_close)
 
     async def put(self, channel: str, envelopes: list[Envelope], *, failed: bool) -> list[Refusal]:
         return await self._on(self._others, channel, lambda t: t.put(envelopes, failed=failed))

@@ -40,7 +40,7 @@ class Hold:
     ends_at: float = inf
 
 
-class Link:
+class BeanstalkLink:
     """Any thread may use it, inside `connected`."""
 
     def __init__(self, address: tuple[str, int]) -> None:

@@ -17,7 +17,7 @@ from ...._core.errors import ConfigurationError, needs_extra
 from ...delivery import HIGHEST_PRIORITY
 from ...driver import Length, Refusal
 from ...envelope import ABANDONED, Envelope, pack, repack, unpack
-from .link import REFUSALS, Hold, Job, Link
+from .link import REFUSALS, BeanstalkLink, Hold, Job
 
 with needs_extra("beanstalk"):
     import greenstalk
@@ -30,7 +30,7 @@ FAILED_TTR = 600  # outlasts any search of the failed
 
 
 class Tubes:
-    def __init__(self, link: Link, name: str, ttr: int) -> None:
+    def __init__(self, link: BeanstalkLink, name: str, ttr: int) -> None:
         self._link, self._name, self._ttr = link, name, ttr
 
     def _check_label(self, *, add: bool) -> None:

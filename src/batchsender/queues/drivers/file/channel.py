@@ -21,7 +21,7 @@ from ...envelope import ABANDONED, Envelope, pack, unpack
 from . import disk
 from .disk import Found
 from .dropped import dropped_in, is_finished
-from .names import Ticket, escape, microseconds, random_name
+from .names import FileName, escape, microseconds, random_name
 from .root import Root
 
 MOST_MOVED = 2000  # by each chore of one lease
@@ -31,22 +31,22 @@ _LEASE = re.compile(r"\d{16}-[0-9a-f]{16}")
 
 
 @dataclass(eq=False)
-class Lease:
+class LeaseFolder:
     folder: str
     lock: threading.Lock = field(default_factory=threading.Lock)  # over the folder's name
 
 
-class Receipt(NamedTuple):
-    lease: Lease
-    ticket: Ticket
+class FileReceipt(NamedTuple):
+    lease: LeaseFolder
+    file_name: FileName
     last_error: str | None  # as it was leased
 
     @property
     def path(self) -> str:
-        return f"{self.lease.folder}/{self.ticket.name}"
+        return f"{self.lease.folder}/{self.file_name.name}"
 
 
-class Channel:
+class ChannelFolder:
     def __init__(self, root: Root, name: str) -> None:
         self._root = root
         self._path = f"{root.path}/channels/{escape(name)}"
@@ -55,10 +55,12 @@ class Channel:
         self.make()
         paths = []
         for stored_at, each in enumerate(envelopes, microseconds()):
-            ticket = Ticket(stored_at, random_name(), each.priority, each.attempts)
+            file_name = FileName(stored_at, random_name(), each.priority, each.attempts)
             if not failed and each.due_at is not None:
-                ticket = _delayed(ticket, each.due_at - time.time())
-            paths.append(f"{self._path}/{ticket.failed_path if failed else ticket.pending_path}")
+                file_name = _delayed(file_name, each.due_at - time.time())
+            paths.append(
+                f"{self._path}/{file_name.failed_path if failed else file_name.pending_path}"
+            )
             with self._root.draft(_content(each, failed=failed)) as draft:
                 if not disk.move(draft, paths[-1]):
                     raise OSError(f"{self._root.path} was removed during a write")
@@ -73,24 +75,24 @@ class Channel:
         self.make()
         dropped = dropped_in(f"{self._path}/pending")
         finished = (each for each in dropped if is_finished(*each, quiet_seconds))
-        for path, ticket in islice(finished, MOST_MOVED):
-            self._make_pending(path, ticket)
+        for path, file_name in islice(finished, MOST_MOVED):
+            self._make_pending(path, file_name)
 
     def _take_in_due(self) -> None:
         now, delayed = microseconds(), disk.walk(f"{self._path}/delayed", prune=True)
         due = takewhile(lambda each: (each[1].due_at or 0) <= now, delayed)
-        for path, ticket in islice(due, MOST_MOVED):
-            self._make_pending(path, ticket._replace(due_at=None))
+        for path, file_name in islice(due, MOST_MOVED):
+            self._make_pending(path, file_name._replace(due_at=None))
 
     def _take_back_abandoned(self) -> None:
         for folder in self._leases(over=True):
             if disk.rename(folder, seized := self._lease_folder(0)):
-                for path, ticket in disk.walk(seized):
-                    self._make_pending(path, ticket._replace(is_abandoned=True))
+                for path, file_name in disk.walk(seized):
+                    self._make_pending(path, file_name._replace(is_abandoned=True))
                 disk.remove_if_empty(seized)
 
-    def _make_pending(self, path: str, ticket: Ticket) -> bool:
-        return disk.move(path, f"{self._path}/{ticket.pending_path}")
+    def _make_pending(self, path: str, file_name: FileName) -> bool:
+        return disk.move(path, f"{self._path}/{file_name.pending_path}")
 
     # Leases.
 
@@ -106,14 +108,14 @@ class Channel:
         self._take_back_abandoned()
         self._take_in_due()
         lease, leased = None, []
-        for path, ticket in disk.walk(f"{self._path}/ready", prune=True):
+        for path, file_name in disk.walk(f"{self._path}/ready", prune=True):
             if lease is None:
-                lease = Lease(self._lease_folder(microseconds(after=seconds)))
+                lease = LeaseFolder(self._lease_folder(microseconds(after=seconds)))
                 disk.make_folders(lease.folder)
-            ticket = ticket._replace(attempts=ticket.attempts + 1)
-            held = f"{lease.folder}/{ticket.name}"
-            if disk.rename(path, held) and (envelope := read(held, ticket)):
-                envelope.receipt = Receipt(lease, ticket, envelope.last_error)
+            file_name = file_name._replace(attempts=file_name.attempts + 1)
+            held = f"{lease.folder}/{file_name.name}"
+            if disk.rename(path, held) and (envelope := read(held, file_name)):
+                envelope.receipt = FileReceipt(lease, file_name, envelope.last_error)
                 leased.append(envelope)
                 most_bytes -= len(envelope.body)
             elif not os.path.isdir(lease.folder):
@@ -141,21 +143,21 @@ class Channel:
         for each in envelopes:
             with each.receipt.lease.lock:
                 if os.path.lexists(each.receipt.path):
-                    ticket = _delayed(self._record(each, failed=failed), delay)
-                    place = ticket.failed_path if failed else ticket.pending_path
+                    file_name = _delayed(self._record(each, failed=failed), delay)
+                    place = file_name.failed_path if failed else file_name.pending_path
                     disk.move(each.receipt.path, f"{self._path}/{place}")
         _end_empty_leases(envelopes)
 
-    def _record(self, envelope: Envelope, *, failed: bool) -> Ticket:
+    def _record(self, envelope: Envelope, *, failed: bool) -> FileName:
         """Bring a leased message's file up to date, and return its next name."""
-        receipt: Receipt = envelope.receipt
-        ticket = receipt.ticket._replace(attempts=envelope.attempts)
+        receipt: FileReceipt = envelope.receipt
+        file_name = receipt.file_name._replace(attempts=envelope.attempts)
         has_news = failed or envelope.last_error != receipt.last_error
         if envelope.damage or not has_news:
-            return ticket
+            return file_name
         with self._root.draft(_content(envelope, failed=failed)) as draft:
             disk.rename(draft, receipt.path)
-        return ticket._replace(is_dropped=False, is_abandoned=False)
+        return file_name._replace(is_dropped=False, is_abandoned=False)
 
     # Looking after it.
 
@@ -172,13 +174,13 @@ class Channel:
 
     def retry(self, ids: list[str] | None, limit: int) -> list[str]:
         wanted, retried = set(ids or ()), []
-        for path, ticket in disk.walk(f"{self._path}/failed", prune=True):
-            envelope = read(path, ticket)
+        for path, file_name in disk.walk(f"{self._path}/failed", prune=True):
+            envelope = read(path, file_name)
             if envelope is None or (ids is not None and envelope.id not in wanted):
                 continue
             # It goes to the back, in case it fails again. A dropped file's id is in its name.
-            stored_at = ticket.stored_at if ticket.is_dropped else microseconds()
-            if self._make_pending(path, ticket._replace(attempts=0, stored_at=stored_at)):
+            stored_at = file_name.stored_at if file_name.is_dropped else microseconds()
+            if self._make_pending(path, file_name._replace(attempts=0, stored_at=stored_at)):
                 retried.append(envelope.id)
             if len(retried) == limit:
                 break
@@ -189,24 +191,24 @@ class Channel:
         return sum(disk.remove(path) for path, _ in islice(failed, limit))
 
 
-def read(path: str, ticket: Ticket) -> Envelope | None:
+def read(path: str, file_name: FileName) -> Envelope | None:
     """None if another process has moved it."""
     try:
         with open(path, "rb") as file:
-            if ticket.is_dropped and os.fstat(file.fileno()).st_size > LARGEST_DROPPED:
+            if file_name.is_dropped and os.fstat(file.fileno()).st_size > LARGEST_DROPPED:
                 why = f"its file has over {LARGEST_DROPPED // MIB} MiB; split it"
-                envelope = Envelope(id=ticket.id, body=b"", damage=why)
+                envelope = Envelope(id=file_name.id, body=b"", damage=why)
             else:
-                envelope = unpack(file.read(), ticket.id)
+                envelope = unpack(file.read(), file_name.id)
     except FileNotFoundError:
         return None
     except PermissionError:
-        envelope = Envelope(id=ticket.id, body=b"", damage="its file may not be read; chown it")
-    envelope.attempts = ticket.attempts
-    if ticket.is_abandoned:
+        envelope = Envelope(id=file_name.id, body=b"", damage="its file may not be read; chown it")
+    envelope.attempts = file_name.attempts
+    if file_name.is_abandoned:
         envelope.last_error = ABANDONED
-    if ticket.due_at is not None:
-        envelope.due_at = ticket.due_at / 1e6
+    if file_name.due_at is not None:
+        envelope.due_at = file_name.due_at / 1e6
     return envelope
 
 
@@ -216,8 +218,8 @@ def _content(envelope: Envelope, *, failed: bool) -> bytes:
     return pack(replace(envelope, attempts=0, due_at=None, expires_at=expires_at))
 
 
-def _delayed(ticket: Ticket, seconds: float) -> Ticket:
-    return ticket._replace(due_at=microseconds(after=seconds)) if seconds > 0 else ticket
+def _delayed(file_name: FileName, seconds: float) -> FileName:
+    return file_name._replace(due_at=microseconds(after=seconds)) if seconds > 0 else file_name
 
 
 def _end_empty_leases(envelopes: list[Envelope]) -> None:

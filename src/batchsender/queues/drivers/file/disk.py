@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from .names import Ticket
+from .names import FileName
 
-Found = tuple[str, Ticket]  # with its path
+Found = tuple[str, FileName]  # with its path
 
 
 def names_in(folder: str) -> list[str]:
@@ -20,8 +20,8 @@ def walk(folder: str, *, prune: bool = False) -> Iterator[Found]:
     """The messages below `folder`, in order. It lists a folder only when it gets there."""
     for name in names_in(folder):
         path = f"{folder}/{name}"
-        if ticket := Ticket.parse(name):
-            yield path, ticket
+        if file_name := FileName.parse(name):
+            yield path, file_name
         elif name.isdecimal():
             yield from walk(path, prune=prune)
             if prune:

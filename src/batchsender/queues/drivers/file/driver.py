@@ -13,7 +13,7 @@ from ...._core.errors import ConfigurationError, InvalidMessage
 from ...driver import Driver, Length, Refusal, State
 from ...envelope import Envelope
 from ..options import numbers_from
-from .channel import Channel, read
+from .channel import ChannelFolder, read
 from .names import LONGEST_NAME, escape
 from .root import Root
 
@@ -62,19 +62,19 @@ class FileDriver(Driver):
 
         return await anyio.to_thread.run_sync(check_and_work, limiter=self._threads)
 
-    async def _change(self, channel: str, work: Callable[[Channel], T]) -> T:
-        return await self._run(self._root.prepare, lambda: work(Channel(self._root, channel)))
+    async def _change(self, channel: str, work: Callable[[ChannelFolder], T]) -> T:
+        return await self._run(self._root.prepare, lambda: work(ChannelFolder(self._root, channel)))
 
-    async def _look(self, channel: str, work: Callable[[Channel], T]) -> T:
+    async def _look(self, channel: str, work: Callable[[ChannelFolder], T]) -> T:
         """A mistyped name should not leave a folder behind."""
-        return await self._run(self._root.check, lambda: work(Channel(self._root, channel)))
+        return await self._run(self._root.check, lambda: work(ChannelFolder(self._root, channel)))
 
     async def put(self, channel: str, envelopes: list[Envelope], *, failed: bool) -> list[Refusal]:
         await self._change(channel, lambda folder: folder.put(envelopes, failed=failed))
         return []
 
     async def lease(self, channel: str, count: int, seconds: float) -> list[Envelope]:
-        def lease(folder: Channel) -> list[Envelope]:
+        def lease(folder: ChannelFolder) -> list[Envelope]:
             if not self._sweep_at:
                 self._root.remove_orphans()
             if time.monotonic() >= self._sweep_at.get(channel, 0):
@@ -100,13 +100,13 @@ class FileDriver(Driver):
         return await self._run(self._root.check, self._root.channels)
 
     async def length(self, channel: str) -> Length:
-        def count(folder: Channel) -> Length:
+        def count(folder: ChannelFolder) -> Length:
             return Length(*(sum(1 for _ in folder.find(state)) for state in get_args(State)))
 
         return await self._look(channel, count)
 
     async def peek(self, channel: str, state: State, start: int, stop: int) -> list[Envelope]:
-        def peek(folder: Channel) -> list[Envelope]:
+        def peek(folder: ChannelFolder) -> list[Envelope]:
             found = (read(*each) for each in islice(folder.find(state), start, stop))
             return [each for each in found if each is not None]
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from .disk import Found
-from .names import Ticket
+from .names import FileName
 
 UNFINISHED = (".tmp", ".part", ".partial", ".filepart", ".crdownload", "~")
 
@@ -28,11 +28,11 @@ def dropped_in(folder: str) -> Iterator[Found]:
                 # Not random, so that `peek` shows the id that the message will have.
                 identity = os.fsencode(f"{entry.inode()}/{entry.name}")
                 unique = hashlib.blake2b(identity, digest_size=8).hexdigest()
-                yield entry.path, Ticket(changed_at, unique, is_dropped=True)
+                yield entry.path, FileName(changed_at, unique, is_dropped=True)
 
 
-def is_finished(path: str, ticket: Ticket, quiet_seconds: float) -> bool:
-    is_quiet = abs(time.time() - ticket.stored_at / 1e6) >= quiet_seconds
+def is_finished(path: str, file_name: FileName, quiet_seconds: float) -> bool:
+    is_quiet = abs(time.time() - file_name.stored_at / 1e6) >= quiet_seconds
     return is_quiet and not _is_open_for_writing(path)
 
 

@@ -12,7 +12,7 @@ LONGEST_NAME = 255
 
 # Lower-case ASCII stays apart on file systems that fold case or normalize Unicode.
 _UNSAFE = re.compile(rb"[^a-z0-9_.-]|^\.|\.\Z")
-_TICKET = re.compile(
+_FILE_NAME = re.compile(
     r"(?:(\d{16})-for-)?(\d{16})-([0-9a-f]{16})\.p(-?\d+)\.a(-?\d+)(\.dropped)?(\.abandoned)?"
 )
 
@@ -35,7 +35,7 @@ def random_name() -> str:
     return os.urandom(8).hex()
 
 
-class Ticket(NamedTuple):
+class FileName(NamedTuple):
     """What a message's file name says, so that one rename can change it and move the message."""
 
     stored_at: int
@@ -48,7 +48,7 @@ class Ticket(NamedTuple):
 
     @classmethod
     def parse(cls, name: str) -> Self | None:
-        if not (match := _TICKET.fullmatch(name)):
+        if not (match := _FILE_NAME.fullmatch(name)):
             return None
         due_at, stored_at, unique, priority, attempts, dropped, abandoned = match.groups()
         numbers = int(priority), int(attempts)

@@ -36,7 +36,7 @@ _MALFORMED = (
 )
 
 
-class Address:
+class SqlAddress:
     def __init__(self, url: str) -> None:
         scheme, _, rest = url.partition("://")
         scheme = _FULL_SCHEMES.get(scheme.lower(), scheme.lower())

@@ -17,7 +17,7 @@ T = TypeVar("T")
 Work = Callable[[Connection, float], T]
 
 
-class Database:
+class SqlDatabase:
     def __init__(self, engine: AsyncEngine, kind: AnyDatabase, tables: Tables) -> None:
         self._engine, self._kind, self._tables = engine, kind, tables
         self._tasks: set[asyncio.Task[Any]] = set()

@@ -11,8 +11,8 @@ from sqlalchemy.exc import DataError, DBAPIError, IntegrityError
 from ...._core.errors import ConfigurationError, InvalidMessage, MessageTooLarge
 from ...driver import Driver, Length, Refusal, State
 from ...envelope import Envelope
-from .address import Address
-from .database import Database, T, Work
+from .address import SqlAddress
+from .database import SqlDatabase, T, Work
 from .dialects import kind_of
 from .leasing import Leasing
 from .rows import as_bytes, bare_rows_among, envelope_of, id_of, row_of
@@ -26,7 +26,7 @@ class SqlDriver(Driver):
     poll_seconds = 0.25
     has_groups = True
 
-    _database: Database
+    _database: SqlDatabase
     _leasing: Leasing
 
     def __init__(
@@ -38,7 +38,7 @@ class SqlDriver(Driver):
         groups_table: str | None = None,
         schema: str | None = None,
     ) -> None:
-        self._address = Address(url)
+        self._address = SqlAddress(url)
         names = self._address.table_options
         tables = {"table": table, "marks_table": marks_table, "groups_table": groups_table}
         for option, name in {**tables, "schema": schema}.items():
@@ -53,7 +53,7 @@ class SqlDriver(Driver):
 
     def for_a_loop(self) -> Self:
         driver = super().for_a_loop()
-        driver._database = Database(self._address.new_engine(), self._kind, self._tables)
+        driver._database = SqlDatabase(self._address.new_engine(), self._kind, self._tables)
         driver._leasing = Leasing(self._sql, self.max_batch_bytes)
         return driver
 
