@@ -5,6 +5,7 @@ import os
 import shutil
 import sqlite3
 import stat
+import threading
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
@@ -219,3 +220,15 @@ async def test_a_spool_stops_short_of_filling_its_disk_and_recovers_by_sending(s
         await until(lambda: not sender.pending_message_count and not sender.health().spool_error)
         await sender.send("more", "events")
     assert len(sink.payloads) == accepted + 1 > 40
+
+
+@pytest.mark.timeout(30)
+def test_a_put_fails_at_once_if_the_spools_thread_cannot_start(tmp_path, sink, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    sender = make_sender(sink, spool=tmp_path / "events.db")
+    with monkeypatch.context() as patch, pytest.raises(SpoolError, match="thread did not start"):
+        patch.setattr(threading.Thread, "start", refuse)
+        sender.put_blocking(1, "orders")
+    assert sender.pending_message_count == 0

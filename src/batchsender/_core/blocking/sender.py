@@ -78,7 +78,7 @@ class BlockingSender:
     # Sending.
 
     def enqueue(
-        self, payload: Any, channel: str, *, key: str | None = None, headers: Headers = None
+        self, payload: Any, channel: str, key: str | None = None, headers: Headers = None
     ) -> None:
         """Accept the message or raise. Never waits for room; safe from threads and signals.
 
@@ -92,7 +92,7 @@ class BlockingSender:
         """
         if self._lifecycle.is_unused:  # Checking here saves a call for each message.
             self._lifecycle.start_on_first_use(START_TIMEOUT)
-        self._sender.enqueue(payload, channel, key=key, headers=headers)
+        self._sender.enqueue(payload, channel, key, headers)
 
     def enqueue_many(self, payloads: Iterable[Any], channel: str) -> None:
         """As `enqueue`, for all of the payloads or none. It raises the same errors."""
@@ -103,7 +103,6 @@ class BlockingSender:
         self,
         payload: Any,
         channel: str,
-        *,
         key: str | None = None,
         headers: Headers = None,
         timeout: float | None = None,
@@ -119,7 +118,7 @@ class BlockingSender:
         if self._lifecycle.thread.is_current:
             raise WouldDeadlock("put() would block the sender's own loop; use enqueue()")
         self._lifecycle.start_on_first_use()
-        self._sender.put_blocking(payload, channel, key=key, headers=headers, timeout=timeout)
+        self._sender.put_blocking(payload, channel, key, headers, timeout)
 
     put_blocking = put
 

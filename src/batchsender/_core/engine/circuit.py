@@ -100,7 +100,7 @@ class Rank(IntEnum):
     REPEAT = 3
 
 
-class Failure(NamedTuple):
+class CallFailure(NamedTuple):
     """What a call that delivered nothing says about its destination."""
 
     #: No other message of its batch can be the cause: it was a probe, or the handler said so.

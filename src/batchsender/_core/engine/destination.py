@@ -7,7 +7,7 @@ from typing import Any
 
 from ..handler import MessageHandler, Outcome
 from ..settings import DestinationSettings, merge_options
-from .circuit import Circuit, Failure, FailureRate, Rank, failures_to_open
+from .circuit import CallFailure, Circuit, FailureRate, Rank, failures_to_open
 from .limits import BatchSizeLimit, ConcurrencyLimit, RateCap
 from .slots import Call, Pool, Slots
 
@@ -170,7 +170,7 @@ class Destination:
             self.batch_size.delivered(call.count, call.size, seconds * crowding, now)
 
     def record_failure(
-        self, call: Call, channel: object, failure: Failure, now: float, jitter: float
+        self, call: Call, channel: object, failure: CallFailure, now: float, jitter: float
     ) -> None:
         """The call delivered nothing."""
         circuit = self.circuit

@@ -2,7 +2,7 @@
 
 from ..message import REFUSALS, Message, explain_giving_up, history_of
 from ..settings import RetryPolicy
-from .circuit import BISECT_ODDS, GIVE_UP_ODDS, Chance, Circuit, Failure, failures_to_open
+from .circuit import BISECT_ODDS, GIVE_UP_ODDS, CallFailure, Chance, Circuit, failures_to_open
 from .slots import Call
 
 #: A bisection pauses for a probe after this many failed calls in a row.
@@ -68,7 +68,7 @@ class Evidence:
             self.circuit.close()
         return was_an_outage
 
-    def record_failure(self, call: Call, failure: Failure, now: float) -> None:
+    def record_failure(self, call: Call, failure: CallFailure, now: float) -> None:
         """A call that was expected to succeed delivered nothing."""
         circuit = self.circuit
         if not circuit.failed_calls:
@@ -89,7 +89,7 @@ class Evidence:
         ):
             circuit.open()
 
-    def record_expected_failure(self, call: Call, failure: Failure, now: float) -> None:
+    def record_expected_failure(self, call: Call, failure: CallFailure, now: float) -> None:
         """A suspect has failed again, which says nothing about the destination."""
         self._is_troubled = True
         self.circuit.record_failure(call.is_slow(failure.timed_out, now), was_expected=True)

@@ -3,7 +3,7 @@
 from ..handler import Outcome
 from ..message import REFUSALS, Message, history_of
 from .channel import PROBES, Attempt, Channel
-from .circuit import UNLUCKY_ODDS, Failure, Rank, run_length
+from .circuit import UNLUCKY_ODDS, CallFailure, Rank, run_length
 from .ordering import keep_keys_together, pop_key, resend_followers
 from .retry import Batch, Cause, count_attempts
 from .throttle import record_feedback
@@ -112,7 +112,7 @@ def _record_failure(
     is_probe = attempt.work in PROBES
     is_lone_trial = attempt.count == 1 and (attempt.is_innocent or attempt.work == "probe")
     is_conclusive = is_lone_trial or cause == "destination"
-    failure = Failure(
+    failure = CallFailure(
         is_conclusive,
         timed_out,
         attempt.is_innocent,

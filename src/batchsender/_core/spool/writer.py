@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from ..engine.completion import Wake
@@ -115,10 +116,17 @@ class Writer:
         try:
             threading.Thread(target=self._run, name="batchsender spool", daemon=True).start()
         except RuntimeError as error:  # The interpreter is exiting, or is out of threads.
-            self._is_alive = False
-            self._journal.record_error(SpoolError(f"the spool's thread did not start: {error}"))
-            for wake in [*self._waiters, *(request.wake for request in self._journal.requests)]:
-                wake()
+            failure = SpoolError(f"the spool's thread did not start: {error}")
+            self._state.lock.run_when_safe(partial(self._fail_to_start, failure))
+
+    def _fail_to_start(self, error: SpoolError) -> None:
+        """Under the lock. Whoever waits for the thread hears of it at once."""
+        self._is_alive = False
+        self._journal.record_error(error)
+        for request in self._journal.requests:
+            self._put_waiters.stop_awaiting_commit(request)
+        for wake in self._waiters:
+            self._state.lock.wake_later(wake)
 
     def _run(self) -> None:
         lock = self._state.lock
