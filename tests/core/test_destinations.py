@@ -58,9 +58,9 @@ async def test_a_concurrency_cap_is_shared_by_the_destinations_channels(sink):
     async with sender_with(sink, max_concurrency=2, requests_per_worker=1) as sender:
         watch = Stopwatch()
         for channel in "ab":
-            sender.enqueue_many(range(4), channel)
+            sender.enqueue_many(range(3), channel)
         await sender.wait_for_idle()
-        assert watch.seconds == pytest.approx(4)
+        assert watch.seconds == pytest.approx(3)
 
 
 async def test_the_senders_own_cap_still_holds(sink):

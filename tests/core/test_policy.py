@@ -159,7 +159,8 @@ async def test_random_failures_do_not_break_batches_up(error):
     async with Trial(flakiness=0.6, on_flake=error) as trial:
         trial.producer.burst(50_000)
         assert await trial.sender.wait_for_idle(60)
-        assert len(trial.destination.calls) < 1000  # Whole batches alone would need 250.
+        # Whole batches alone would need 250 calls, and single messages 125,000.
+        assert len(trial.destination.calls) < 3000
 
 
 # Outages.

@@ -156,7 +156,7 @@ async def test_one_bad_message_holds_back_no_others_and_is_given_up(dead_letters
             assert watch.seconds == 0
             await anyio.sleep(1)
         assert dead_letters.messages == []
-        await trickle(sender, 25)
+        await trickle(sender, 35)
         assert dead_letters.payloads == [37]
     assert "ValueError: bad message" in dead_letters.messages[0].last_error
 

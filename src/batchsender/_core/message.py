@@ -66,7 +66,7 @@ class History(msgspec.Struct, gc=False):
     #: How often it has failed alone while its channel delivered others.
     blame: int = 0
     #: The probability that chance would have caused all of those failures.
-    innocence: float = 1.0
+    odds_of_chance: float = 1.0
     #: The channel's clock for `stuck_after` at the first of those failures.
     blamed_since: float = 0.0
     is_dead_letter: bool = False

@@ -218,7 +218,6 @@ class QueueMessageSender:
         self,
         payload: Any,
         channel: str,
-        *,
         key: str | None = None,
         headers: Headers = None,
         timeout: float | None = None,

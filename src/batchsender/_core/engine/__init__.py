@@ -45,7 +45,9 @@ The modules, in the order of a message's life
 
 Getting in       `reservation`, `admission`, `put_waiters`, `registry`
 Waiting          `channel`, with its `buffer`, `retry` and `throttle` queues
+Falling due      `planning`
 Getting a slot   `scheduler`, `fairness`, `slots`, and `destination` with its `limits`
+Going in flight  `batching`
 After the call   `judgement` applies the policy, by way of `evidence`, `circuit` and `ordering`
 Getting out      `settlement`, `completion`, `failures`
 Being watched    `readings`

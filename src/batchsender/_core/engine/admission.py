@@ -6,8 +6,9 @@ from ..binding import HandlerBinding
 from ..errors import BatchSenderError, BufferFull, NoHandler, SenderClosed
 from ..message import Message, accepted_at, explain_giving_up, total_size
 from ..settings import SenderSettings
-from .channel import GATHER_SECONDS, Channel
+from .channel import Channel
 from .completion import Completions
+from .planning import GATHER_SECONDS
 from .registry import ChannelRegistry
 from .reservation import Reservation
 from .scheduler import Scheduler

@@ -95,7 +95,7 @@ class Rank(IntEnum):
     #: On any other channel whose own circuit is closed.
     CLEAN = 1
     #: A message that has not been tried, on a channel whose circuit is open.
-    FRESH = 2
+    UNTRIED = 2
     #: Messages that have failed before.
     REPEAT = 3
 
@@ -107,7 +107,7 @@ class CallFailure(NamedTuple):
     is_conclusive: bool
     timed_out: bool = False
     #: There was no reason to suspect its messages.
-    is_surprising: bool = False
+    is_unsuspected: bool = False
     #: Its messages were as likely to fail as any others, so it may go into the estimate of chance.
     is_fair_sample: bool = False
 
@@ -122,7 +122,7 @@ class Circuit:
 
     def __init__(self) -> None:
         self.is_open = False
-        #: Whether the latest failure took long.
+        #: Whether its owner took the latest failure for a hang.
         self.is_slow = False
         #: The calls that have failed since the last success, but for those of suspects.
         self.failed_calls = 0

@@ -31,6 +31,9 @@ class Destination:
         self._failure_rate = FailureRate()
         self._last_call_seconds: float | None = None
         self._lone_message_timed_out = False
+        self._call_rate: RateCap | None = None
+        self._message_rate: RateCap | None = None
+        self.delivered_at = -inf
         self._apply(defaults)
         self.forget_trouble()
 
@@ -49,8 +52,9 @@ class Destination:
         self.settings = settings
         self.policy = settings.retry
         calls, messages = settings.max_calls_per_second, settings.max_messages_per_second
-        self._call_rate = RateCap(calls) if calls else None
-        self._message_rate = RateCap(messages) if messages else None
+        # A rate can be added but never changed, and a new cap would forget what was just sent.
+        self._call_rate = self._call_rate or (RateCap(calls) if calls else None)
+        self._message_rate = self._message_rate or (RateCap(messages) if messages else None)
         largest = min(settings.requests_per_worker, self.handler.max_batch_messages)
         if self._message_rate is not None:
             largest = min(largest, self._message_rate.quota)
@@ -68,8 +72,9 @@ class Destination:
         self.open_error: str | None = None
         self.paused_until = -inf
         self.last_error: str | None = None
-        #: When the calls began to fail, if they do.
+        #: When the latest run of failures began, and when it last grew.
         self.failing_since = -inf
+        self.failed_at = -inf
         #: The channel of the latest success.
         self.proven_channel: object = None
         self._first_failing_channel: object = None
@@ -86,6 +91,10 @@ class Destination:
         self.open_error = error
 
     # Starting a call.
+
+    def pool_for(self, rank: Rank, pool: Pool) -> Pool:
+        """After a hang, a channel that has not failed yet is likely to hang too."""
+        return "slow" if self.circuit.is_slow and rank == Rank.CLEAN else pool
 
     def free_at(self, rank: Rank, pool: Pool, now: float) -> float:
         """When such a call may start. Infinity means that another call must end first."""
@@ -132,11 +141,16 @@ class Destination:
         limit = self.concurrency.value
         return starts[-limit] + patience if len(starts) >= limit else -inf
 
-    def most_messages(self, now: float) -> int:
-        """For a call that starts now."""
-        if self._message_rate is None:
-            return self.batch_size.messages
-        return max(1, min(self.batch_size.messages, self._message_rate.room(now)))
+    def batch_limits(self, now: float) -> tuple[int, int]:
+        """The most messages and bytes for a call that starts now."""
+        most = self.batch_size.messages
+        if self._message_rate is not None:
+            most = max(1, min(most, self._message_rate.room(now)))
+        return most, self.batch_size.bytes
+
+    def count_unanswered(self) -> int:
+        """The running calls that began after its latest delivery."""
+        return sum(call.started_at > self.delivered_at for call in self.slots.running)
 
     def call_started(self, call: Call) -> None:
         self.slots.take(call)
@@ -158,6 +172,7 @@ class Destination:
         if self.circuit.failed_calls:
             self.circuit.close()
         self.proven_channel = channel
+        self.delivered_at = now
         self._last_call_seconds = seconds = now - call.started_at
         running = len(self.slots.running) or 1
         if self._lone_message_timed_out and call.count == 1:
@@ -178,6 +193,7 @@ class Destination:
             self.failing_since = call.started_at
             self._first_failing_channel = channel
             self._tolerated_failures = failures_to_open(self._failure_rate)
+        self.failed_at = now
         circuit.record_failure(failure.timed_out or now - call.started_at >= HUNG_SECONDS)
         if not circuit.is_open:
             self._failure_rate.record(True)
@@ -186,7 +202,7 @@ class Destination:
                 circuit.open()
         if circuit.is_open and (failure.is_conclusive or call.probes_the_destination):
             # A channel that hangs has waited already, and the next one may well be healthy.
-            rank = max(call.rank, Rank.FRESH) if circuit.is_slow else call.rank
+            rank = max(call.rank, Rank.UNTRIED) if circuit.is_slow else call.rank
             circuit.back_off(rank, call.started_at, now, self.policy, jitter)
 
     def record_timeout(self, call: Call, now: float) -> None:

@@ -81,7 +81,7 @@ class Evidence:
             if failure.is_fair_sample:
                 self.chance.samples.record(True)
         self._failed_probes += failure.is_conclusive
-        self._surprises += failure.is_conclusive and failure.is_surprising
+        self._surprises += failure.is_conclusive and failure.is_unsuspected
         if (
             failure.timed_out
             or self._failed_probes >= self._tolerated_probes
@@ -111,9 +111,9 @@ class Evidence:
             history.blamed_since = self._delivering_seconds
         history.blame += 1
         chance = self.chance.at_worst
-        history.innocence *= chance
+        history.odds_of_chance *= chance
         # Chance may have been higher at its earlier failures, or have been underrated then.
-        if max(history.innocence, chance**history.blame) > GIVE_UP_ODDS:
+        if max(history.odds_of_chance, chance**history.blame) > GIVE_UP_ODDS:
             return False
         if is_refused:
             why = f"refused alone {history.blame} times while others were accepted"

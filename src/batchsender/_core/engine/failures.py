@@ -61,9 +61,11 @@ class FailureBacklog:
             or self._bytes >= self._settings.max_total_bytes
         )
 
-    def failing_for(self, now: float) -> float:
-        """For how long every call has failed."""
-        return now - self.destination.failing_since if self.destination.circuit.failed_calls else 0
+    def has_failed_for(self, seconds: float, since: float) -> bool:
+        """Whether its calls have done nothing but fail for that long. A running one may succeed."""
+        destination = self.destination
+        length = destination.failed_at - max(since, destination.failing_since)
+        return destination.circuit.failed_calls > 1 and length >= seconds
 
     def add(self, origin: Channel, messages: list[Message]) -> None:
         group = None if self._is_function else origin.name

@@ -42,8 +42,9 @@ def judge(attempt: Attempt, outcome: Outcome, now: float, jitter: float) -> list
     elif has_failed:
         channel.destination.record_error(outcome, tried[0].last_error, now)
         _record_failure(attempt, cause, outcome.timed_out, now, jitter)
-    elif outcome.delayed and attempt.work in ("fresh_probe", "repeat"):
-        _delay_the_next_probe(attempt, now, jitter)
+    elif outcome.delayed and attempt.work in PROBES:
+        # It showed nothing, and the next one must not follow at once.
+        _record_failure(attempt, "destination", False, now, jitter)
 
     channel.throttles.hold(outcome.delayed, now, made_progress=bool(outcome.sent or given_up))
     if outcome.failed:
@@ -82,7 +83,7 @@ def _is_free(attempt: Attempt, outcome: Outcome, message: Message) -> bool:
     history = history_of(message)
     if history.verdict in ("deferred", "throttled"):
         is_paused = bool(history.retry_after or outcome.retry_after)
-        is_searching = attempt.work == "probe" or bool(attempt.batch and attempt.batch.is_part)
+        is_searching = attempt.work == "witness" or bool(attempt.batch and attempt.batch.is_part)
         return is_searching and is_paused
     is_refused = history.verdict in REFUSALS
     return attempt.count > 1 and (history.is_in_search or is_refused)
@@ -110,12 +111,12 @@ def _record_failure(
     channel = attempt.channel
     destination, evidence = channel.destination, channel.evidence
     is_probe = attempt.work in PROBES
-    is_lone_trial = attempt.count == 1 and (attempt.is_innocent or attempt.work == "probe")
+    is_lone_trial = attempt.count == 1 and (attempt.is_unsuspected or attempt.work == "witness")
     is_conclusive = is_lone_trial or cause == "destination"
     failure = CallFailure(
         is_conclusive,
         timed_out,
-        attempt.is_innocent,
+        attempt.is_unsuspected,
         is_lone_trial and attempt.is_fair_sample and cause != "destination",
     )
 
@@ -126,7 +127,7 @@ def _record_failure(
     if attempt.work != "suspect" or attempt.probes_the_destination:
         destination.record_failure(attempt, channel, failure, now, jitter)
 
-    if attempt.is_suspect and attempt.work != "probe":
+    if attempt.is_suspect and attempt.work != "witness":
         evidence.record_expected_failure(attempt, failure, now)
     else:
         evidence.record_failure(attempt, failure, now)
@@ -136,9 +137,11 @@ def _record_failure(
 
 def _delay_the_next_probe(attempt: Attempt, now: float, jitter: float) -> None:
     channel = attempt.channel
-    is_fresh = attempt.work == "fresh_probe" or (attempt.work != "repeat" and attempt.is_innocent)
+    is_fresh = attempt.work == "untried_probe" or (
+        attempt.work != "repeat" and attempt.is_unsuspected
+    )
     channel.evidence.circuit.back_off(
-        Rank.FRESH if is_fresh else Rank.REPEAT,
+        Rank.UNTRIED if is_fresh else Rank.REPEAT,
         attempt.started_at,
         now,
         channel.destination.policy,

@@ -75,6 +75,8 @@ class BatchSizeLimit:
 
 FIRST_CONCURRENCY = 8
 TRIAL_CALLS = 12
+#: A trial that has lasted this long may end with fewer calls, if they all took about as long.
+SLOW_TRIAL_SECONDS = 1.0
 #: The size of a step up, by the number of gains in a row. It speeds up as TCP's slow start does.
 GROWTH = (4 / 3, 4 / 3, 2, 4)
 #: The rest after two trials that gained nothing, as a multiple of one measurement's time.
@@ -102,8 +104,13 @@ class _Measurement:
         self._seconds += seconds
         self._squares += seconds * seconds
 
-    @property
-    def is_complete(self) -> bool:
+    def is_complete(self, now: float) -> bool:
+        if (
+            now - self.began_at > SLOW_TRIAL_SECONDS
+            and self._count >= max(4, self.limit // 2)
+            and self.error <= 0.03
+        ):
+            return True
         enough = max(TRIAL_CALLS, self.limit // 2)
         return self._count >= enough and (self.error <= 0.1 or self._count >= 4 * enough)
 
@@ -166,7 +173,7 @@ class ConcurrencyLimit:
             self._rest(now - started_at, now)
         elif started_at >= self._measuring.began_at:
             self._measuring.add(now - started_at, running)
-            if self._measuring.is_complete:
+            if self._measuring.is_complete(now):
                 self._judge(self._measuring, now)
 
     def _rest(self, seconds: float, now: float) -> None:

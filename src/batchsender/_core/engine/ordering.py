@@ -33,22 +33,23 @@ def pop_key(messages: list[Message], key: str | None) -> list[Message]:
 def keep_keys_together(messages: list[Message], outcome: Outcome) -> None:
     """Have each unsent message wait where the first unsent message of its key waits.
 
+    If any of them has a `retry_after`, they all wait for the longest one instead.
     The delayed messages of a key end up side by side, so a turn divides at most one key.
     """
     failed = set(outcome.failed)
     unsent = failed.union(outcome.delayed)
     runs: dict[str | None, list[Message]] = {}
-    outcome.failed = []
     for message in filter(unsent.__contains__, messages):
-        run = runs.setdefault(message.key, [])
-        run.append(message)
-        if run[0] in failed:
-            outcome.failed.append(message)
+        runs.setdefault(message.key, []).append(message)
     outcome.delayed = []
     for run in runs.values():
-        if run[0] not in failed:
-            leader = history_of(run[0])
-            for history in map(history_of, run):
-                history.limiter = leader.limiter
-                history.retry_after = leader.retry_after
+        histories = list(map(history_of, run))
+        delay = max(history.retry_after or 0 for history in histories)
+        if delay or run[0] not in failed:
+            limiter = None if delay else histories[0].limiter
+            for history in histories:
+                history.limiter = limiter
+                history.retry_after = delay or None
             outcome.delayed += run
+    unsent.difference_update(outcome.delayed)
+    outcome.failed = list(filter(unsent.__contains__, messages))

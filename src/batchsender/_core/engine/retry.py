@@ -1,7 +1,7 @@
 """A channel's failed batches: which is probed, bisected or retried next, and what is given up.
 
-A failed batch is *undecided* until a later call on its channel succeeds. That success shows that
-the destination was up, and only then is the batch judged:
+A failed batch is *undecided* until a later call on its channel succeeds. That success is the
+*witness* that the destination was up, and only then is the batch judged:
 
 * If chance explains its failures, or the handler blamed the destination, it is retried whole.
 * Otherwise it is bisected, and its parts are sent at once, the smallest first.
@@ -118,7 +118,7 @@ class RetryQueue:
         #: When the first undecided batch has waited out its own backoff.
         self.undecided_due_at = inf
         #: Whether an undecided batch would be bisected if a probe succeeded.
-        self.needs_a_probe = False
+        self.needs_a_witness = False
         self._repeats = 0
 
     # After a failure.
@@ -146,7 +146,7 @@ class RetryQueue:
         self.waiting[batch] = None
         self._undecided[batch] = None
         self.undecided_due_at = min(self.undecided_due_at, batch.due_at)
-        self.needs_a_probe |= self._would_bisect(batch) and not batch.is_suspect
+        self.needs_a_witness |= self._would_bisect(batch) and not batch.is_suspect
 
     def rejoin(self, probe: Message, batch: Batch, position: int) -> bool:
         """Put a failed probe back in its batch. False if that batch has moved on meanwhile."""
@@ -248,17 +248,23 @@ class RetryQueue:
         else:
             self.scheduled.push(batch, len(batch.messages))
 
-    # Choosing what goes next. A batch stays in `waiting` until `take` moves it to an attempt.
+    # Choosing what goes next. A batch stays in `waiting` until an attempt has its messages.
     # While the channel is up, only the undecided batches supply probes.
+
+    @property
+    def has_undecided(self) -> bool:
+        return bool(self._undecided)
 
     @property
     def has_untried_messages(self) -> bool:
         """Whether a failed batch has a message that could well succeed by itself."""
-        return any(map(_may_supply_a_fresh_probe, self.waiting))
+        return any(map(_may_supply_an_untried_probe, self.waiting))
 
-    def choose_for_a_fresh_probe(self, is_up: bool) -> Batch | None:
+    def choose_for_an_untried_probe(self, is_up: bool) -> Batch | None:
         """The largest such batch, since its messages are the least likely to be bad."""
-        candidates = filter(_may_supply_a_fresh_probe, self._undecided if is_up else self.waiting)
+        candidates = filter(
+            _may_supply_an_untried_probe, self._undecided if is_up else self.waiting
+        )
         return max(candidates, key=lambda batch: len(batch.messages), default=None)
 
     def choose_for_a_repeat(self, is_up: bool) -> Batch:
@@ -300,15 +306,17 @@ class RetryQueue:
         else:
             (self.suspects if batch.is_suspect else self.scheduled).remove(batch)
 
-    def take(self, batch: Batch, most_messages: int, most_bytes: int) -> None:
+    def move_batch_to(
+        self, messages: list[Message], batch: Batch, most_messages: int, most_bytes: int
+    ) -> None:
         """Let go of a batch that is unscheduled, and keep the part that is past the limits."""
         fitting = count_within(batch.messages[:most_messages], most_bytes)
+        messages += batch.messages[:fitting]
         if rest := batch.messages[fitting:]:
             if self._requeue is not None:
                 self._requeue(rest)
             else:
                 self._schedule(msgspec.structs.replace(batch, messages=rest, due_at=-inf))
-            del batch.messages[fitting:]
         del self.waiting[batch]
 
     def retry_at_once(self) -> None:
@@ -320,7 +328,7 @@ class RetryQueue:
 
     def _review_the_undecided(self) -> None:
         self.undecided_due_at = min((batch.due_at for batch in self._undecided), default=inf)
-        self.needs_a_probe = any(
+        self.needs_a_witness = any(
             not batch.is_suspect and self._would_bisect(batch) for batch in self._undecided
         )
 
@@ -331,7 +339,7 @@ def _rank_for_a_repeat(batch: Batch) -> tuple[int, float]:
     return (1 + batch.probes) * (1 + blame), batch.jitter
 
 
-def _may_supply_a_fresh_probe(batch: Batch) -> bool:
+def _may_supply_an_untried_probe(batch: Batch) -> bool:
     is_in_doubt = batch.cause != "destination" and not batch.is_suspect
     return is_in_doubt and batch.has_untried and len(batch.messages) > 1
 

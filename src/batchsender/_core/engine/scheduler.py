@@ -6,7 +6,8 @@ allow:
 1. Its destination must be willing: see `Destination.free_at`.
 2. Its pool must have room: see `slots.Pool`.
 3. A slot stays free for each other destination that has no call running, up to half of the slots.
-4. The last slot that a destination may use is kept for a channel that has no call running.
+4. While another destination is in use, one that does not answer gets half of the slots at most.
+5. The last slot that a destination may use is kept for a channel that has no call running.
 """
 
 import random
@@ -18,14 +19,18 @@ from math import inf
 
 from ..handler import Outcome
 from ..message import Message
-from .channel import Attempt, Channel, Haste, Lane
+from .batching import begin_attempt
+from .channel import Attempt, Channel, Lane
 from .destination import Destination
 from .fairness import Access, Fairness, Share
 from .judgement import judge, record_overdue
+from .planning import Haste, choose_work, plan
 from .slots import Slots
 
 #: With fewer slots than this, none is kept for another channel of the same destination.
 FEWEST_SLOTS_TO_KEEP_ONE = 3
+#: A destination counts as in use for this long after it has begun a call.
+IN_USE_SECONDS = 10.0
 
 
 class Scheduler:
@@ -55,15 +60,21 @@ class Scheduler:
         self._gathering: dict[Channel, None] = {}
         self._timers: list[tuple[float, int, Channel]] = []
         self._numbers = count()
-        #: When a destination that has refused a ready channel may take it.
-        self._unblocked_at = inf
+        #: The lanes that their destinations have turned away, until a time or the end of a call.
+        self._parked: dict[Destination, dict[Lane, float]] = {}
+        self._unpark_timers: list[tuple[float, int, Destination]] = []
+        #: The destination that began the latest call, and when it and any other last began one.
+        self._latest: Destination | None = None
+        self._latest_at = -inf
+        self._another_at = -inf
 
     def review_later(self, channel: Channel) -> None:
         self._changed[channel] = None
 
     def due_at(self) -> float:
         """When `begin_attempts` has more to do, if nothing else happens."""
-        return min(self._timers[0][0], self._unblocked_at) if self._timers else self._unblocked_at
+        due_at = self._timers[0][0] if self._timers else inf
+        return min(due_at, self._unpark_timers[0][0]) if self._unpark_timers else due_at
 
     # Beginning attempts.
 
@@ -80,11 +91,13 @@ class Scheduler:
                 channel.review_at = inf
                 self._changed[channel] = None
 
+        while self._unpark_timers and self._unpark_timers[0][0] <= now:
+            self.unpark(heappop(self._unpark_timers)[-1])
+
         while True:
             for channel in self._changed:
                 self._review(channel, now)
             self._changed.clear()
-            self._unblocked_at = inf
             if not self._fairness.ready or len(self._slots.running) >= self._slots.cap:
                 return
             share = self._fairness.pick(now, partial(self._access_of, now))
@@ -96,7 +109,7 @@ class Scheduler:
                 attempts.append(attempt)
 
     def _review(self, channel: Channel, now: float) -> None:
-        lane, next_at = channel.plan(now, self._haste)
+        lane, next_at = plan(channel, now, self._haste)
         self._fairness.set_ready(channel.share, lane, now)
         if lane is None:
             channel.ready_since = inf
@@ -112,14 +125,22 @@ class Scheduler:
 
     def _access_of(self, now: float, lane: Lane) -> Access:
         destination = lane.destination
-        if not self._slots.has_room_in(lane.pool):
-            return "none"
-        free_at = destination.free_at(lane.rank, lane.pool, now)
+        pool = destination.pool_for(lane.rank, lane.pool)
+        free_at = destination.free_at(lane.rank, pool, now)
         if free_at > now:
-            self._unblocked_at = min(self._unblocked_at, free_at)
+            self._park(lane, free_at)
+            return "parked"
+        if not self._slots.has_room_in(pool):
             return "none"
         if not destination.slots.running:
             return "all"
+        another_at = self._another_at if destination is self._latest else self._latest_at
+        if (
+            now - another_at < IN_USE_SECONDS
+            and 2 * destination.count_unanswered() >= self._slots.cap
+        ):
+            self._park(lane, another_at + IN_USE_SECONDS)
+            return "parked"
 
         idle_destinations = len(self._destinations) - len(self._busy)
         usable = min(
@@ -137,6 +158,17 @@ class Scheduler:
                 return "unserved"
         return "all"
 
+    def _park(self, lane: Lane, until: float) -> None:
+        lanes = self._parked.setdefault(lane.destination, {})
+        if until < lanes.setdefault(lane, inf):
+            lanes[lane] = until
+            heappush(self._unpark_timers, (until, next(self._numbers), lane.destination))
+
+    def unpark(self, destination: Destination) -> None:
+        """Ask the destination again, because something about it has changed."""
+        for lane in self._parked.pop(destination, ()):
+            self._fairness.unpark(lane)
+
     def _begin(self, share: Share[Channel, Lane], now: float) -> Attempt | None:
         channel, lane = share.owner, share.group
         assert lane is not None
@@ -144,20 +176,24 @@ class Scheduler:
         suspects_fit = False
         if channel.retries.waiting or channel.throttles:
             # Another channel may have used the turn of a limiter that they share.
-            if channel.plan(now, self._haste)[0] != lane:
+            if plan(channel, now, self._haste)[0] != lane:
                 return None
             suspects_fit = (
                 not destination.circuit.is_open
                 and self._slots.has_room_in("suspect")
                 and destination.slots.has_room_in("suspect")
             )
-        attempt = channel.begin_attempt(lane, now, self._haste, suspects_fit)
+        attempt = begin_attempt(channel, choose_work(channel, now, self._haste, suspects_fit), now)
         if not attempt.messages:
             channel.remove_attempt(attempt)
             return None
         channel.ready_since = inf
         self._slots.take(attempt)
         self._busy.add(destination)
+        if destination is not self._latest:
+            self._latest = destination
+            self._another_at = self._latest_at
+        self._latest_at = now
         destination.call_started(attempt)
         self._fairness.call_started(share, now)
         return attempt
@@ -172,9 +208,9 @@ class Scheduler:
         destination = attempt.channel.destination
         if not outcome.timed_out and attempt.channel.regular_lane in self._fairness.ready:
             destination.record_duration(attempt, now)
-        was_open, proven = destination.circuit.is_open, destination.proven_channel
+        was_failing, proven = destination.circuit.failed_calls > 0, destination.proven_channel
         given_up = judge(attempt, outcome, now, self._jitter())
-        if destination.circuit.is_open != was_open:
+        if was_failing != (destination.circuit.failed_calls > 0):
             self._review_the_proven(proven)
         return given_up
 
@@ -183,9 +219,10 @@ class Scheduler:
             record_overdue(attempt, now, self._jitter())
             self._changed[attempt.channel] = None
             self._review_the_proven(attempt.channel.destination.proven_channel)
+            self.unpark(attempt.channel.destination)
 
     def _review_the_proven(self, channel: object) -> None:
-        """It has a lane of its own while its destination's circuit is open."""
+        """It has a lane of its own while its destination's calls fail."""
         if isinstance(channel, Channel):
             self._changed[channel] = None
 
@@ -196,6 +233,8 @@ class Scheduler:
         self._changed[channel] = None
         self._slots.free(attempt)
         destination.slots.free(attempt)
+        if self._parked:
+            self.unpark(destination)
         if not destination.slots.running:
             self._busy.discard(destination)
         self._fairness.call_ended(channel.share, attempt.started_at, now)
@@ -203,18 +242,18 @@ class Scheduler:
     # Ending waits early. Each takes the time of the latest acceptance.
 
     def end_linger(self, channel: Channel, accepted_until: float) -> None:
-        if channel.linger_ends_for != accepted_until:
-            channel.linger_ends_for = accepted_until
+        if channel.flushed_until != accepted_until:
+            channel.flushed_until = accepted_until
             self._changed[channel] = None
 
     def end_every_linger(self, accepted_until: float) -> None:
-        if self._haste.linger_ends_for != accepted_until:
-            self._haste.linger_ends_for = accepted_until
+        if self._haste.flushed_until != accepted_until:
+            self._haste.flushed_until = accepted_until
             self._review_the_gathering()
 
     def end_every_interval(self, accepted_until: float) -> None:
-        if self._haste.interval_ends_for != accepted_until:
-            self._haste.interval_ends_for = accepted_until
+        if self._haste.awaited_until != accepted_until:
+            self._haste.awaited_until = accepted_until
             self._review_the_gathering()
 
     def _review_the_gathering(self) -> None:
@@ -232,18 +271,20 @@ class Scheduler:
         self._haste.is_closing = True
         for destination in self._destinations:
             destination.begin_closing()
+            self.unpark(destination)
         for channel in channels:
             channel.retry_at_once()
             self._changed[channel] = None
 
     def abandon(self, channels: Collection[Channel]) -> None:
-        """Forget their calls. The counts start afresh, since an interrupt may have bent them."""
-        for channel in [*channels, *self._changed, *(s.owner for s in self._fairness.running)]:
+        """Forget every call. The counts start afresh, since an interrupt may have spoiled them."""
+        for channel in channels:
             channel.share = Share(channel, channel.share.weight)
             channel.ready_since = inf
         self._fairness = Fairness()
         self._slots.running.clear()
         self._busy.clear()
+        self._parked.clear()
         for destination in self._destinations:
             destination.slots.running.clear()
 

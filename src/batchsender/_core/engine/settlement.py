@@ -103,6 +103,6 @@ class Settlement:
     def abandon_all(self) -> None:
         """Let go of whatever is pending. Admission has stopped, so nothing more can come."""
         channels = list(self._registry.busy)
-        self._scheduler.abandon(channels)
+        self._scheduler.abandon(self._registry.channels.values())
         for channel in channels:
             self._admission.abandon(channel, *channel.all_messages())

@@ -12,11 +12,11 @@ from .circuit import Rank
 #: Pool     Calls                                           At most
 #: =======  ==============================================  ====================
 #: regular  Fresh batches, retries and bisection            The adaptive limit
-#: probe    Probes after quick failures                     One for each circuit
+#: quick    Probes after quick failures                     One for each circuit
 #: slow     Probes after a failure that hung                Half of the slots
 #: suspect  Messages that fail while others are delivered   A quarter of them
 #: =======  ==============================================  ====================
-Pool = Literal["regular", "probe", "slow", "suspect"]
+Pool = Literal["regular", "quick", "slow", "suspect"]
 
 #: A failure that takes this long ties a slot up, so it is treated as a hang.
 SLOW_SECONDS = 1.0
@@ -63,4 +63,5 @@ class Slots:
         self.running.pop(call, None)
 
     def _count(self, pool: Pool) -> int:
-        return sum(call.pool == pool for call in self.running)
+        """A thread that never returns must not use its pool up for good."""
+        return sum(call.pool == pool and not call.is_overdue for call in self.running)

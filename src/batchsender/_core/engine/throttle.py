@@ -26,7 +26,7 @@ DELAY_STEP_SECONDS = 0.005
 
 #: In place of a limiter, for retries and probes. They have waited already, so every limiter
 #: admits them.
-ANY_LIMITER = object()
+NEEDS_NO_TURN = object()
 
 
 class RateLimiter:
@@ -52,8 +52,9 @@ class RateLimiter:
     def admit(self, message: Message) -> bool:
         """Whether the message may be sent now. If not, it is postponed until its turn."""
         limiter = message._history.limiter if message._history else None
+        # One turn is enough for every limiter, or two of them could pass it back and forth.
         # A message that was made by hand is in no sender, so nothing could give it a turn.
-        if limiter is self or limiter is ANY_LIMITER or not message._accepted_at:
+        if limiter is not None or not message._accepted_at:
             return True
         message._mark("postponed", None, limiter=self)
         return False

@@ -206,9 +206,7 @@ class Session:
     async def _while_on_failure_works(self, idle: Waiter) -> None:
         failures, began_at = self._state.failures, self._state.clock()
         while not await idle.wait(0.1):
-            now = self._state.clock()
-            failing_for = 0 if failures is None else failures.failing_for(now)
-            if min(failing_for, now - began_at) >= ON_FAILURE_PATIENCE_SECONDS:
+            if failures and failures.has_failed_for(ON_FAILURE_PATIENCE_SECONDS, began_at):
                 return
 
     def finish(self) -> None:

@@ -203,7 +203,9 @@ class State:
         self, name: str | None, binding: HandlerBinding, options: Mapping[str, Any]
     ) -> Destination:
         """The caller holds the lock, as for the two methods below."""
-        return self.registry.add_binding(name, binding, options)
+        destination = self.registry.add_binding(name, binding, options)
+        self.scheduler.unpark(destination)
+        return destination
 
     def open_admission(self) -> None:
         self.admission.open()

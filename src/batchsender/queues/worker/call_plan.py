@@ -2,7 +2,7 @@
 
 from math import inf
 
-from ..._core.engine.throttle import ANY_LIMITER, ThrottleQueues, Turns, record_feedback
+from ..._core.engine.throttle import NEEDS_NO_TURN, ThrottleQueues, Turns, record_feedback
 from ..._core.handler import Outcome
 from ..._core.message import REFUSALS, Message, count_within, history_of, total_size
 from .poller import ChannelPoller
@@ -14,14 +14,14 @@ MOST_REFUSALS = 12
 class CallPlan:
     """Owns the messages of a lease that the handler is yet to be called with.
 
-    Delayed messages wait in the sender's kind of throttle queues. A refused batch is bisected at
+    Throttled messages wait in the sender's kind of throttle queues. A refused batch is bisected at
     once, which uses no try.
     """
 
-    def __init__(self, poller: ChannelPoller, messages: list[Message], is_new: bool) -> None:
-        """`is_new` means that none of them has failed in an earlier lease."""
+    def __init__(self, poller: ChannelPoller, messages: list[Message]) -> None:
         self._poller = poller
-        self._is_new = is_new
+        #: Those that have never failed, in this lease or an earlier one.
+        self._new = {message for message in messages if message._history is None}
         self._parts = [messages]  # A stack.
         self._throttles = ThrottleQueues()
         self._turns: Turns = {}
@@ -40,7 +40,7 @@ class CallPlan:
     def next_batch(self, now: float) -> list[Message]:
         """It is empty if another lease has used the turn of a limiter that they share."""
         destination = self._poller.destination
-        most, most_bytes = destination.most_messages(now), destination.batch_size.bytes
+        most, most_bytes = destination.batch_limits(now)
         self._turns = {}
         if not self._parts:
             batch: list[Message] = []
@@ -57,17 +57,20 @@ class CallPlan:
         return batch
 
     def take_back(self, outcome: Outcome, now: float) -> None:
-        """Remove from `outcome.failed` what needs another call, and keep that and the delayed."""
+        """Keep what needs another call. A message with a `retry_after` waits in the queue."""
         record_feedback({} if outcome.error else self._turns, outcome.delayed, now)
         self._turns = {}
-        if outcome.delayed:
-            self._throttles.hold(outcome.delayed, now, made_progress=bool(outcome.sent))
+        if held := [each for each in outcome.delayed if not history_of(each).retry_after]:
+            self._throttles.hold(held, now, made_progress=bool(outcome.sent))
+        refused = [message for message in outcome.failed if message.verdict in REFUSALS]
         if outcome.sent:
             self._refused_calls = 0
-            self._poller.refused_calls = 0
-        if refused := [m for m in outcome.failed if m.verdict in REFUSALS]:
+            self._poller.refuses_new_messages = False
+        elif not self._new.isdisjoint(refused):
+            self._poller.refuses_new_messages = True
+        if refused:
             self._refused_calls += 1
-            self._poller.refused_calls += self._is_new
+            self._new.difference_update(refused)
             if self._search(refused, now):
                 again = set(refused)
                 outcome.failed = [message for message in outcome.failed if message not in again]
@@ -82,13 +85,13 @@ class CallPlan:
 
         is_confirmed = len(refused) == 1 and refused[0] in self._refused_alone
         if is_confirmed or self._refused_calls > MOST_REFUSALS:
-            accepts_others = is_confirmed and self._poller.refused_calls <= MOST_REFUSALS
+            accepts_others = is_confirmed and not self._poller.refuses_new_messages
             for history in map(history_of, refused):
                 history.verdict = "failed" if accepts_others else "deferred"
             return False
 
         for history in map(history_of, refused):
-            history.limiter = ANY_LIMITER
+            history.limiter = NEEDS_NO_TURN
         if len(refused) == 1:  # One stray refusal must not cost a try.
             self._refused_alone.update(refused)
         middle = len(refused) // 2

@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable
 from copy import deepcopy
+from math import ceil
 
 from ..._core.binding import HandlerBinding
 from ..._core.codec import JsonCodec, decode, decompress, format_of
 from ..._core.handler import Outcome, describe
-from ..._core.message import History, Message, as_last_error, explain_giving_up
+from ..._core.message import History, Message, as_last_error, explain_giving_up, history_of
 from ..envelope import ABANDONED, Envelope
 from .poller import ChannelPoller
 from .settings import WorkerSettings
@@ -114,12 +115,16 @@ class Lease:
         return reports
 
     def judge(self, outcome: Outcome, jitter: float) -> list[Message]:
-        """Return those that are given up. What was delayed or deferred stays in `running`."""
+        """Return those that are given up. What waits for no set time stays in `running`."""
         self.done += map(self.running.pop, outcome.sent)
         given_up = list(outcome.rejected)
         for message in outcome.failed + outcome.delayed:
             envelope = self.running[message]
             envelope.last_error = message.last_error or envelope.last_error
+            if delay := history_of(message).retry_after:
+                # Rounding up lets messages share a request to the queue.
+                self.give_back([self.running.pop(message)], ceil(delay * 10) / 10)
+                continue
             if message.verdict != "failed":
                 continue
             if envelope.attempts < self._tries[envelope]:

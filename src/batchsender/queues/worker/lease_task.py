@@ -128,7 +128,7 @@ class LeaseTask:
     async def _handle(self) -> None:
         """Call the handler until every message is settled, or the rest must wait in the queue."""
         lease, poller = self.lease, self.poller
-        plan = CallPlan(poller, list(lease.running), is_new=not lease.has_failed_before)
+        plan = CallPlan(poller, list(lease.running))
         moved_at = self._clock()
         while lease.running:
             now, due_at = self._clock(), plan.due_at()
@@ -139,7 +139,10 @@ class LeaseTask:
                 await anyio.sleep(self._context.seconds_until(due_at))
             elif messages := plan.next_batch(now):
                 outcome = await self._call_the_handler(messages, plan)
-                if outcome.sent or not lease.running:
+                is_put_off = not (outcome.sent or lease.running) and bool(outcome.delayed)
+                if is_put_off:
+                    self._rest_the_channel()
+                elif outcome.sent or not lease.running:
                     poller.deferred_calls = 0
                     moved_at = self._clock()
                 if not self._is_aborted and any(
@@ -202,10 +205,13 @@ class LeaseTask:
 
     def _wait_in_the_queue(self, seconds: float) -> None:
         """The handler has delayed the rest for too long to hold a slot. No try is used."""
-        if not self.poller.destination.handler.has_several_destinations:
-            self.poller.deferred_calls = self._back_off(self.poller.deferred_calls)
+        self._rest_the_channel()
         self._count(retried=len(self.lease.running))
         self.lease.give_back_the_rest(max(seconds, self._delay(self.poller.deferred_calls)))
+
+    def _rest_the_channel(self) -> None:
+        if not self.poller.destination.handler.has_several_destinations:
+            self.poller.deferred_calls = self._back_off(self.poller.deferred_calls)
 
     def _wait_for_the_destination(self, *, is_down: bool) -> None:
         """It is at fault, so the rest of the messages go back with no try used."""
