@@ -13,6 +13,7 @@ from batchsender import (
     DestinationError,
     GlobalMessageHandler,
     QueueMessageSender,
+    RateLimiter,
     RetryPolicy,
     SenderSettings,
 )
@@ -270,3 +271,88 @@ async def test_a_slot_stays_free_for_each_other_destination_up_to_half():
         sender.enqueue_many(range(100), "hooks")
         await anyio.sleep(1)
         assert len(hung.batches) == 4
+
+
+@pytest.mark.parametrize("verb", ["defer", "throttle", "postpone"])
+async def test_a_message_that_is_delayed_for_ever_holds_no_other_back(verb):
+    async def handle(messages):
+        await anyio.sleep(0.01)
+        if 10 < watch.seconds < 11:
+            raise DestinationError("a short outage")
+        for message in messages:
+            if message.payload == "stuck":
+                delay[verb](message)
+
+    limiter, watch = RateLimiter(1000), Stopwatch()
+    delay = {
+        "defer": lambda message: message.defer("over quota", 1),
+        "throttle": lambda message: limiter.throttle(message, "a hot shard"),
+        "postpone": lambda message: message.postpone(0.1),
+    }
+    async with sender_with(GlobalMessageHandler(handle)) as sender:
+        sender.enqueue("stuck", "a")
+        await anyio.sleep(60)
+        for number in range(20):
+            with anyio.fail_after(0.1):
+                await sender.send(number, "a")
+            await anyio.sleep(1)
+        assert sender.pending_message_count == 1
+
+
+async def test_a_probe_that_is_postponed_is_not_followed_by_another_at_once():
+    async def handle(messages):
+        calls.append(len(messages))
+        await anyio.sleep(0.005)
+        if len(calls) == 1:
+            raise ConnectionError
+        for message in messages if watch.seconds < 60 else []:
+            message.postpone(60 - watch.seconds)
+
+    calls, watch = [], Stopwatch()
+    async with sender_with(GlobalMessageHandler(handle), max_concurrency=1) as sender:
+        sender.enqueue_many(range(10_000), "a")
+        assert await sender.wait_for_idle(70)
+    assert len(calls) < 100
+
+
+async def test_a_message_can_pass_two_limiters():
+    async def handle(messages):
+        sent.extend(m.payload for m in messages if first.admit(m) and second.admit(m))
+
+    sent, first, second = [], RateLimiter(1000), RateLimiter(1000)
+    async with sender_with(GlobalMessageHandler(handle)) as sender:
+        sender.enqueue(1, "a")
+        assert await sender.wait_for_idle(5)
+    assert sent == [1]
+
+
+async def test_a_rate_limit_remembers_its_calls_when_another_option_is_added():
+    handler = Timed()
+    async with sender_with(handler, max_calls_per_second=0.1) as sender:
+        await sender.send(1, "a")
+        sender.add_message_handler(handler, "c", handler_timeout=5)
+        await sender.send(2, "c")
+    assert handler.times[1] - handler.times[0] == pytest.approx(10)
+
+
+@real_time
+async def test_threads_that_never_return_do_not_stop_their_destination_for_good(sink):
+    def send(messages):
+        if is_down:
+            hung.append(messages)
+            release.wait()
+
+    is_down, hung, release = True, [], threading.Event()
+    retry = RetryPolicy(initial_delay=0.01, max_delay=0.02)
+    sender = sender_with(GlobalMessageHandler(send), sink, handler_timeout=0.05, retry=retry)
+    async with sender:
+        try:
+            with anyio.fail_after(20):
+                while not sender.stats().channels.get("a") or not sender.stats().channels["a"].sent:
+                    sender.enqueue(0, "a")
+                    await sender.send(0, "neighbour")
+                    await anyio.sleep(0.02)
+                    is_down = len(hung) < 4
+        finally:
+            release.set()
+    assert len(hung) >= 4

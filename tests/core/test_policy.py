@@ -268,6 +268,20 @@ async def test_the_other_channels_flow_once_each_hung_one_has_failed_once():
         assert p99_delay([e for e in healthy.events if e.enqueued_at > all_failed_at]) < 0.1
 
 
+@repeatable
+async def test_a_destination_that_hangs_leaves_a_busy_one_half_of_the_slots():
+    async with Trial(latency=0.1) as trial:
+        hung = SimulatedDestination(outages=[Outage(0, 9999, HANG)])
+        for channel in names(50, "hung"):
+            trial.sender.add_message_handler(hung, channel)
+        await asyncio.gather(
+            Producer(trial.sender).steady(50, 100, channels=names(50, "hung")),
+            trial.producer.steady(20, 100, channels=names(10)),
+        )
+        await asyncio.sleep(1)
+        assert p99_delay(trial.producer.events) < 0.5
+
+
 # Concurrency.
 
 

@@ -3,7 +3,13 @@ from collections import Counter
 import anyio
 import pytest
 
-from batchsender import BufferFull, ConfigurationError
+from batchsender import (
+    BufferFull,
+    ChannelSpecificMessageHandler,
+    ConfigurationError,
+    DestinationError,
+    RetryPolicy,
+)
 from batchsender.testing import FakeHandler
 
 from ..support.helpers import Stopwatch, let_it_run, make_sender
@@ -263,6 +269,47 @@ async def test_a_stream_of_new_channels_does_not_starve_an_old_one():
             sender.enqueue(0, f"new-{number + 1}")
             await anyio.sleep(2)
     assert handler.used["old"] >= 10
+
+
+@pytest.mark.parametrize("limit", [{"max_calls_per_second": 0.5}, {"max_concurrency": 1}])
+async def test_weights_hold_on_a_limited_destination_beside_a_busy_one(limit):
+    limited = Timed()
+    sender = backlogged(Timed(), "neighbour")
+    handler = ChannelSpecificMessageHandler(limited.__call__)
+    for channel, weight in [("heavy", 9), ("light", 1)]:
+        sender.add_message_handler(handler, channel, **limit)
+        sender.set_channel_weight(channel, weight)
+        sender.enqueue_many(range(1000), channel)
+    async with sender:
+        await anyio.sleep(100)
+    assert limited.used["light"] / limited.used.total() == pytest.approx(0.1, abs=0.03)
+
+
+async def test_channels_are_equal_again_after_a_restart():
+    handler = Timed()
+    sender = backlogged(handler)
+    async with sender:
+        sender.enqueue_many(range(500), "early")
+        await sender.wait_for_idle()
+    handler.used.clear()
+    async with sender:
+        for channel in ["early", "late"]:
+            sender.enqueue_many(range(500), channel)
+        await anyio.sleep(20)
+    assert handler.used["early"] == pytest.approx(handler.used["late"], abs=8)
+
+
+async def test_a_channel_that_max_age_emptied_during_a_pause_works_after_a_restart(sink):
+    sink.delay = 2
+    sink.raise_error(DestinationError("429", retry_after=30))
+    sender = backlogged(sink, retry=RetryPolicy(max_age=1))
+    async with sender:
+        sender.enqueue("old", "orders")
+        await anyio.sleep(5)
+    sink.delay = 0
+    async with sender:
+        await sender.send("new", "orders")
+    assert sink.payloads == ["new"]
 
 
 async def test_a_dead_neighbour_leaves_a_channel_its_room_and_a_slot(sink):

@@ -461,3 +461,32 @@ async def test_a_destination_that_refuses_everything_for_a_while_uses_no_try(que
         await anyio.sleep(300)
         sink.recover()
         await until(lambda: len(sink.messages) == 300)
+
+
+async def test_a_long_retry_after_is_kept_beside_a_short_one(queue):
+    async def handle(messages):
+        seen.extend(message.payload for message in messages)
+        return [message.defer("later", message.payload) for message in messages]
+
+    seen = []
+    await queue.publish([5, 3600], "events")
+    async with running(make_worker(queue, handle)):
+        await anyio.sleep(100)
+    assert seen.count(3600) == 1
+    assert seen.count(5) > 10
+
+
+@pytest.mark.parametrize("every", [100, 20, 5])
+async def test_refused_messages_in_a_backlog_keep_no_other_from_being_handled(queue, every):
+    async def handle(messages):
+        await anyio.sleep(0.01)
+        if any(message.payload % every == 0 for message in messages):
+            raise BatchRefused("400")
+        handled.extend(message.payload for message in messages)
+
+    handled = []
+    await queue.publish(range(1000), "events")
+    async with running(make_worker(queue, handle)) as worker:
+        await anyio.sleep(200)
+        assert sorted(handled) == [number for number in range(1000) if number % every]
+        assert worker.stats().failed == 1000 // every

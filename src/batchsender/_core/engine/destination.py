@@ -148,9 +148,15 @@ class Destination:
             most = max(1, min(most, self._message_rate.room(now)))
         return most, self.batch_size.bytes
 
-    def count_unanswered(self) -> int:
-        """The running calls that began after its latest delivery."""
-        return sum(call.started_at > self.delivered_at for call in self.slots.running)
+    def may_exceed_at(self, most_unanswered: float) -> float:
+        """When it may start a call, if only so many may have begun since its latest delivery.
+
+        Threads may never return, so it gets one more in the end, at intervals that double.
+        """
+        starts = [c.started_at for c in self.slots.running if c.started_at > self.delivered_at]
+        if len(starts) < most_unanswered:
+            return -inf
+        return starts[-1] + (starts[-1] - starts[0]) + 2 * self.settings.handler_timeout
 
     def call_started(self, call: Call) -> None:
         self.slots.take(call)

@@ -6,7 +6,7 @@ allow:
 1. Its destination must be willing: see `Destination.free_at`.
 2. Its pool must have room: see `slots.Pool`.
 3. A slot stays free for each other destination that has no call running, up to half of the slots.
-4. While another destination is in use, one that does not answer gets half of the slots at most.
+4. While another destination is in use, one that does not answer gets half of the slots.
 5. The last slot that a destination may use is kept for a channel that has no call running.
 """
 
@@ -135,12 +135,11 @@ class Scheduler:
         if not destination.slots.running:
             return "all"
         another_at = self._another_at if destination is self._latest else self._latest_at
-        if (
-            now - another_at < IN_USE_SECONDS
-            and 2 * destination.count_unanswered() >= self._slots.cap
-        ):
-            self._park(lane, another_at + IN_USE_SECONDS)
-            return "parked"
+        if now - another_at < IN_USE_SECONDS:
+            free_at = destination.may_exceed_at(self._slots.cap / 2)
+            if free_at > now:
+                self._park(lane, min(free_at, another_at + IN_USE_SECONDS))
+                return "parked"
 
         idle_destinations = len(self._destinations) - len(self._busy)
         usable = min(

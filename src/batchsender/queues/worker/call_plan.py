@@ -20,8 +20,8 @@ class CallPlan:
 
     def __init__(self, poller: ChannelPoller, messages: list[Message]) -> None:
         self._poller = poller
-        #: Those that have never failed, in this lease or an earlier one.
-        self._new = {message for message in messages if message._history is None}
+        #: Messages that have failed in an earlier lease say nothing about the destination.
+        self._is_new = all(message._history is None for message in messages)
         self._parts = [messages]  # A stack.
         self._throttles = ThrottleQueues()
         self._turns: Turns = {}
@@ -62,15 +62,12 @@ class CallPlan:
         self._turns = {}
         if held := [each for each in outcome.delayed if not history_of(each).retry_after]:
             self._throttles.hold(held, now, made_progress=bool(outcome.sent))
-        refused = [message for message in outcome.failed if message.verdict in REFUSALS]
         if outcome.sent:
             self._refused_calls = 0
-            self._poller.refuses_new_messages = False
-        elif not self._new.isdisjoint(refused):
-            self._poller.refuses_new_messages = True
-        if refused:
+            self._poller.refused_calls = 0
+        if refused := [m for m in outcome.failed if m.verdict in REFUSALS]:
             self._refused_calls += 1
-            self._new.difference_update(refused)
+            self._poller.refused_calls += self._is_new
             if self._search(refused, now):
                 again = set(refused)
                 outcome.failed = [message for message in outcome.failed if message not in again]
@@ -85,7 +82,7 @@ class CallPlan:
 
         is_confirmed = len(refused) == 1 and refused[0] in self._refused_alone
         if is_confirmed or self._refused_calls > MOST_REFUSALS:
-            accepts_others = is_confirmed and not self._poller.refuses_new_messages
+            accepts_others = is_confirmed and self._poller.refused_calls <= MOST_REFUSALS
             for history in map(history_of, refused):
                 history.verdict = "failed" if accepts_others else "deferred"
             return False

@@ -146,7 +146,7 @@ class LeaseTask:
                     poller.deferred_calls = 0
                     moved_at = self._clock()
                 if not self._is_aborted and any(
-                    m.verdict in DESTINATIONS_FAULT for m in outcome.failed
+                    message.verdict in DESTINATIONS_FAULT for message in lease.running
                 ):
                     self._wait_for_the_destination(is_down=not outcome.sent)
             if self._is_aborted or (due_at > now and self._context.is_stopping):

@@ -69,11 +69,10 @@ class ChannelPoller:
         self._poll_seconds = SHORTEST_POLL_SECONDS
 
         self.lease_error: QueueError | None = None
-        #: These two count failures in a row.
+        #: These three count failures in a row.
         self.failed_leases = 0
         self.deferred_calls = 0
-        #: Since the last delivery, a message has been refused for the first time.
-        self.refuses_new_messages = False
+        self.refused_calls = 0
         self._deferring_since = -inf
         self._all_back_by = -inf
 
