@@ -4,7 +4,7 @@ import argparse
 import os
 import platform
 
-from . import chart, endurance, growth, in_memory, jobs, kinesis, rabbitmq, spool, worker
+from . import chart, endurance, growth, in_memory, jobs, kinesis, rabbitmq, spool, steady, worker
 
 SUITES = {
     suite.__name__: suite
@@ -15,6 +15,7 @@ SUITES = {
         rabbitmq.rabbitmq,
         kinesis.kinesis,
         kinesis.throttling,
+        steady.steady,
         spool.spool,
         worker.worker,
         jobs.jobs,

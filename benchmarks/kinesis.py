@@ -59,6 +59,10 @@ async def ours_with_keys(options):
         return await timed(send)
 
 
+def as_records(events):
+    return [{"Data": dumps(event).encode(), "PartitionKey": str(event["n"])} for event in events]
+
+
 async def put(client, records):
     reply = await client.put_records(StreamName="stream", Records=records)
     assert reply["FailedRecordCount"] == 0
@@ -67,9 +71,7 @@ async def put(client, records):
 async def put_records(options):
     async def send(chunks):
         for chunk in chunks:
-            await put(
-                client, [{"Data": dumps(e).encode(), "PartitionKey": str(e["n"])} for e in chunk]
-            )
+            await put(client, as_records(chunk))
 
     async with AioSession().create_client("kinesis", **options) as client:
         return await timed(send)
