@@ -34,7 +34,7 @@ from ...toolkit import (
     renew_after_fork,
 )
 from . import wire
-from .link import Link
+from .connection import BrokerConnection
 
 DEFAULT_FRAME_MAX = 128 * 1024
 
@@ -44,6 +44,8 @@ _BAD_MESSAGE_ERRORS = (
     ConnectionInternalError,
     ConnectionSyntaxError,
 )
+# The broker does not announce its size limit, and its code 406 has other causes too. Only the text
+# that closes the channel says that a message was too large, and what the limit is.
 _SIZE_LIMIT = re.compile(r"larger than (?:configured )?max size (\d+)")
 _NAME = re.compile(r"[a-zA-Z0-9_.:@#,/+ -]{0,127}")  # what pamqp lets through
 _NAME_RULE = "use up to 127 ASCII letters, digits, spaces and any of -_.:@#,/+"
@@ -54,12 +56,13 @@ class RabbitMQHandler(MessageHandler):
 
     The routing key is by default the channel's name. `declare=True` makes the durable queue or, if
     an exchange is named, the durable topic exchange. `max_message_bytes` is the broker's limit.
+    The handler owns one connection, and replaces it when it breaks.
     """
 
     messaging_system = "rabbitmq"
     max_batch_bytes = 4 * MIB
     ordering = "resend_after_failure"
-    _link_type: type[Link] = Link
+    _connection_type: type[BrokerConnection] = BrokerConnection
 
     def __init__(
         self,
@@ -90,13 +93,13 @@ class RabbitMQHandler(MessageHandler):
         self.max_message_bytes = max_message_bytes
         self._declare = declare
         self._ssl_context = ssl_context
-        self._link: Link | None = None
+        self._connection: BrokerConnection | None = None
         self._last_valid_channel = ""
         renew_after_fork(self._after_fork)
 
     def _after_fork(self) -> None:
-        keep_inherited(self._link)
-        self._link = None
+        keep_inherited(self._connection)
+        self._connection = None
 
     def check(self, message: Message) -> None:
         if self.routing_key is None and message.channel != self._last_valid_channel:
@@ -115,16 +118,16 @@ class RabbitMQHandler(MessageHandler):
 
     async def open(self) -> None:
         with self._blaming_the_broker():
-            await self._ready_link()
+            await self._ready_connection()
 
     async def aclose(self) -> None:
-        link, self._link = self._link, None
-        if link is not None:
-            await link.aclose()
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            await connection.aclose()
 
     def why_blocked(self) -> str | None:
-        link = self._link  # read once, since this may be another thread
-        reason = link.why_blocked if link else None
+        connection = self._connection  # Read it once, since this may run on another thread.
+        reason = connection.why_blocked if connection else None
         return reason and f"RabbitMQ at {self._url.host} blocks publishers: {reason}"
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
@@ -140,27 +143,30 @@ class RabbitMQHandler(MessageHandler):
     async def _publish(self, messages: list[Message], exchange: str, routing_key: str) -> None:
         """Mark each message that the broker has not taken."""
         with self._blaming_the_broker():
-            link = await self._ready_link()
+            connection = await self._ready_connection()
             if self._declare:
-                await link.declare(exchange, routing_key)
-            async with link.publisher() as publisher:
+                await connection.declare(exchange, routing_key)
+            async with connection.borrow_channel() as publisher:
                 if publisher.frame_max < DEFAULT_FRAME_MAX:
                     messages = _reject_large_headers(messages, publisher.frame_max)
                 answers = await publisher.publish(messages, exchange, routing_key)
         if answers.states.count(wire.ACKED) == len(messages) and not answers.returned:
             return
-        link.declared.discard(exchange or routing_key)  # someone may have deleted it
+        connection.declared.discard(exchange or routing_key)  # Someone may have deleted it.
         self._mark_failures(messages, answers, routing_key)
 
-    async def _ready_link(self) -> Link:
+    async def _ready_connection(self) -> BrokerConnection:
         broken = None
-        if self._link is None or self._link.is_broken:
-            broken, self._link = self._link, self._link_type(self._url, self._ssl_context)
-        link = self._link
+        if self._connection is None or self._connection.is_broken:
+            broken, self._connection = (
+                self._connection,
+                self._connection_type(self._url, self._ssl_context),
+            )
+        connection = self._connection
         if broken is not None:
             await broken.aclose()
-        await link.ready()
-        return link
+        await connection.ready()
+        return connection
 
     def _mark_failures(
         self, messages: list[Message], answers: wire.Answers, routing_key: str
@@ -168,7 +174,7 @@ class RabbitMQHandler(MessageHandler):
         cause = describe(answers.closed_by) if answers.closed_by else "the connection was lost"
         size_limit = _SIZE_LIMIT.search(cause)
         if isinstance(answers.closed_by, _BAD_MESSAGE_ERRORS) and not size_limit:
-            raise answers.closed_by  # one message may be the cause, and splitting will find it
+            raise answers.closed_by  # One message may be the cause, and bisection will find it.
         for message, state in zip(messages, answers.states, strict=True):
             if size_limit and len(message.payload) > int(size_limit[1]):
                 message.reject(f"larger than RabbitMQ's limit of {size_limit[1]} bytes")
@@ -200,7 +206,7 @@ def _parse_url(text: str) -> URL:
         if url.scheme in ("amqp", "amqps") and url.host and "@" not in str(url.relative()):
             return url
     except (TypeError, ValueError):
-        pass  # the parser's own words may quote the password
+        pass  # The parser's own error may quote the password.
     raise ConfigurationError(
         "the URL is not valid; write amqp://user:password@host:5672/vhost or amqps://..., "
         "with any special characters percent-encoded"
@@ -219,7 +225,7 @@ def check_headers(headers: Mapping[str, Any], frame_max: int) -> None:
         raise EncodeError("RabbitMQ routes by the headers CC and BCC; use another name")
     try:
         size = len(wire.encode_table(headers))
-    except Exception:  # pamqp's own words quote the value
+    except Exception:  # pamqp's own error quotes the value.
         raise EncodeError(
             "a header has no AMQP form; use names of at most 255 bytes, and values that are text, "
             "bytes, finite 64-bit numbers, booleans, None, datetimes, or lists or dicts of those"
@@ -233,7 +239,10 @@ def check_headers(headers: Mapping[str, Any], frame_max: int) -> None:
 
 
 def _reject_large_headers(messages: list[Message], frame_max: int) -> list[Message]:
-    """For a broker whose frames are smaller than `enqueue` could know. Return the rest."""
+    """Reject the messages whose headers exceed this broker's frame size, and return the rest.
+
+    `enqueue` can check only against the default size.
+    """
     fitting = []
     for message in messages:
         try:

@@ -4,7 +4,7 @@ aio-pika spends a task, two futures and several frame objects on each message. H
 few byte strings, and a batch has one future.
 """
 
-# It reaches into aiormq, never into a message.
+# The private attributes that this module uses are aiormq's, never a message's.
 # ruff: noqa: SLF001
 
 import asyncio
@@ -37,7 +37,10 @@ _pack_length = struct.Struct(">I").pack
 
 
 class ForeignFormat(Format, frozen=True, gc=False):
-    """With the other properties of a message that is published again, as they were encoded."""
+    """A format that also owns the other AMQP properties of a message that is published again.
+
+    They stay encoded, as the bytes that come before and after the message id.
+    """
 
     flags: int = 0
     before_id: bytes = b""
@@ -115,12 +118,14 @@ def _encode_value(value: Any) -> bytes:
 
 
 class Answers:
-    """What the broker has said about one batch."""
+    """Owns what the broker has said about one batch."""
 
     def __init__(self, count: int, first_tag: int) -> None:
         self.first_tag = first_tag
+        #: UNCONFIRMED, ACKED or NACKED, for each message.
         self.states = bytearray(count)
-        self.returned: set[str | None] = set()  # message ids; a returned message is acked too
+        #: The ids of the unroutable messages. The broker acks those too.
+        self.returned: set[str | None] = set()
         self.closed_by: BaseException | None = None
         self.complete = asyncio.Event()
 
@@ -132,8 +137,8 @@ class Answers:
             self.complete.set()
 
 
-class Publisher:
-    """An aiormq channel in confirm mode, for one batch at a time.
+class ConfirmChannel:
+    """Owns an aiormq channel in confirm mode, and the answers to its one batch in flight.
 
     It stands in for the channel's queue of incoming frames, keeps those that answer a publish, and
     passes on the rest.
@@ -168,7 +173,8 @@ class Publisher:
                 self._answers.confirm(tag, multiple, ACKED)
             case commands.Basic.Nack(delivery_tag=tag, multiple=multiple):
                 self._answers.confirm(tag, multiple, NACKED)
-            case ContentHeader(properties=properties):  # nothing is consumed here, so a return
+            case ContentHeader(properties=properties):
+                # This channel consumes nothing, so the header is that of a returned message.
                 self._answers.returned.add(properties.message_id)
             case commands.Basic.Return() | ContentBody():
                 pass
@@ -181,7 +187,7 @@ class Publisher:
 
 
 class BlockWatch:
-    """Keeps the reason that the broker gives for blocking publishers, which aiormq only logs."""
+    """Owns the reason that the broker gives for blocking publishers, which aiormq only logs."""
 
     def __init__(self, connection: Any) -> None:
         self.reason: str | None = None

@@ -36,11 +36,11 @@ PATIENCE_SECONDS = 1.0  # with a broker that may be blocking publishers, for wor
 class _Line(RabbitMQHandler):
     """Only a connection, made again after a failure."""
 
-    _link_type = ReadingLink
+    _connection_type = ReadingLink
 
     async def link(self) -> ReadingLink:
         with self._blaming_the_broker():
-            return cast(ReadingLink, await self._ready_link())
+            return cast(ReadingLink, await self._ready_connection())
 
 
 class AmqpDriver(Driver):
@@ -198,7 +198,7 @@ class AmqpDriver(Driver):
         return Length(pending, None, await self._size(channel + FAILED) or 0)
 
     async def _size(self, queue: str) -> int | None:
-        async with (await self._counting.link()).publisher() as publisher:
+        async with (await self._counting.link()).borrow_channel() as publisher:
             with suppress(ChannelNotFoundEntity):
                 return int(
                     (await publisher.channel.queue_declare(queue, passive=True)).message_count
@@ -236,7 +236,7 @@ class AmqpDriver(Driver):
         return retried
 
     async def purge_failed(self, channel: str, limit: int) -> int:
-        async with (await self._counting.link()).publisher() as publisher:
+        async with (await self._counting.link()).borrow_channel() as publisher:
             return int((await publisher.channel.queue_purge(channel + FAILED)).message_count)
 
     async def set_mark(self, name: str, value: str) -> None:

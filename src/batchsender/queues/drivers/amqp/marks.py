@@ -23,7 +23,7 @@ class Inbox:
     async def latest(self, link: ReadingLink) -> str | None:
         if self._reading is None or self._reading[1].why_closed:
             await link.declare(self._exchange, "")
-            async with link.publisher() as publisher:
+            async with link.borrow_channel() as publisher:
                 channel = publisher.channel
                 await channel.queue_declare(self._queue, durable=True, arguments=_ARGUMENTS)
                 await channel.queue_bind(self._queue, self._exchange, "#")
@@ -36,5 +36,5 @@ class Inbox:
 
     async def remove(self) -> None:
         if self._reading and not self._reading[1].why_closed:
-            async with self._reading[0].publisher() as publisher:
+            async with self._reading[0].borrow_channel() as publisher:
                 await publisher.channel.queue_delete(self._queue)

@@ -16,7 +16,7 @@ from yarl import URL
 
 from ...._core.errors import DestinationError
 from ...._core.handler import describe
-from ....handlers.rabbitmq.link import Link, Socket
+from ....handlers.rabbitmq.connection import BrokerConnection, Socket
 from ....handlers.rabbitmq.wire import ForeignFormat
 from ...envelope import Envelope
 from .layout import read
@@ -47,7 +47,7 @@ class _Request:
 
 
 class Reader:
-    """An aiormq channel. As `wire.Publisher` does, it stands in for the queue of incoming frames.
+    """An aiormq channel. As `ConfirmChannel` does, it stands in for the queue of incoming frames.
 
     RabbitMQ leaves a message with a channel until that closes, so it is the reader that ends a
     lease, even one whose caller was cancelled and never saw it.
@@ -194,7 +194,7 @@ class _RawHeaderSocket(Socket):
         return stream, writer
 
 
-class ReadingLink(Link):
+class ReadingLink(BrokerConnection):
     """It never publishes, so a broker that is short of memory still lets it drain the queues."""
 
     _socket_type = _RawHeaderSocket

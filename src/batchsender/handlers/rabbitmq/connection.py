@@ -11,14 +11,17 @@ from aiormq.connection import TCPTransportFactory, TLSTransportFactory, Transpor
 from aiormq.exceptions import ChannelPreconditionFailed
 from yarl import URL
 
-from .wire import BlockWatch, Publisher
+from .wire import BlockWatch, ConfirmChannel
 
 CONNECT_SECONDS = 10
 GOODBYE_SECONDS = 0.5
 
 
 class Socket(TransportFactory):
-    """Keeps hold of the socket: aiormq's own close waits minutes for a broker that is stalled."""
+    """Owns the transport under aiormq's connection, so that we can write to it and abort it.
+
+    aiormq's own close waits minutes for a broker that is stalled.
+    """
 
     transport: asyncio.WriteTransport | None = None
 
@@ -31,27 +34,30 @@ class Socket(TransportFactory):
         return reader, writer
 
 
-class Link:
+class BrokerConnection:
+    """Owns one connection, its idle channels, and the tasks that open and close them."""
+
     _socket_type = Socket
 
     def __init__(self, url: URL, ssl_context: SSLContext | None) -> None:
         self._socket = self._socket_type()
-        self._connection = aio_pika.Connection(url, ssl_context=ssl_context)
-        self._connection.kwargs["transport_factory"] = self._socket
+        self._aio_pika = aio_pika.Connection(url, ssl_context=ssl_context)
+        self._aio_pika.kwargs["transport_factory"] = self._socket
         self._amqp: Any = None  # the aiormq connection under aio-pika's
         self._block: BlockWatch | None = None
-        self._idle: list[Publisher] = []
-        self._chores: set[asyncio.Task[Any]] = set()
+        self._idle: list[ConfirmChannel] = []
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._is_stalled = False
+        #: The exchanges and queues that are known to exist.
         self.declared: set[str] = set()
-        # A task of its own, so that all who need the link share one attempt.
+        # It connects in a task of its own, so that all callers share one attempt.
         self._connecting = self._in_background(self._connect())
 
     async def _connect(self) -> None:
         async with asyncio.timeout(CONNECT_SECONDS):
-            await self._connection.connect()
-        assert self._connection.transport is not None
-        self._amqp = self._connection.transport.connection
+            await self._aio_pika.connect()
+        assert self._aio_pika.transport is not None
+        self._amqp = self._aio_pika.transport.connection
         self._block = BlockWatch(self._amqp)
 
     @property
@@ -70,18 +76,19 @@ class Link:
         To publish into a blocked connection would add a duplicate for each timeout.
         """
         await asyncio.shield(self._connecting)
-        await self._amqp.create_task(self._amqp.ready())  # its own tasks fail when it is lost
+        # aiormq fails its own tasks when the connection is lost, which ends this wait.
+        await self._amqp.create_task(self._amqp.ready())
 
     @asynccontextmanager
-    async def publisher(self) -> AsyncIterator[Publisher]:
-        """A channel for one batch alone, so that its closing or its returns affect no other."""
+    async def borrow_channel(self) -> AsyncIterator[ConfirmChannel]:
+        """Lend a channel to one batch, so that its closing or its returns affect no other."""
         self._idle = [publisher for publisher in self._idle if not publisher.channel.is_closed]
-        publisher = self._idle.pop() if self._idle else Publisher(await self._open_channel())
+        publisher = self._idle.pop() if self._idle else ConfirmChannel(await self._open_channel())
         try:
             yield publisher
         except BaseException:
-            # Late answers would be read as the next batch's. The idle channels go too, so that the
-            # next batch opens one and finds out whether the broker still answers.
+            # Close the channel, or its late answers would be read as the next batch's. Close the
+            # idle ones too, so that the next batch opens one and learns if the broker answers.
             for spent in [publisher, *self._idle]:
                 self._in_background(spent.channel.close())
             self._idle.clear()
@@ -92,7 +99,8 @@ class Link:
         try:
             return await asyncio.shield(self._in_background(self._amqp.channel()))
         except asyncio.CancelledError:
-            # A broker that blocks reads nothing, and a new connection would only take more copies.
+            # No answer in time means that the connection has stalled, unless the broker is blocking
+            # publishers. To replace a blocked connection would only publish more duplicates.
             if self.why_blocked is None:
                 self._is_stalled = True
             raise
@@ -102,9 +110,9 @@ class Link:
         name = exchange or queue
         if name in self.declared:
             return
-        # Refused when it exists with other arguments, as a quorum queue does. Then it is there.
+        # The broker refuses to declare what exists with other arguments, such as a quorum queue.
         with suppress(ChannelPreconditionFailed):
-            async with self.publisher() as publisher:
+            async with self.borrow_channel() as publisher:
                 if exchange:
                     await publisher.channel.exchange_declare(
                         exchange, exchange_type="topic", durable=True
@@ -114,25 +122,25 @@ class Link:
         self.declared.add(name)
 
     async def aclose(self) -> None:
-        for chore in self._chores:
-            chore.cancel()
+        for task in self._tasks:
+            task.cancel()
         try:
             await asyncio.wait(
-                [self._in_background(self._connection.close())], timeout=GOODBYE_SECONDS
+                [self._in_background(self._aio_pika.close())], timeout=GOODBYE_SECONDS
             )
         finally:
             if self._socket.transport is not None:
                 self._socket.transport.abort()
-        if self._chores:
-            await asyncio.wait(self._chores, timeout=GOODBYE_SECONDS)
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=GOODBYE_SECONDS)
 
     def _in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         def forget(task: asyncio.Task[Any]) -> None:
-            self._chores.remove(task)
+            self._tasks.remove(task)
             if not task.cancelled():
-                task.exception()  # it shows as a broken link, so asyncio need not log it
+                task.exception()  # It shows as a broken connection, so asyncio need not log it.
 
         task = asyncio.create_task(work)
-        self._chores.add(task)
+        self._tasks.add(task)
         task.add_done_callback(forget)
         return task
