@@ -71,7 +71,7 @@ SCALARS = st.one_of(
     st.none(),
     st.booleans(),
     st.integers(-(2**63), 2**63 - 1),
-    st.floats(width=32, allow_nan=False),  # all that pamqp can write exactly
+    st.floats(width=32, allow_nan=False, allow_infinity=False),  # all that pamqp writes exactly
     st.text(),
     st.binary().map(bytearray),
     st.integers(0, 2**31).map(lambda seconds: datetime.fromtimestamp(seconds, UTC)),
