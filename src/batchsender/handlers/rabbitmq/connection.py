@@ -1,8 +1,8 @@
 """One connection to the broker, with a pool of AMQP channels. It is replaced, never repaired."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Coroutine
+from contextlib import suppress
 from ssl import SSLContext
 from typing import Any
 
@@ -75,25 +75,30 @@ class BrokerConnection:
 
         To publish into a blocked connection would add a duplicate for each timeout.
         """
+        if self._block is not None and self._block.reason is None:
+            return
         await asyncio.shield(self._connecting)
         # aiormq fails its own tasks when the connection is lost, which ends this wait.
         await self._amqp.create_task(self._amqp.ready())
 
-    @asynccontextmanager
-    async def borrow_channel(self) -> AsyncIterator[ConfirmChannel]:
+    def borrow_channel(self) -> "ChannelLoan":
         """Lend a channel to one batch, so that its closing or its returns affect no other."""
-        self._idle = [publisher for publisher in self._idle if not publisher.channel.is_closed]
-        publisher = self._idle.pop() if self._idle else ConfirmChannel(await self._open_channel())
-        try:
-            yield publisher
-        except BaseException:
+        return ChannelLoan(self)
+
+    async def take_channel(self) -> ConfirmChannel:
+        while self._idle:
+            if not (idle := self._idle.pop()).channel.is_closed:
+                return idle
+        assert self._socket.transport is not None
+        return ConfirmChannel(await self._open_channel(), self._socket.transport)
+
+    def give_back(self, channel: ConfirmChannel, *, failed: bool) -> None:
+        self._idle.append(channel)
+        if failed:
             # Close the channel, or its late answers would be read as the next batch's. Close the
             # idle ones too, so that the next batch opens one and learns if the broker answers.
-            for spent in [publisher, *self._idle]:
-                self._in_background(spent.channel.close())
-            self._idle.clear()
-            raise
-        self._idle.append(publisher)
+            while self._idle:
+                self._in_background(self._idle.pop().channel.close())
 
     async def _open_channel(self) -> Any:
         try:
@@ -112,13 +117,13 @@ class BrokerConnection:
             return
         # The broker refuses to declare what exists with other arguments, such as a quorum queue.
         with suppress(ChannelPreconditionFailed):
-            async with self.borrow_channel() as publisher:
+            async with self.borrow_channel() as borrowed:
                 if exchange:
-                    await publisher.channel.exchange_declare(
+                    await borrowed.channel.exchange_declare(
                         exchange, exchange_type="topic", durable=True
                     )
                 else:
-                    await publisher.channel.queue_declare(queue, durable=True)
+                    await borrowed.channel.queue_declare(queue, durable=True)
         self.declared.add(name)
 
     async def aclose(self) -> None:
@@ -144,3 +149,20 @@ class BrokerConnection:
         self._tasks.add(task)
         task.add_done_callback(forget)
         return task
+
+
+class ChannelLoan:
+    """Owns a channel for the length of an `async with` block.
+
+    Every batch takes one, and `asynccontextmanager` would add a generator to each.
+    """
+
+    def __init__(self, connection: BrokerConnection) -> None:
+        self._connection = connection
+
+    async def __aenter__(self) -> ConfirmChannel:
+        self._channel = await self._connection.take_channel()
+        return self._channel
+
+    async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._connection.give_back(self._channel, failed=error_type is not None)

@@ -142,14 +142,16 @@ class RabbitMQHandler(MessageHandler):
 
     async def _publish(self, messages: list[Message], exchange: str, routing_key: str) -> None:
         """Mark each message that the broker has not taken."""
-        with self._blaming_the_broker():
+        try:
             connection = await self._ready_connection()
             if self._declare:
                 await connection.declare(exchange, routing_key)
-            async with connection.borrow_channel() as publisher:
-                if publisher.frame_max < DEFAULT_FRAME_MAX:
-                    messages = _reject_large_headers(messages, publisher.frame_max)
-                answers = await publisher.publish(messages, exchange, routing_key)
+            async with connection.borrow_channel() as channel:
+                if channel.frame_max < DEFAULT_FRAME_MAX:
+                    messages = _reject_large_headers(messages, channel.frame_max)
+                answers = await channel.publish(messages, exchange, routing_key)
+        except Exception as error:
+            raise self._as_destination_error(error) from None
         if answers.states.count(wire.ACKED) == len(messages) and not answers.returned:
             return
         connection.declared.discard(exchange or routing_key)  # Someone may have deleted it.
@@ -158,10 +160,8 @@ class RabbitMQHandler(MessageHandler):
     async def _ready_connection(self) -> BrokerConnection:
         broken = None
         if self._connection is None or self._connection.is_broken:
-            broken, self._connection = (
-                self._connection,
-                self._connection_type(self._url, self._ssl_context),
-            )
+            broken = self._connection
+            self._connection = self._connection_type(self._url, self._ssl_context)
         connection = self._connection
         if broken is not None:
             await broken.aclose()
@@ -193,7 +193,10 @@ class RabbitMQHandler(MessageHandler):
         try:
             yield
         except Exception as error:
-            raise DestinationError(f"RabbitMQ at {self._url.host}: {describe(error)}") from None
+            raise self._as_destination_error(error) from None
+
+    def _as_destination_error(self, error: Exception) -> DestinationError:
+        return DestinationError(f"RabbitMQ at {self._url.host}: {describe(error)}")
 
     def __repr__(self) -> str:
         return f"<RabbitMQHandler for {self._url.host}, exchange={self.exchange!r}>"

@@ -14,7 +14,6 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from aiormq.abc import ChannelFrame
 from pamqp import commands, encode, frame
 from pamqp.body import ContentBody
 from pamqp.header import ContentHeader
@@ -51,11 +50,10 @@ def encode_batch(
     messages: list[Message], exchange: str, routing_key: str, channel: int, frame_max: int
 ) -> bytes:
     """The frames that publish each message, persistent and mandatory."""
-    method = commands.Basic.Publish(exchange=exchange, routing_key=routing_key, mandatory=True)
-    publish = frame.marshal(method, channel)
+    publish = _encode_publish(exchange, routing_key, channel)
     most = frame_max - FRAME_OVERHEAD
     parts: list[bytes] = []
-    last_format, usual = BINARY, _encode_format(BINARY)
+    last_format, usual = BINARY, _BINARY_PROPERTIES
     for message, message_id in zip(messages, map(str.encode, ids_of(messages)), strict=True):
         if message.format is not last_format:
             last_format = message.format or BINARY
@@ -84,6 +82,12 @@ def encode_batch(
     return b"".join(parts)
 
 
+@lru_cache(maxsize=1024)
+def _encode_publish(exchange: str, routing_key: str, channel: int) -> bytes:
+    method = commands.Basic.Publish(exchange=exchange, routing_key=routing_key, mandatory=True)
+    return frame.marshal(method, channel)
+
+
 @lru_cache(maxsize=64)
 def _encode_format(body_format: Format) -> tuple[int, bytes, bytes, bytes]:
     """The flags, and what comes before the headers, between them and the id, and after it."""
@@ -96,6 +100,9 @@ def _encode_format(body_format: Format) -> tuple[int, bytes, bytes, bytes]:
         middle = _PERSISTENT + body_format.before_id
         return flags | body_format.flags, properties, middle, body_format.after_id
     return flags, properties, _PERSISTENT, b""
+
+
+_BINARY_PROPERTIES = _encode_format(BINARY)
 
 
 def encode_table(table: Mapping[str, Any]) -> bytes:
@@ -144,8 +151,11 @@ class ConfirmChannel:
     passes on the rest.
     """
 
-    def __init__(self, channel: Any) -> None:
+    def __init__(self, channel: Any, socket: asyncio.WriteTransport) -> None:
         self.channel = channel
+        # The broker announces 0 for no limit.
+        self.frame_max = int(channel.connection.connection_tune.frame_max) or 2**31
+        self._socket = socket
         self._frames = channel.frames
         self.get, self.task_done = self._frames.get, self._frames.task_done
         channel.frames = self
@@ -158,14 +168,12 @@ class ConfirmChannel:
         frames = encode_batch(messages, exchange, routing_key, self.channel.number, self.frame_max)
         answers = self._answers = Answers(len(messages), self._next_tag)
         self._next_tag += len(messages)
-        await self.channel.write_queue.put(_Write(frames, should_close=False))
         if messages and not self.channel.is_closed:
+            # aiormq's writer task would cost a turn of the loop. It too writes only whole frames,
+            # so ours cannot land inside one of its own.
+            self._socket.write(frames)
             await answers.complete.wait()
         return answers
-
-    @property
-    def frame_max(self) -> int:
-        return int(self.channel.connection.connection_tune.frame_max) or 2**31  # 0 is no limit
 
     async def put(self, item: tuple[int, object]) -> None:
         match item[1]:
@@ -203,8 +211,3 @@ class BlockWatch:
     async def _unblocked(self, notice: commands.Connection.Unblocked) -> None:
         self.reason = None
         await self._unblock(notice)
-
-
-class _Write(ChannelFrame):
-    def __repr__(self) -> str:  # aiormq logs this when debugging
-        return f"<a batch of {len(self.payload)} bytes>"
