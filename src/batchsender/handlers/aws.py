@@ -20,12 +20,17 @@ _OPTIONS = sorted(
 
 
 class AwsError(DestinationError):
+    """An error that the service answered with. It carries the error code and the HTTP status."""
+
     code = ""
     status: int | None = None
 
 
 class AwsClient:
-    service: str  # as AWS writes it
+    """Owns one aiobotocore client, from its first use until `aclose`."""
+
+    #: The service's name as AWS writes it, such as "Kinesis".
+    service: str
 
     def __init__(self, session: AioSession | None, options: dict[str, Any]) -> None:
         if unknown := sorted(options.keys() - _OPTIONS):
@@ -49,7 +54,7 @@ class AwsClient:
             yield self._client or await self._create()
         except Exception as error:
             if isinstance(error, NoCredentialsError):
-                await self.aclose()  # a client looks for credentials only when it is made
+                await self.aclose()  # A client looks for credentials only when it is made.
             raise self._translate(error) from None
 
     async def _create(self) -> Any:
@@ -70,7 +75,7 @@ class AwsClient:
         details = error.response.get("Error", {})
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         code = details.get("Code") or str(status)
-        # Only the first line: after it, a signature error quotes the session token.
+        # Keep only the first line. After it, a signature error quotes the session token.
         text = str(details.get("Message", "")).partition("\n")[0]
         answer = AwsError(f"{self.service} answered {error.operation_name} with {code}: {text}")
         answer.code, answer.status = code, status

@@ -10,17 +10,20 @@ from .limits import MAX_AGGREGATE_BYTES, MAX_KEY_BYTES
 from .shards import ShardMap, hash_keys
 
 MAGIC = b"\xf3\x89\x9a\xc2"
-ROOM = MAX_AGGREGATE_BYTES - len(MAGIC) - 16 - MAX_KEY_BYTES  # less the MD5 and the record's key
-MOST_ENTRY_BYTES = 18  # the tags and lengths around one message and its key
+#: What is left for messages, after the magic number, the MD5 and the record's own key.
+ROOM = MAX_AGGREGATE_BYTES - len(MAGIC) - 16 - MAX_KEY_BYTES
+#: The most that protobuf's tags and lengths add to one message and its key.
+MOST_ENTRY_BYTES = 18
 
 
-class Group(NamedTuple):
-    """The messages of a batch that are bound for one shard."""
+class ShardGroup(NamedTuple):
+    """Owns the messages of a batch that are bound for one shard, with their keys."""
 
     shard_id: str | None
     messages: list[Message]
     keys: list[str]
-    hashes: list[bytes]  # one for each message, or one for all
+    #: One for each message, or a single one if they all share a key.
+    hashes: list[bytes]
 
     def count_that_fit(self) -> int:
         """How many of the first messages make one aggregate; a message alone needs none."""
@@ -31,8 +34,10 @@ class Group(NamedTuple):
         sizes = (len(m.payload) + len(key.encode()) + MOST_ENTRY_BYTES for m, key in pairs)
         return max(1, sum(total <= ROOM for total in accumulate(sizes)))
 
-    def first(self, count: int) -> "Group":
-        return Group(self.shard_id, self.messages[:count], self.keys[:count], self.hashes[:count])
+    def first(self, count: int) -> "ShardGroup":
+        return ShardGroup(
+            self.shard_id, self.messages[:count], self.keys[:count], self.hashes[:count]
+        )
 
     def pack(self) -> bytes:
         bodies: list[bytes] = [message.payload for message in self.messages]
@@ -43,7 +48,7 @@ class Group(NamedTuple):
         sizes = list(map(len, bodies))
         records = bodies * 2
         records[1::2] = bodies
-        if len(numbers) == 1:  # then messages of one size begin alike
+        if len(numbers) == 1:  # With one key, messages of the same size have the same prefix.
             records[::2] = map({size: _head(b"\0", size) for size in set(sizes)}.__getitem__, sizes)
         else:
             records[::2] = map(_head, map(numbers.__getitem__, self.keys), sizes)
@@ -59,17 +64,17 @@ def _head(key_number: bytes, size: int) -> bytes:
 
 def group_by_shard(
     messages: list[Message], keys: list[str], shard_map: ShardMap
-) -> Iterable[Group]:
+) -> Iterable[ShardGroup]:
     if keys.count(keys[0]) == len(keys):
         hashes = hash_keys(keys[:1])
-        return [Group(shard_map.predict(hashes)[0], messages, keys, hashes)]
+        return [ShardGroup(shard_map.predict(hashes)[0], messages, keys, hashes)]
     hashes = hash_keys(keys)
     positions: dict[str | bytes, list[int]] = {}
     for at, shard_id in enumerate(shard_ids := shard_map.predict(hashes)):
         # A map that was listed during a resharding can have a gap; there each key goes alone.
         positions.setdefault(shard_id or hashes[at], []).append(at)
     return [
-        Group(
+        ShardGroup(
             shard_ids[at[0]],
             [messages[i] for i in at],
             [keys[i] for i in at],
@@ -80,6 +85,8 @@ def group_by_shard(
 
 
 class _Varints(dict[int, bytes]):
+    """Owns a cache of protobuf's variable-length encoding of small numbers."""
+
     def __missing__(self, number: int) -> bytes:
         encoded = (
             bytes([number]) if number < 128 else bytes([number % 128 + 128]) + self[number >> 7]

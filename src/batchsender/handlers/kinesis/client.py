@@ -1,4 +1,4 @@
-"""The client for Kinesis, which tells a record's faults from the stream's."""
+"""The client for Kinesis, which tells a bad record from a failing stream."""
 
 from typing import Any
 
@@ -10,10 +10,12 @@ _BAD_RECORD_CODES = {"ValidationException", "InvalidArgumentException"}
 
 
 class RequestRefused(BatchSenderError):
-    """A record may be the cause, but these codes have other causes too."""
+    """Kinesis called the request invalid. A record may be the cause, but need not be."""
 
 
-class Client(AwsClient):
+class KinesisClient(AwsClient):
+    """Owns the botocore client that all the streams of one handler share."""
+
     service = "Kinesis"
 
     def _prepare(self, client: Any) -> None:
@@ -24,7 +26,7 @@ class Client(AwsClient):
         if isinstance(error, AwsError) and error.status == 413:
             return BatchTooLarge("Kinesis refused the request with 413; check the record limits")
         if isinstance(error, AwsError) and error.code in _BAD_RECORD_CODES:
-            # AWS's own text quotes the offending record.
+            # Leave out AWS's own text, which quotes the offending record.
             return RequestRefused(
                 f"Kinesis refused the request with {error.code}; check the record limits"
             )

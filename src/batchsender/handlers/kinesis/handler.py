@@ -25,11 +25,12 @@ from ...toolkit import (
     marked,
     renew_after_fork,
 )
-from .client import Client
+from .client import KinesisClient
 from .limits import MAX_KEY_BYTES, MAX_KEY_LENGTH, MAX_RECORDS, MAX_REQUEST_BYTES
 from .stream import Stream
 
-MOST_STREAMS = 1000  # to remember the shards and paces of
+#: How many streams keep their shard map and rate limiters. The least recently used is dropped.
+MOST_STREAMS = 1000
 
 _NAME = r"[a-zA-Z0-9_.-]{1,128}"
 _STREAM = re.compile(rf"(arn:aws[a-z-]*:kinesis:[a-z0-9-]+:\d{{12}}:stream/)?{_NAME}")
@@ -42,11 +43,12 @@ class KinesisHandler(MessageHandler):
     `aggregate=True` packs messages by shard in the KPL's format, which readers must unpack.
     `client_options` are botocore's, such as `region_name` and `endpoint_url`. Raise
     `max_record_bytes` only for a stream whose own limit has been raised.
+    The handler owns one client, and the state of each stream that it has sent to.
     """
 
     messaging_system = "aws.kinesis"
     max_batch_messages = MAX_RECORDS
-    max_batch_bytes = MAX_REQUEST_BYTES - MAX_RECORDS * MAX_KEY_BYTES  # keys count too
+    max_batch_bytes = MAX_REQUEST_BYTES - MAX_RECORDS * MAX_KEY_BYTES  # Keys count too.
 
     def __init__(
         self,
@@ -66,7 +68,7 @@ class KinesisHandler(MessageHandler):
         self.codec = codec or DEFAULT_CODEC
         self.max_message_bytes = max_record_bytes
         self._carries_headers = self.codec.carries_headers
-        self._make_client = partial(Client, session, client_options)
+        self._make_client = partial(KinesisClient, session, client_options)
         self._client = self._make_client()
         self._streams: dict[str, Stream] = {}
         self._aggregate = aggregate

@@ -1,4 +1,4 @@
-"""Keeps a stream's shard map true."""
+"""Keeps a stream's shard map up to date."""
 
 import asyncio
 from collections import defaultdict
@@ -6,19 +6,25 @@ from contextlib import suppress
 from math import inf
 
 from ... import BatchSenderError
-from .client import Client
+from .client import KinesisClient
 from .shards import ShardMap
 
-RELIST_SECONDS = 0.25  # at the least; AWS limits these calls too
+#: The least time between two listings, since AWS limits those calls too.
+RELIST_SECONDS = 0.25
+#: The wait after a listing that failed, or that the replies still contradict.
 RELIST_IN_VAIN_SECONDS = 30
+#: A stream that was not seen for this long is listed again before any aggregate is sent.
 IDLE_SECONDS = 10
-PATIENCE_SECONDS = 2
+REFRESH_TIMEOUT_SECONDS = 2
 
 
 class Mapper:
-    """Aggregates need a listed map. Plain records need one only for pacing, and can do without."""
+    """Owns one stream's shard map, and decides when to list the shards again.
 
-    def __init__(self, stream: str, client: Client, is_required: bool) -> None:
+    Aggregates need a listed map. Plain records need one only for rate limiting, and can do without.
+    """
+
+    def __init__(self, stream: str, client: KinesisClient, is_required: bool) -> None:
         self._stream = stream
         self._client = client
         self._is_required = is_required
@@ -40,20 +46,20 @@ class Mapper:
             self._listed_at = -inf
 
     async def try_to_refresh(self, known_stale_at: float) -> None:
-        """The request has had its answer, which a failure here must not throw away."""
+        """List the shards again. A failure is not raised, or it would discard a request's reply."""
         if self._clock() < self._list_again_at:
             return
         try:
             with suppress(BatchSenderError, TimeoutError):
-                async with asyncio.timeout(PATIENCE_SECONDS):
+                async with asyncio.timeout(REFRESH_TIMEOUT_SECONDS):
                     await self._list(known_stale_at)
-        finally:  # also when the call's own time runs out
+        finally:  # This also runs when the handler call times out.
             if self._listed_at <= known_stale_at:
                 self._do_without()
 
     def _do_without(self) -> None:
         if self._is_required:
-            self._listed_at = -inf  # no more aggregates until it is listed
+            self._listed_at = -inf  # No aggregate is sent until a listing succeeds.
         else:
             self.map = ShardMap() if self.map.is_listed else self.map
             self._list_again_at = self._clock() + RELIST_IN_VAIN_SECONDS
@@ -61,7 +67,10 @@ class Mapper:
     async def reconcile(
         self, hashes: list[bytes], named: list[str | None], began: float
     ) -> list[str | None] | None:
-        """The shard of each record, given those that a reply named. None if keys do not decide."""
+        """Update the map from the shards that a reply named, and return each record's shard.
+
+        Return None if the reply still contradicts the map, as when the stream ignores keys.
+        """
         if not self.map.is_listed or _contradict(named, self.map.predict(hashes)):
             await self.try_to_refresh(began)
         if not self.map.is_listed:
@@ -79,7 +88,7 @@ class Mapper:
     async def _list(self, known_stale_at: float) -> None:
         async with self._listing:
             if self._listed_at > known_stale_at:
-                return  # another call has just done it
+                return  # Another call has just listed them.
             await asyncio.sleep(max(0.0, self._asked_at + RELIST_SECONDS - self._clock()))
             self._asked_at = self._clock()
             async with self._client.use() as client:

@@ -45,7 +45,7 @@ class Pacing:
             self._limiters[shard_id].throttle(message, reason)
 
     def may_go(self, message: Message, shard_id: str | None) -> bool:
-        """If not, the message is postponed until its turn."""
+        """Whether the message may be sent now. If not, it is postponed until its turn."""
         limiter = self._limiters.get(shard_id)
         return limiter is None or limiter.admit(message)
 

@@ -11,7 +11,10 @@ IDLE_SECONDS = 1.0
 
 
 class Ramp:
-    """After a pause, one small request at a time. Number and size double every quarter second."""
+    """Owns the count of one stream's requests in flight, and their limit.
+
+    After a pause it allows one small request. The number and the size double every quarter second.
+    """
 
     def __init__(self) -> None:
         self._running = 0

@@ -18,12 +18,15 @@ def hash_keys(keys: list[str]) -> list[bytes]:
 
 
 class ShardMap:
-    """Ranges of hashes: whole if Kinesis listed them, or as far as its replies have shown them."""
+    """Owns the hash range of each shard of one stream.
+
+    The ranges are whole if Kinesis listed them. Otherwise they cover what its replies have shown.
+    """
 
     def __init__(self, *, is_listed: bool = False, ignores_keys: bool = False) -> None:
         self.is_listed = is_listed
         self.ignores_keys = ignores_keys
-        self._ranges: dict[str, tuple[bytes, bytes]] = {}  # a shard's range never changes
+        self._ranges: dict[str, tuple[bytes, bytes]] = {}  # A shard's range never changes.
         self._open: list[str] = []
         self._starts: list[bytes] = []
 
@@ -35,7 +38,7 @@ class ShardMap:
             if summary.get("RecordDistributionStrategy") == "AUTO":
                 return cls(is_listed=True, ignores_keys=True)
 
-        # By hand: botocore's paginator sends the stream's name with the token, which AWS refuses.
+        # botocore's paginator would send the stream's name with the token, which AWS refuses.
         page = await client.list_shards(**target)
         shards = page["Shards"]
         while token := page.get("NextToken"):
@@ -68,7 +71,7 @@ class ShardMap:
 
     @cached_property
     def spreading_keys(self) -> dict[str | None, str]:
-        """A key for each open shard, but for those too narrow to be hit by chance."""
+        """A key for each open shard. A shard with a very narrow range may get none."""
         found: dict[str | None, str] = {}
         for first in range(0, 20 * len(self._open) + 1, 100):
             keys = list(map(str, range(first, first + 100)))
@@ -81,7 +84,8 @@ class ShardMap:
     @cached_property
     def _spreading_turns(self) -> Iterator[tuple[str | None, str]]:
         pairs = list(self.spreading_keys.items()) or [(None, "0")]
-        return cycle(SystemRandom().sample(pairs, len(pairs)))  # so that processes begin apart
+        # The order is random, so that processes do not all begin with the same shard.
+        return cycle(SystemRandom().sample(pairs, len(pairs)))
 
     def next_spreading_key(self, avoiding: Container[str | None]) -> str:
         for shard_id, key in islice(self._spreading_turns, len(self.spreading_keys)):
@@ -98,7 +102,7 @@ class ShardMap:
         known = (*hashes, *self._ranges.get(shard_id, ()))
         start, end = min(known), max(known)
         if self._ranges.get(shard_id) != (start, end):
-            # Any that this one overlaps has been split or merged away.
+            # A shard that overlaps this one has been split or merged, so forget it.
             self._ranges = {s: r for s, r in self._ranges.items() if r[1] < start or r[0] > end}
             self._ranges[shard_id] = (start, end)
             self._set_open(list(self._ranges))

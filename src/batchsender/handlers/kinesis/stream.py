@@ -8,7 +8,7 @@ from ... import Message
 from ...toolkit import ids_of
 from ..aws import AwsError
 from . import aggregation, wire
-from .client import Client
+from .client import KinesisClient
 from .limits import MAX_RECORDS
 from .mapping import Mapper
 from .pacing import Pacing
@@ -22,9 +22,9 @@ _SHARD_ID = re.compile(r"shardId-\d+")
 
 
 class Stream:
-    """Marks the messages that fail or must wait; the rest are sent."""
+    """Owns one stream's slow start, shard map and rate limiters."""
 
-    def __init__(self, name: str, client: Client, aggregate: bool) -> None:
+    def __init__(self, name: str, client: KinesisClient, aggregate: bool) -> None:
         self._name = name
         self._client = client
         self._aggregate = aggregate
@@ -34,6 +34,7 @@ class Stream:
         self._pacing = Pacing(self._clock, aggregate)
 
     async def send(self, messages: list[Message]) -> None:
+        """Mark the messages that fail or must wait. Those left unmarked were sent."""
         if self._aggregate:
             await self._mapper.ensure_listed()
         async with self._ramp.request() as most_bytes:
@@ -82,7 +83,7 @@ class Stream:
     async def _send_aggregates(self, messages: list[Message], keys: list[str]) -> None:
         """One record for each shard, so that the messages of a key succeed or fail together."""
         began = self._clock()
-        groups: list[aggregation.Group] = []
+        groups: list[aggregation.ShardGroup] = []
         for group in aggregation.group_by_shard(messages, keys, self._mapper.map):
             count = group.count_that_fit() if len(groups) < MAX_RECORDS else 0
             if _postpone_after(group.messages, count):
@@ -111,8 +112,9 @@ class Stream:
                 self._mapper.saw_the_stream(exists=False)
             if error.code != THROTTLED:
                 raise
-            # A request that only hot shards share can fail whole, and must not stop the others.
-            # The one shard that its text names is every record's only if they share a key.
+            # Kinesis can throttle a whole request. Treat that as each record being throttled, so
+            # that other shards carry on. The text names one shard, which is certain to be every
+            # record's only if they all share a key.
             text = str(error) if len(set(keys)) == 1 else "Rate exceeded"
             results = [wire.Result(None, THROTTLED, text)] * len(keys)
         self._mapper.saw_the_stream(exists=True)
@@ -139,6 +141,10 @@ def _own_keys(messages: list[Message]) -> list[str]:
 
 
 def _shard_named_in(result: wire.Result) -> str | None:
+    """A failed record has no ShardId, so the error's text is all that Kinesis says of its shard.
+
+    The shard map is only our prediction: it may be stale, or ListShards may be denied.
+    """
     if result.error_code is None:
         return result.shard_id
     named = _SHARD_ID.search(result.error_message or "")
