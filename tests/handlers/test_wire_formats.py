@@ -1,11 +1,7 @@
-"""The two hand-made encodings must mean what botocore's and pamqp's own do."""
+"""The hand-made AMQP frames must mean what pamqp's own do."""
 
-import asyncio
-import json
 from datetime import UTC, datetime
 
-import pytest
-from aiobotocore.session import AioSession
 from hypothesis import given
 from hypothesis import strategies as st
 from pamqp import commands, frame
@@ -13,58 +9,7 @@ from pamqp.body import ContentBody
 from pamqp.header import ContentHeader
 
 from batchsender import Format, Message
-from batchsender.handlers.kinesis import wire as kinesis_wire
 from batchsender.handlers.rabbitmq import wire as amqp_wire
-
-from ..support.kinesis import FakeKinesis
-
-
-@pytest.fixture(scope="module")
-def kinesis_clients():
-    async def enter(manager):
-        managers.append(manager)
-        return await manager.__aenter__()
-
-    managers = []
-    with asyncio.Runner() as runner:
-        server, session = runner.run(enter(FakeKinesis())), AioSession()
-        plain = runner.run(enter(session.create_client("kinesis", **server.options)))
-        fast = runner.run(enter(session.create_client("kinesis", **server.options)))
-        kinesis_wire.install(fast)
-        yield runner.run, server, plain, fast
-        for manager in reversed(managers):
-            runner.run(manager.__aexit__(None, None, None))
-
-
-RESULTS = st.fixed_dictionaries({"ShardId": st.text(), "SequenceNumber": st.text()}) | (
-    st.fixed_dictionaries({"ErrorCode": st.text(), "ErrorMessage": st.text()})
-)
-
-
-@given(
-    stream=st.sampled_from(["clicks", "arn:aws:kinesis:us-east-1:123456789012:stream/clicks"]),
-    entries=st.lists(st.tuples(st.binary(), st.text(min_size=1), RESULTS), min_size=1),
-)
-def test_put_records_means_the_same_as_botocores(kinesis_clients, stream, entries):
-    run, server, plain, fast = kinesis_clients
-    server.reply = (200, json.dumps({"Records": [result for _, _, result in entries]}))
-    theirs = run(
-        plain.put_records(
-            Records=[{"Data": data, "PartitionKey": key} for data, key, _ in entries],
-            **kinesis_wire.stream_parameter(stream),
-        )
-    )
-    bodies, keys, _ = zip(*entries, strict=True)
-    ours = run(kinesis_wire.put_records(fast, stream, bodies, keys))
-
-    expected, request = server.requests[-2:]
-    for header in ("X-Amz-Target", "Content-Type"):
-        assert request["headers"][header] == expected["headers"][header]
-    assert {**request, "headers": None} == {**expected, "headers": None}
-    assert [(r.shard_id, r.error_code, r.error_message) for r in ours] == [
-        (r.get("ShardId"), r.get("ErrorCode"), r.get("ErrorMessage")) for r in theirs["Records"]
-    ]
-
 
 NAMES = st.text(max_size=30)
 SCALARS = st.one_of(

@@ -2,11 +2,13 @@
 
 import base64
 import json
+import ssl
 import time
 import uuid
 from pathlib import Path
 
 import botocore.session
+import trustme
 from aiohttp import web
 
 from .processes import Server, free_ports, require
@@ -15,8 +17,9 @@ KINESALITE = Path(__file__).parents[2] / ".tools/node_modules/kinesalite"
 CREDENTIALS = {"aws_access_key_id": "testing", "aws_secret_access_key": "testing"}
 
 
-def client_options(port):
-    return {"endpoint_url": f"http://127.0.0.1:{port}", "region_name": "us-east-1", **CREDENTIALS}
+def client_options(port, scheme="http"):
+    url = f"{scheme}://127.0.0.1:{port}"
+    return {"endpoint_url": url, "region_name": "us-east-1", **CREDENTIALS}
 
 
 class Kinesalite:
@@ -80,9 +83,18 @@ class Kinesalite:
 
 
 class FakeKinesis:
-    """Allows only PutRecords. `entry_error(data)` fails single records; `reply`, whole requests."""
+    """Allows only PutRecords. `entry_error(data)` fails single records; `reply`, whole requests.
 
-    def __init__(self):
+    With `ca_file` it speaks TLS, and writes the certificate of its authority there.
+    """
+
+    def __init__(self, ca_file=None):
+        self._tls = None
+        if ca_file:
+            authority = trustme.CA()
+            authority.cert_pem.write_to_path(ca_file)
+            self._tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            authority.issue_cert("127.0.0.1").configure_cert(self._tls)
         self.requests = []
         self.stored = []
         self.entry_error = lambda data: None
@@ -90,11 +102,13 @@ class FakeKinesis:
 
     async def __aenter__(self):
         application = web.Application(client_max_size=2**25)
-        application.router.add_post("/", self._answer)
+        application.router.add_post("/{path:.*}", self._answer)
         self._runner = web.AppRunner(application, access_log=None)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
-        self.options = client_options(self._runner.addresses[0][1])
+        await web.TCPSite(self._runner, "127.0.0.1", 0, ssl_context=self._tls).start()
+        self.options = client_options(
+            self._runner.addresses[0][1], "https" if self._tls else "http"
+        )
         return self
 
     async def __aexit__(self, *_):
@@ -106,8 +120,11 @@ class FakeKinesis:
     async def _answer(self, request):
         if not request.headers["X-Amz-Target"].endswith("PutRecords"):
             return web.json_response({"__type": "AccessDeniedException"}, status=400)
-        body = json.loads(await request.read())
-        self.requests.append({"headers": request.headers, **body})
+        raw = await request.read()
+        body = json.loads(raw)
+        self.requests.append(
+            {"path": request.raw_path, "headers": request.headers, "body": raw, **body}
+        )
         if self.reply:
             return web.Response(status=self.reply[0], text=self.reply[1])
         results = []

@@ -53,9 +53,13 @@ class AwsClient:
         try:
             yield self._client or await self._create()
         except Exception as error:
-            if isinstance(error, NoCredentialsError):
-                await self.aclose()  # A client looks for credentials only when it is made.
-            raise self._translate(error) from None
+            raise await self._handle_error(error) from None
+
+    async def _handle_error(self, error: Exception) -> Exception:
+        """Return the error to raise in its place."""
+        if isinstance(error, NoCredentialsError):
+            await self.aclose()  # A client looks for credentials only when it is made.
+        return self._translate(error)
 
     async def _create(self) -> Any:
         async with self._lock:

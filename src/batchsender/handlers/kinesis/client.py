@@ -5,6 +5,7 @@ from typing import Any
 from ... import BatchSenderError, BatchTooLarge
 from ..aws import AwsClient, AwsError
 from . import wire
+from .transport import PutRecordsTransport
 
 _BAD_RECORD_CODES = {"ValidationException", "InvalidArgumentException"}
 
@@ -19,7 +20,20 @@ class KinesisClient(AwsClient):
     service = "Kinesis"
 
     def _prepare(self, client: Any) -> None:
-        wire.install(client)
+        self._transport = PutRecordsTransport(client)
+
+    async def put_records(
+        self, stream: str, bodies: list[bytes], keys: list[str]
+    ) -> list[wire.Result]:
+        """One result for each record, in order."""
+        # This is `use` written out, which saves a generator on every request.
+        try:
+            if self._client is None:
+                await self._create()
+            reply = await self._transport.send(stream, wire.encode_request(stream, bodies, keys))
+            return wire.decode_reply(reply, len(keys))
+        except Exception as error:
+            raise await self._handle_error(error) from None
 
     def _translate(self, error: Exception) -> Exception:
         error = super()._translate(error)

@@ -26,11 +26,8 @@ from ...toolkit import (
     renew_after_fork,
 )
 from .client import KinesisClient
-from .limits import MAX_KEY_BYTES, MAX_KEY_LENGTH, MAX_RECORDS, MAX_REQUEST_BYTES
+from .limits import MAX_KEY_BYTES, MAX_KEY_LENGTH, MAX_RECORDS, MAX_REQUEST_BYTES, MOST_STREAMS
 from .stream import Stream
-
-#: How many streams keep their shard map and rate limiters. The least recently used is dropped.
-MOST_STREAMS = 1000
 
 _NAME = r"[a-zA-Z0-9_.-]{1,128}"
 _STREAM = re.compile(rf"(arn:aws[a-z-]*:kinesis:[a-z0-9-]+:\d{{12}}:stream/)?{_NAME}")

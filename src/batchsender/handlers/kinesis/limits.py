@@ -1,4 +1,4 @@
-"""What Kinesis allows."""
+"""What Kinesis allows, and how much the handler remembers."""
 
 from ...toolkit import MIB
 
@@ -11,3 +11,6 @@ MAX_REQUEST_BYTES = 5 * MIB
 
 SHARD_RECORDS_PER_SECOND = 1000
 SHARD_BYTES_PER_SECOND = 1_000_000
+
+#: How many streams keep their shard map, rate limiters and request template.
+MOST_STREAMS = 1000

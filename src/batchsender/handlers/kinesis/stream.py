@@ -37,7 +37,7 @@ class Stream:
         """Mark the messages that fail or must wait. Those left unmarked were sent."""
         if self._aggregate:
             await self._mapper.ensure_listed()
-        async with self._ramp.request() as most_bytes:
+        async with self._ramp as most_bytes:
             shard_map, is_paced = self._mapper.map, self._pacing.is_active()
             aggregate = self._aggregate and not shard_map.ignores_keys
             keys = self._shared_keys(messages, is_paced) if aggregate else _own_keys(messages)
@@ -105,8 +105,7 @@ class Stream:
 
     async def _put(self, bodies: list[bytes], keys: list[str]) -> list[wire.Result]:
         try:
-            async with self._client.use() as client:
-                results = await wire.put_records(client, self._name, bodies, keys)
+            results = await self._client.put_records(self._name, bodies, keys)
         except AwsError as error:
             if error.code == "ResourceNotFoundException":
                 self._mapper.saw_the_stream(exists=False)

@@ -1,23 +1,18 @@
-"""PutRecords without botocore's walk over every record, which is most of its cost.
-
-botocore serializes a one-record stand-in, and we swap in the real body before it is signed. We
-take the reply's body before it is parsed. Signing, credentials and endpoints stay botocore's.
-"""
-
-from typing import Any
+"""The JSON of PutRecords. botocore's walk over every record would cost several times as much."""
 
 import msgspec
 
-_BODY = "BatchsenderBody"
-_STAND_IN = [{"Data": b"", "PartitionKey": "-"}]
-
 
 class _Record(msgspec.Struct, rename="pascal", gc=False):
+    """One record of a request."""
+
     data: bytes
     partition_key: str
 
 
 class Result(msgspec.Struct, rename="pascal", gc=False):
+    """What Kinesis did with one record: the shard that stored it, or an error."""
+
     shard_id: str | None = None
     error_code: str | None = None
     error_message: str | None = None
@@ -28,6 +23,8 @@ class Result(msgspec.Struct, rename="pascal", gc=False):
 
 
 class _Results(msgspec.Struct, rename="pascal"):
+    """The body of a reply."""
+
     records: list[Result]
 
 
@@ -38,36 +35,14 @@ def stream_parameter(stream: str) -> dict[str, str]:
     return {"StreamARN" if stream.startswith("arn:") else "StreamName": stream}
 
 
-def install(client: Any) -> None:
-    """The hooks are the client's alone, so a session that the user shares is not affected."""
-    client.meta.events.register("provide-client-params.kinesis.PutRecords", _stow_body)
-    client.meta.events.register("before-call.kinesis.PutRecords", _swap_in_body)
-    client.meta.events.register("before-parse.kinesis.PutRecords", _take_reply)
+def encode_request(stream: str, bodies: list[bytes], keys: list[str]) -> bytes:
+    records = list(map(_Record, bodies, keys))
+    return msgspec.json.encode({"Records": records, **stream_parameter(stream)})
 
 
-async def put_records(
-    client: Any, stream: str, bodies: list[bytes], keys: list[str]
-) -> list[Result]:
-    """One result for each record, in order."""
-    target = stream_parameter(stream)
-    body = msgspec.json.encode({"Records": list(map(_Record, bodies, keys)), **target})
-    reply = await client.put_records(Records=_STAND_IN, **target, **{_BODY: body})
-    results = _decode_results(reply[_BODY]).records
-    if len(results) != len(keys):
-        raise ValueError(f"the reply has {len(results)} results for {len(keys)} records")
+def decode_reply(reply: bytes, count: int) -> list[Result]:
+    """One result for each of the `count` records, in order."""
+    results = _decode_results(reply).records
+    if len(results) != count:
+        raise ValueError(f"the reply has {len(results)} results for {count} records")
     return results
-
-
-def _stow_body(params: dict[str, Any], context: dict[str, Any], **_: object) -> None:
-    context[_BODY] = params.pop(_BODY)
-
-
-def _swap_in_body(params: dict[str, Any], context: dict[str, Any], **_: object) -> None:
-    params["body"] = context.pop(_BODY)
-
-
-def _take_reply(
-    response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: object
-) -> None:
-    if response_dict["status_code"] < 300:
-        customized_response_dict[_BODY], response_dict["body"] = response_dict["body"], b"{}"
