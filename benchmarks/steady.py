@@ -197,7 +197,7 @@ def rows_for(rate, results):
             f"{rate:,}",
             name,
             f"{cpu:.1f}",
-            f"1/{cpu / our_cpu:.2f}",
+            f"1/{cpu / our_cpu:.2f}" if our_cpu > 0 else "Lost in noise",
             *(f"{figures[figure]:,.1f}" for figure in ("median", "p99", "batch")),
             "Yes" if reached >= KEEPING_UP * rate else f"No: {reached:,.0f} a second",
         )
