@@ -17,7 +17,7 @@ from aiobotocore.credentials import AioRefreshableCredentials
 from aiobotocore.endpoint import AioEndpoint
 from aiobotocore.session import AioSession
 from botocore import UNSIGNED
-from botocore.handlers import disable_signing
+from botocore.handlers import BUILTIN_HANDLERS, disable_signing
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -28,6 +28,14 @@ from batchsender.handlers.kinesis.client import KinesisClient
 from ..support.kinesis import CREDENTIALS, FakeKinesis
 
 ARN = "arn:aws:kinesis:us-east-1:123456789012:stream/clicks"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_motos_hook():
+    """Importing moto hooks every new session, which would send all requests through botocore."""
+    hooks = [hook for hook in BUILTIN_HANDLERS if not hook[1].__module__.startswith("moto")]
+    with mock.patch("botocore.handlers.BUILTIN_HANDLERS", hooks):
+        yield
 
 
 @pytest.fixture
