@@ -105,6 +105,8 @@ async def longest_stall(make_handler, channel, count, freeze):
             gaps[0] = max(gaps[0], time.perf_counter() - before)
 
     async def longest_during(work):
+        if freeze:
+            gc.freeze()
         gaps = [0]
         watcher = asyncio.create_task(watch_the_loop(gaps))
         await asyncio.sleep(0)
@@ -115,8 +117,6 @@ async def longest_stall(make_handler, channel, count, freeze):
     chunks = batches(numbered_dicts(BATCH)) * (count // BATCH)
     async with sender_to(make_handler()) as sender:
         opening = await longest_during(sender.send({"n": 0}, channel))
-        if freeze:
-            gc.freeze()
         full_load = await longest_during(enqueue_all(sender, chunks, channel))
     assert sender.sent_message_count == count + 1
     return {"opening": opening, "full load": full_load}
@@ -134,12 +134,15 @@ def stall(rounds):
         }
         rows = []
         for name, case in cases.items():
-            worst = {}
-            for freeze in (False, True):
-                runs = [in_a_new_process(longest_stall, *case, freeze) for _ in range(rounds)]
-                worst[freeze] = max(run["full load"] for run in runs)
+            runs = {False: [], True: []}
+            for freeze in [False, True] * rounds:
+                runs[freeze].append(in_a_new_process(longest_stall, *case, freeze))
                 server.records.clear()
-            figures = (*worst.values(), max(run["opening"] for run in runs))
+            figures = [
+                max(run[phase] for run in runs[freeze])
+                for phase in ("full load", "opening")
+                for freeze in (False, True)
+            ]
             rows.append((name, *(f"{milliseconds:.1f}" for milliseconds in figures)))
-    heads = ("", "Full load, ms", "After gc.freeze(), ms", "Opening, ms")
+    heads = ("", "Full load, ms", "After gc.freeze(), ms", "Opening, ms", "After gc.freeze(), ms")
     print_table("Longest stall of the loop, in any round", heads, rows)

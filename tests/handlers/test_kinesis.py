@@ -7,6 +7,7 @@ import anyio
 import pytest
 from aiobotocore.config import AioConfig
 from aiobotocore.session import AioSession
+from botocore.loaders import JSONFileLoader
 
 from batchsender import (
     Codec,
@@ -265,3 +266,26 @@ async def test_the_users_session_is_used_and_left_as_it_was(fake_kinesis):
             reply = await client.put_records(StreamName="stream", Records=records)
     assert "Credential=FROMSESSION/" in fake_kinesis.requests[0]["headers"]["Authorization"]
     assert (fake_kinesis.stored, reply["FailedRecordCount"]) == ([b"1", b"2"], 0)
+
+
+async def test_opening_lets_other_tasks_run_between_botocores_models(monkeypatch):
+    def load_and_note(loader, path):
+        if (model := load_file(loader, path)) is not None:
+            turn_of[path.rpartition("/")[2]] = turns
+        return model
+
+    async def count_turns():
+        nonlocal turns
+        while True:
+            turns += 1
+            await anyio.sleep(0)
+
+    turns, turn_of, load_file = 0, {}, JSONFileLoader.load_file
+    monkeypatch.setattr(JSONFileLoader, "load_file", load_and_note)
+    handler = KinesisHandler("stream", session=AioSession(), **client_options(1))
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(count_turns)
+        await handler.open()
+        await handler.aclose()
+        tasks.cancel_scope.cancel()
+    assert turn_of["endpoints"] < turn_of["service-2"] < turn_of["endpoint-rule-set-1"]

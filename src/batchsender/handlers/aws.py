@@ -2,13 +2,17 @@
 
 import inspect
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import anyio
+import msgspec
 from aiobotocore.config import AioConfig
 from aiobotocore.session import AioSession
-from botocore.exceptions import ClientError, NoCredentialsError
+from botocore.exceptions import ClientError, DataNotFoundError, NoCredentialsError
+from botocore.loaders import JSONFileLoader
 from botocore.session import Session
 
 from .. import ConfigurationError, DestinationError
@@ -17,6 +21,8 @@ from ..toolkit import describe
 _OPTIONS = sorted(
     set(inspect.signature(Session.create_client).parameters) - {"self", "service_name"}
 )
+#: A pause lets other tasks take several turns. A bare yield would give them only one.
+_PAUSE_SECONDS = 0.001
 
 
 class AwsError(DestinationError):
@@ -64,7 +70,8 @@ class AwsClient:
     async def _create(self) -> Any:
         async with self._lock:
             if self._client is None:
-                self._session = self._session or AioSession()
+                self._session = self._session or _new_session()
+                await _load_models(self._session, self.service.lower())
                 creating = self._session.create_client(self.service.lower(), **self._options)
                 self._client = await self._stack.enter_async_context(creating)
                 self._prepare(self._client)
@@ -88,3 +95,38 @@ class AwsClient:
     async def aclose(self) -> None:
         self._client = None
         await self._stack.pop_all().aclose()
+
+
+def _new_session() -> AioSession:
+    session = AioSession()
+    session.get_component("data_loader").file_loader = _FastFileLoader()
+    return session
+
+
+class _FastFileLoader(JSONFileLoader):  # type: ignore[misc]
+    """Decodes botocore's list of endpoints, over 1 MB, in a third of the time. It owns nothing."""
+
+    def load_file(self, file_path: str) -> Any:
+        path = Path(f"{file_path}.json")
+        if path.name == "endpoints.json" and path.is_file():
+            return msgspec.json.decode(path.read_bytes())
+        return super().load_file(file_path)
+
+
+async def _load_models(session: AioSession, service: str) -> None:
+    """Fill the session's caches in short steps. `create_client` would do it in one long stall.
+
+    A thread would not help: decoding JSON holds the GIL, and each of the thousands of file checks
+    would have to win the GIL back from a busy loop.
+    """
+    loader = session.get_component("data_loader")
+    steps = [partial(loader.load_data_with_path, "endpoints")]
+    for model in ("service-2", "endpoint-rule-set-1"):
+        # The cache is keyed by how the arguments are passed, so these calls match botocore's own.
+        steps.append(partial(loader.list_available_services, model))
+        steps.append(partial(loader.load_service_model, service, model, api_version=None))
+    for step in steps:
+        await anyio.sleep(_PAUSE_SECONDS)
+        with suppress(DataNotFoundError):  # `create_client` decides whether that is an error.
+            step()
+    await anyio.sleep(_PAUSE_SECONDS)
