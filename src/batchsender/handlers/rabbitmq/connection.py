@@ -43,7 +43,7 @@ class BrokerConnection:
         self._socket = self._socket_type()
         self._aio_pika = aio_pika.Connection(url, ssl_context=ssl_context)
         self._aio_pika.kwargs["transport_factory"] = self._socket
-        self._amqp: Any = None  # the aiormq connection under aio-pika's
+        self._amqp: Any = None  # This is the aiormq connection under aio-pika's.
         self._block: BlockWatch | None = None
         self._idle: list[ConfirmChannel] = []
         self._tasks: set[asyncio.Task[Any]] = set()
