@@ -11,6 +11,7 @@ SUITES = {
     for suite in (
         in_memory.task,
         in_memory.threads,
+        in_memory.blocking,
         in_memory.latency,
         rabbitmq.rabbitmq,
         kinesis.kinesis,

@@ -140,6 +140,32 @@ def threads(rounds):
     )
 
 
+async def calls_with_room_to_spare(method, count=50_000):
+    def produce():
+        call, start = getattr(sender, method), time.thread_time()
+        for payload in payloads:
+            call(payload, CHANNEL)
+        return time.thread_time() - start
+
+    payloads, sink, seconds = numbered_bytes(count), Sink(), []
+    async with sender_to(GlobalMessageHandler(sink)) as sender:
+        for _ in range(10):
+            seconds.append(await asyncio.to_thread(produce))
+            await sender.flush()
+    assert sink.count == 10 * count
+    return {"cpu": statistics.median(seconds) / count * 1e6}
+
+
+def blocking(rounds):
+    contestants = {method: method for method in ("enqueue", "put_blocking")}
+    results = medians(contestants, rounds, partial(in_a_new_process, calls_with_room_to_spare))
+    rows = [
+        (name, f"{each['cpu']:.2f}", f"{each['cpu'] / results['enqueue']['cpu']:.2f}x")
+        for name, each in results.items()
+    ]
+    print_table("From a thread, with room to spare", ("", "That thread's CPU µs", "Ratio"), rows)
+
+
 async def idle_to_handler(is_ours, count=500):
     async def handler(batch):
         waits.append(time.perf_counter() - sent_at)

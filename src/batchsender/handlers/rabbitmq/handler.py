@@ -140,7 +140,9 @@ class RabbitMQHandler(MessageHandler):
         routing_key = channel if self.routing_key is None else self.routing_key
         return ":".join(filter(None, (self.exchange, routing_key)))
 
-    async def _publish(self, messages: list[Message], exchange: str, routing_key: str) -> None:
+    async def _publish(
+        self, messages: list[Message], exchange: str, routing_key: str, needs_a_queue: bool = True
+    ) -> None:
         """Mark each message that the broker has not taken."""
         try:
             connection = await self._ready_connection()
@@ -152,7 +154,8 @@ class RabbitMQHandler(MessageHandler):
                 answers = await channel.publish(messages, exchange, routing_key)
         except Exception as error:
             raise self._as_destination_error(error) from None
-        if answers.states.count(wire.ACKED) == len(messages) and not answers.returned:
+        is_unroutable = needs_a_queue and answers.returned
+        if answers.states.count(wire.ACKED) == len(messages) and not is_unroutable:
             return
         connection.declared.discard(exchange or routing_key)  # Someone may have deleted it.
         self._mark_failures(messages, answers, routing_key)

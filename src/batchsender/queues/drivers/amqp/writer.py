@@ -46,8 +46,8 @@ class AmqpWriter(RabbitMQHandler):
     async def announce(self, exchange: str, text: str) -> None:
         """To whichever queues are bound to the exchange, which may be none."""
         message = as_message(Envelope(id=text, body=b""))
-        await self._publish([message], exchange, "")
-        if message.last_error and not message.last_error.startswith("unroutable"):
+        await self._publish([message], exchange, "", needs_a_queue=False)
+        if message.last_error:
             raise DestinationError(message.last_error)
 
     async def _messages_for(self, envelopes: list[Envelope]) -> list[Message]:
