@@ -206,11 +206,14 @@ async def test_a_batch_that_takes_too_long_is_cut_until_it_fits(count, seconds):
         assert sum(event.copies for event in trial.producer.events) < 2 * count
 
 
-@pytest.mark.parametrize(("count", "per_second"), [(6000, 50), (1000, 5), (30, 0.1)])
+@pytest.mark.parametrize(
+    ("count", "per_second", "channels"),
+    [(6000, 50, 1), (1000, 5, 1), (30, 0.1, 1), (200, 0.2, 40), (200, 0.1, 40)],
+)
 @repeatable
-async def test_a_narrow_link_is_at_least_half_used(count, per_second):
+async def test_a_narrow_link_is_at_least_half_used(count, per_second, channels):
     async with Trial(link=Link(per_second)) as trial:
-        trial.producer.burst(count)
+        trial.producer.burst(count, names(channels))
         assert await trial.sender.wait_for_idle(2 * count / per_second)
         assert trial.given_up == []
 

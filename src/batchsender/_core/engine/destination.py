@@ -14,6 +14,10 @@ from .slots import Call, Pool, Slots
 LONGEST_DELAY_WHILE_CLOSING = 0.4
 #: Calls that fail as slowly as this are too few to be a storm, so they need no backoff.
 HUNG_SECONDS = 5.0
+#: The pools that obey the adaptive concurrency limit. Too many calls may be what made one slow.
+LIMITED_POOLS = ("regular", "slow")
+#: After this many single messages have timed out beside other calls, one is tried all alone.
+MOST_CROWDED_TIMEOUTS = 8
 
 
 class Destination:
@@ -30,7 +34,9 @@ class Destination:
         self.slots = Slots(defaults.max_concurrency)
         self._failure_rate = FailureRate()
         self._last_call_seconds: float | None = None
-        self._lone_message_timed_out = False
+        #: The single messages that have timed out beside other calls since the last success.
+        self._crowded_timeouts = 0
+        self._crowded_at = -inf
         self._call_rate: RateCap | None = None
         self._message_rate: RateCap | None = None
         self.delivered_at = -inf
@@ -103,7 +109,7 @@ class Destination:
         free_at = self.willing_at()
         if self.circuit.is_open:
             free_at = max(free_at, self._probe_at(rank))
-        elif pool == "regular" and len(self.slots.running) >= self.concurrency.value:
+        elif pool in LIMITED_POOLS and len(self.slots.running) >= self.concurrency.value:
             free_at = max(free_at, self._below_the_limit_at(now))
         return free_at
 
@@ -125,6 +131,8 @@ class Destination:
         probes = [c for c in self.slots.running if c.probes_the_destination and not c.is_overdue]
         if len(probes) >= max(1, self.slots.cap // 2) and rank != Rank.PROVEN:
             return inf
+        if probes and rank >= Rank.UNTRIED and self._crowded_timeouts >= MOST_CROWDED_TIMEOUTS:
+            return inf
         probe_at = self.circuit.probe_at(rank)
         if self.circuit.is_slow and rank <= Rank.CLEAN:
             return probe_at  # Perhaps only some channels hang, and each must be tried to find out.
@@ -137,7 +145,7 @@ class Destination:
         """A call that seems to hang stops counting, or it could block a low limit all alone."""
         usual = self._last_call_seconds
         patience = self.settings.handler_timeout / 3 if usual is None else max(1.0, 4 * usual)
-        starts = [call.started_at for call in self.slots.running if call.pool == "regular"]
+        starts = [call.started_at for call in self.slots.running if call.pool in LIMITED_POOLS]
         limit = self.concurrency.value
         return starts[-limit] + patience if len(starts) >= limit else -inf
 
@@ -181,11 +189,11 @@ class Destination:
         self.delivered_at = now
         self._last_call_seconds = seconds = now - call.started_at
         running = len(self.slots.running) or 1
-        if self._lone_message_timed_out and call.count == 1:
+        if self._crowded_timeouts and call.count == 1:
             # If the calls share a narrow link, this many finish in half of the timeout.
-            self._lone_message_timed_out = False
             fitting = running * self.settings.handler_timeout / 2 / max(seconds, 1e-6)
             self.concurrency.lower_to(max(1, int(min(fitting, self.slots.cap))), now)
+        self._crowded_timeouts = 0
         if delivered == call.count:
             crowding = max(1, self.concurrency.value / running)
             self.batch_size.delivered(call.count, call.size, seconds * crowding, now)
@@ -215,10 +223,13 @@ class Destination:
         """The call was cancelled at its timeout, so it may have been too large."""
         if call.count > 1:
             self.batch_size.timed_out(call.count, call.size, now)
-        elif call.pool == "regular" and len(self.slots.running) > 1:
-            self._lone_message_timed_out = True
+        elif call.pool in LIMITED_POOLS and len(self.slots.running) > 1:
+            self._crowded_timeouts += 1
+            self._crowded_at = now
         else:
             self.batch_size.allow_growth()
+            if call.started_at >= self._crowded_at:  # It was alone for all of its time.
+                self._crowded_timeouts = 0
 
     def record_error(self, outcome: Outcome, reason: str | None, now: float) -> None:
         """Keep the reason for `health()`, and pause if the handler asked for that."""
