@@ -356,3 +356,18 @@ async def test_threads_that_never_return_do_not_stop_their_destination_for_good(
         finally:
             release.set()
     assert len(hung) >= 4
+
+
+@real_time
+async def test_threads_that_hold_every_slot_are_logged_and_starve_a_channel_visibly(caplog):
+    release = threading.Event()
+    handler = GlobalMessageHandler(lambda messages: release.wait() and None)
+    async with make_sender(handler, handler_timeout=0.05, max_concurrency=2) as sender:
+        try:
+            for channel in "abc":
+                sender.enqueue(1, channel)
+            await until(lambda: "give its client a timeout" in caplog.text)
+            await until(lambda: sender.health().channels["c"].is_circuit_open)
+            assert sender.health().channels["c"].state == "starved"
+        finally:
+            release.set()

@@ -7,7 +7,14 @@ from urllib.error import HTTPError
 
 import pytest
 
-from batchsender import BatchRefused, BatchTooLarge, DestinationError
+from batchsender import (
+    BatchRefused,
+    BatchTooLarge,
+    DestinationError,
+    GlobalMessageHandler,
+    QueueMessageSender,
+    SenderSettings,
+)
 
 from ..support.helpers import make_sender
 from ..support.simulated_destination import (
@@ -138,7 +145,69 @@ async def test_suspects_use_at_most_a_quarter_of_the_slots():
         assert 50 < len(retries) <= 2 * 20 / 0.2 + 2
 
 
+@repeatable
+async def test_a_bad_message_does_not_make_a_quiet_channel_look_down():
+    async with Trial() as trial:
+        trial.producer.burst(100, bad_share=0.05)
+        await asyncio.sleep(100)
+        assert trial.sender.pending_message_count > 0
+        assert trial.sender.health().is_flowing
+
+
+def ordered_sender(handle, given_up):
+    async def on_failure(messages):
+        given_up.extend(message.payload for message in messages)
+
+    sender = QueueMessageSender(SenderSettings(shutdown_timeout=0), on_failure=on_failure)
+    sender.add_message_handler(GlobalMessageHandler(handle), ordered=True)
+    return sender
+
+
+@repeatable
+async def test_the_search_costs_no_more_on_an_ordered_channel_with_many_keys():
+    async def handle(messages):
+        calls.append(len(messages))
+        await asyncio.sleep(0.02)
+        if any(message.payload % 100 == 50 for message in messages):
+            raise ValueError("a bad row")
+
+    calls = []
+    async with ordered_sender(handle, []) as sender:
+        for number in range(5000):
+            sender.enqueue(number, "rows", str(number))
+        await asyncio.sleep(20)
+        assert sender.sent_message_count == 4950
+        assert len(calls) < 50 * 20
+
+
+@repeatable
+async def test_an_ordered_channel_whose_keys_are_all_held_back_gets_going_again():
+    async def handle(messages):
+        if any(message.payload in (10, 101) for message in messages):
+            raise ValueError("a bad row")
+
+    given_up = []
+    async with ordered_sender(handle, given_up) as sender:
+        for number in range(1000):
+            sender.enqueue(number, "rows", str(number % 2))
+            await asyncio.sleep(1)
+            if number == 200:
+                assert not sender.health().is_flowing
+        assert (given_up, sender.sent_message_count) == ([10, 101], 998)
+
+
 # Random failures.
+
+
+@pytest.mark.parametrize("seed", range(8))
+@repeatable
+async def test_a_destination_that_begins_to_refuse_nearly_all_calls_has_nothing_given_up(seed):
+    async with Trial(seed=seed, on_flake=BatchRefused) as trial:
+        await trial.producer.steady(0.3, 20)
+        trial.destination.flakiness = 0.97
+        await trial.producer.steady(0.3, 130)
+        await asyncio.sleep(300)
+        assert trial.given_up == []
 
 
 @pytest.mark.parametrize("flakiness", [0.25, 0.6])

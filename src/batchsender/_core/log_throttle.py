@@ -25,6 +25,9 @@ class Topic(NamedTuple):
 
 
 FAILING = Topic(logging.WARNING, "channel %r: %d failed attempt(s) to send a message: %s")
+OVERDUE = Topic(
+    logging.WARNING, "channel %r: %d call(s) hold their slots: %s; give its client a timeout"
+)
 GIVEN_UP = Topic(logging.WARNING, "channel %r: gave %d message(s) up to on_failure: %s")
 LOST = Topic(logging.ERROR, "channel %r: gave up %d message(s), and there is no on_failure: %s")
 NOT_TAKEN = Topic(logging.ERROR, "channel %r: on_failure did not take %d message(s): %s")

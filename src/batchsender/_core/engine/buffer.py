@@ -60,6 +60,10 @@ class Buffer:
         """Every run of messages here, each with its oldest first."""
         yield self.messages
 
+    def holds_everything_back(self) -> bool:
+        """Whether it has messages, and each of them waits behind an unsent one of its key."""
+        return False
+
     def block(self, unsent: list[Message]) -> None:
         """Only an ordered channel holds anything back behind an unsent message."""
 
@@ -109,6 +113,9 @@ class OrderedBuffer(Buffer):
     def queues(self) -> Iterator[MutableSequence[Message]]:
         yield from self._held.values()
         yield self.messages
+
+    def holds_everything_back(self) -> bool:
+        return bool(self._held) and not self._free_keys and not self.messages
 
     def block(self, unsent: list[Message]) -> None:
         for message in unsent:

@@ -68,6 +68,11 @@ class Evidence:
             self.circuit.close()
         return was_an_outage
 
+    def record_wrong_blame(self, message: Message) -> None:
+        """It has been delivered, so any failures that counted against it were chance after all."""
+        for _ in range(history_of(message).blame):
+            self.chance.samples.record(True)
+
     def record_failure(self, call: Call, failure: CallFailure, now: float) -> None:
         """A call that was expected to succeed delivered nothing."""
         circuit = self.circuit
@@ -110,10 +115,8 @@ class Evidence:
         if not history.blame:
             history.blamed_since = self._delivering_seconds
         history.blame += 1
-        chance = self.chance.at_worst
-        history.odds_of_chance *= chance
-        # Chance may have been higher at its earlier failures, or have been underrated then.
-        if max(history.odds_of_chance, chance**history.blame) > GIVE_UP_ODDS:
+        history.odds_of_chance *= self.chance.at_worst
+        if not self._is_beyond_chance(message):
             return False
         if is_refused:
             why = f"refused alone {history.blame} times while others were accepted"
@@ -125,6 +128,27 @@ class Evidence:
             return False
         explain_giving_up([message], why)
         return True
+
+    def has_stalled_its_channel(self, message: Message, policy: RetryPolicy, now: float) -> bool:
+        """For an ordered channel with every key held back, where no delivery can come.
+
+        The clock then runs on for a message that has already failed too often for chance. If it is
+        to be given up, say why in it.
+        """
+        history = history_of(message)
+        if not self._is_beyond_chance(message) or self._surprises >= 2:
+            return False
+        assert self._delivered_at is not None
+        seconds = self._delivering_seconds - history.blamed_since + now - self._delivered_at
+        if policy.stuck_after is None or seconds < policy.stuck_after:
+            return False
+        explain_giving_up([message], f"failed for {policy.stuck_after:g} s, with its key held back")
+        return True
+
+    def _is_beyond_chance(self, message: Message) -> bool:
+        """Chance may have been higher at its earlier failures, or have been underrated then."""
+        history = history_of(message)
+        return max(history.odds_of_chance, self.chance.at_worst**history.blame) <= GIVE_UP_ODDS
 
     def vouches_for_a_refusal(self, message: Message) -> bool:
         """Whether a refusal counts with no new success, which cannot come once traffic has ended.

@@ -99,6 +99,8 @@ def _record_success(attempt: Attempt, outcome: Outcome, now: float) -> None:
         is_suspect=attempt.is_suspect,
         is_fair_sample=attempt.count == 1 and attempt.is_fair_sample,
     )
+    if attempt.count == 1 and not attempt.is_unsuspected:
+        channel.evidence.record_wrong_blame(outcome.sent[0])
     if channel.retries.waiting:
         channel.retries.decide(was_an_outage, now)
 
@@ -156,7 +158,11 @@ def _queue_for_a_retry(
     channel = attempt.channel
     if attempt.count == 1 and cause != "destination":
         [message, *followers] = outcome.failed
-        if channel.evidence.is_to_blame(message, channel.destination.policy):
+        evidence, policy = channel.evidence, channel.destination.policy
+        if evidence.is_to_blame(message, policy) or (
+            channel.buffer.holds_everything_back()
+            and evidence.has_stalled_its_channel(message, policy, now)
+        ):
             outcome.failed = followers
             if followers:
                 channel.retries.add_remainder(Batch(followers), now, jitter)

@@ -53,3 +53,13 @@ def keep_keys_together(messages: list[Message], outcome: Outcome) -> None:
             outcome.delayed += run
     unsent.difference_update(outcome.delayed)
     outcome.failed = list(filter(unsent.__contains__, messages))
+
+
+def split_by_key(messages: list[Message], count: int) -> list[list[Message]]:
+    """At most `count` parts, each with about as many keys, and each in the messages' order."""
+    keys = dict.fromkeys(message.key for message in messages)
+    parts: list[list[Message]] = [[] for _ in range(min(count, len(keys)))]
+    part_of = {key: parts[number * len(parts) // len(keys)] for number, key in enumerate(keys)}
+    for message in messages:
+        part_of[message.key].append(message)
+    return parts

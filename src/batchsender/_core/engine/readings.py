@@ -81,7 +81,8 @@ def _read_state(
         return "backing_off", since, condition.last_error
     if destination.open_error is not None:
         return "backing_off", since, destination.open_error
-    if channel.pending and (destination.circuit.is_open or destination.paused_until > now):
+    is_down = destination.circuit.is_open and destination.slots.has_room_in("regular")
+    if channel.pending and (is_down or destination.paused_until > now):
         waits_since = min(channel.oldest_accepted_at(), now)
         return "backing_off", max(waits_since, destination.failing_since), destination.last_error
     if not channel.attempts and now - channel.ready_since > patience:

@@ -22,6 +22,7 @@ from ..message import Message, count_within, explain_giving_up, history_of, tota
 from ..settings import RetryPolicy
 from .circuit import BISECT_ODDS, Chance, run_length
 from .destination import Destination
+from .ordering import split_by_key
 
 #: A message from a failed batch of at least this size is still a fair sample.
 FAIR_BATCH_SIZE = 8
@@ -221,21 +222,24 @@ class RetryQueue:
             history_of(message).is_in_search = True
         if batch.cause == "size" and messages:
             self._destination.batch_size.too_large(len(messages), total_size(messages), now)
-        size = ceil(len(messages) / (3 if batch.cause == "timeout" else 2)) or 1
-        starts = range(0, len(messages), size)
-        if self._requeue is not None:
-            self._requeue(messages[size:])
-            starts = starts[:1]
-        for start in starts:
-            part = Batch(
-                messages[start : start + size], is_part=not batch.is_suspect, was_passed=True
-            )
+        for share in self._split(messages, 3 if batch.cause == "timeout" else 2):
+            part = Batch(share, is_part=not batch.is_suspect, was_passed=True)
             if batch.is_suspect:  # Most of them are bad, so their search is in no hurry.
                 part.is_suspect = True
                 part.backoffs = batch.backoffs
                 part.due_at = batch.due_at
             self._schedule(part)
         del self.waiting[batch]
+
+    def _split(self, messages: list[Message], count: int) -> list[list[Message]]:
+        """On an ordered channel the parts share no key, so that they may go in any order."""
+        size = ceil(len(messages) / count) or 1
+        if self._requeue is None:
+            return [messages[start : start + size] for start in range(0, len(messages), size)]
+        if len(parts := split_by_key(messages, count)) != 1:
+            return parts
+        self._requeue(messages[size:])
+        return [messages[:size]]
 
     def _schedule(self, batch: Batch) -> None:
         self.waiting[batch] = None

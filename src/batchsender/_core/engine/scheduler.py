@@ -214,11 +214,10 @@ class Scheduler:
         return given_up
 
     def record_overdue(self, attempt: Attempt, now: float) -> None:
-        if attempt.is_open and not attempt.is_overdue:
-            record_overdue(attempt, now, self._jitter())
-            self._changed[attempt.channel] = None
-            self._review_the_proven(attempt.channel.destination.proven_channel)
-            self.unpark(attempt.channel.destination)
+        record_overdue(attempt, now, self._jitter())
+        self._changed[attempt.channel] = None
+        self._review_the_proven(attempt.channel.destination.proven_channel)
+        self.unpark(attempt.channel.destination)
 
     def _review_the_proven(self, channel: object) -> None:
         """It has a lane of its own while its destination's calls fail."""

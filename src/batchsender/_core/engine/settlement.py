@@ -42,9 +42,12 @@ class Settlement:
         given_up = self._scheduler.judge(attempt, outcome, now)
         sent = outcome.sent
         patience = channel.destination.settings.handler_timeout / 3
-        # A search for bad messages has many failures, and the channel flows all the while.
+        # Bad messages cause many failures, and the channel flows around them all the while.
         has_just_delivered = now - channel.condition.answered_at < FLOWING_SECONDS
-        is_failing = has_failed and (channel.evidence.circuit.is_open or not has_just_delivered)
+        is_expected = has_just_delivered or (
+            attempt.is_suspect and not channel.buffer.holds_everything_back()
+        )
+        is_failing = has_failed and (channel.evidence.circuit.is_open or not is_expected)
         channel.condition.call_ended(bool(sent), is_failing, attempt.started_at, now, patience)
         if self._keeps_statistics:
             series = channel.series
@@ -68,6 +71,17 @@ class Settlement:
             channel.condition.ran_empty(now)
         if sent and log.has_trouble and channel.is_recovered:
             log.recovered(channel)
+
+    def record_overdue(self, attempt: Attempt, now: float) -> None:
+        """The call has passed its timeout, and goes on."""
+        if not attempt.is_open or attempt.is_overdue:
+            return
+        channel = attempt.channel
+        timeout = channel.destination.settings.handler_timeout
+        reason = f"no answer within {timeout:g} s, and the call cannot be interrupted"
+        self._completions.log.count(log_throttle.OVERDUE, channel, 1, reason)
+        channel.destination.last_error = reason
+        self._scheduler.record_overdue(attempt, now)
 
     def _note_trouble(self, channel: Channel, outcome: Outcome) -> bool:
         """Return whether any message was tried in vain and may be retried."""

@@ -134,7 +134,7 @@ class State:
 
     def record_overdue(self, attempt: Attempt, now: float) -> None:
         if not self.is_for_on_failure(attempt):
-            self.scheduler.record_overdue(attempt, now)
+            self._settlement.record_overdue(attempt, now)
 
     def set_weight(self, name: str, weight: float, now: float) -> None:
         if channel := self.registry.set_weight(name, weight):
