@@ -58,12 +58,12 @@ class _Compressing(Codec):
 
     def __init__(self, codec: Codec, name: str, compress: Callable[[bytes], bytes]) -> None:
         self.carries_headers = codec.carries_headers
-        self._codec = codec
+        self.inner = codec
         self._name = name
         self._compress = compress
 
     def encode(self, payload: Any, headers: Mapping[str, Any] | None) -> tuple[bytes, Format]:
-        body, inner = self._codec.encode(payload, headers)
+        body, inner = self.inner.encode(payload, headers)
         encoding = ", ".join(filter(None, (inner.content_encoding, self._name)))
         return self._compress(body), Format(inner.content_type, encoding)
 
@@ -85,6 +85,13 @@ class ZstdCodec(_Compressing):
         _check_level(level, highest=22)
         # This makes a compressor for each call, since a shared one is not thread-safe.
         super().__init__(codec, "zstd", partial(zstandard.compress, level=level))
+
+
+def is_built_in(codec: Codec) -> bool:
+    """Whether `decode` undoes all that the codec does."""
+    if type(codec) is GzipCodec or type(codec) is ZstdCodec:
+        return is_built_in(codec.inner)
+    return type(codec) is JsonCodec
 
 
 #: Messages that are read back from storage share their Format objects.

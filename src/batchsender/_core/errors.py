@@ -91,6 +91,13 @@ class DeliveryFailed(BatchSenderError):
         return f"a message for {self.message.channel!r} was given up: {self.message.last_error}"
 
 
+class DeliveryStalled(BatchSenderError):
+    """A wait with no timeout has ended, because all that it waits for keeps failing.
+
+    Nothing was given up. The sender goes on trying, and a close hands back what is left.
+    """
+
+
 class UndeliveredError(BatchSenderError):
     """The sender closed with `messages` unsent, and no `on_failure` took them."""
 

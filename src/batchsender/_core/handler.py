@@ -2,7 +2,8 @@
 
 import sys
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Literal, Protocol
 
 import msgspec
@@ -149,9 +150,30 @@ def _mark_returned(messages: list[Message], returned: object) -> None:
 
 def as_list(returned: object) -> object:
     """A handler may answer with any collection. What is no collection stays as it is."""
-    if type(returned) is list or isinstance(returned, str | bytes | Mapping):
+    if type(returned) is list or isinstance(returned, str | bytes):
         return returned
+    if isinstance(returned, Mapping) and returned:
+        return messages_in(returned) or returned
     return list(returned) if isinstance(returned, Iterable) else returned
+
+
+def messages_in(returned: object) -> list[Message]:
+    """The messages in whatever a function returned, which may as well be some client's reply."""
+    if isinstance(returned, Message):
+        return [returned]
+    if isinstance(returned, Mapping):
+        groups = [value for value in returned.values() if isinstance(value, list | tuple | set)]
+        items: Iterable[object] = chain(returned, returned.values(), *groups)
+    elif isinstance(returned, Collection | Iterator):
+        try:
+            rest = (item for item in returned if item is not None)
+            first = next(rest)
+        except Exception:  # It is empty, or it is a database cursor with no rows to give.
+            return []
+        items = chain([first], rest) if isinstance(first, Message) else ()
+    else:
+        return []
+    return [item for item in items if isinstance(item, Message)]
 
 
 def find_bug(messages: list[Message], returned: object) -> str | None:

@@ -35,11 +35,14 @@ class Health(msgspec.Struct, frozen=True):
     spool_error: str | None
     #: Why a handler has not opened, even if none of its channels has been used yet.
     open_error: str | None
+    #: Why so many messages wait for `on_failure` that the sender takes no more.
+    on_failure_error: str | None
 
     @property
     def is_flowing(self) -> bool:
         flowing = all(each.state == "flowing" for each in self.channels.values())
-        return flowing and self.is_running and not (self.spool_error or self.open_error)
+        errors = self.spool_error, self.open_error, self.on_failure_error
+        return flowing and self.is_running and not any(errors)
 
 
 class Condition:

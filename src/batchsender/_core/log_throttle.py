@@ -30,6 +30,9 @@ OVERDUE = Topic(
 )
 GIVEN_UP = Topic(logging.WARNING, "channel %r: gave %d message(s) up to on_failure: %s")
 LOST = Topic(logging.ERROR, "channel %r: gave up %d message(s), and there is no on_failure: %s")
+NOT_TAKEN_YET = Topic(
+    logging.WARNING, "channel %r: %d failed attempt(s) to pass a message to on_failure: %s"
+)
 NOT_TAKEN = Topic(logging.ERROR, "channel %r: on_failure did not take %d message(s): %s")
 KEPT = Topic(logging.ERROR, "channel %r: gave up %d message(s), which the spool keeps: %s")
 LEFT_BEHIND = Topic(logging.WARNING, "channel %r: %d message(s) wait in the spool for a start: %s")

@@ -70,6 +70,8 @@ class History(msgspec.Struct, gc=False):
     #: The channel's clock for `stuck_after` at the first of those failures.
     blamed_since: float = 0.0
     is_dead_letter: bool = False
+    #: As a dead letter, it holds bytes that a user's own codec made for its destination.
+    has_custom_encoding: bool = False
 
 
 _KEEP: Any = object()

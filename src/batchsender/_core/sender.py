@@ -5,6 +5,7 @@ import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
+from math import inf
 from queue import Empty, SimpleQueue
 from threading import TIMEOUT_MAX, get_ident
 from types import TracebackType
@@ -19,6 +20,7 @@ from .engine.put_waiters import PutRequest
 from .errors import (
     ConfigurationError,
     DeliveryFailed,
+    DeliveryStalled,
     InvalidMessage,
     UndeliveredError,
     WouldDeadlock,
@@ -391,6 +393,8 @@ class QueueMessageSender:
         """True once every message is sent or given up; False if `timeout` passes first.
 
         Raises:
+            DeliveryStalled: There is no `timeout`, and all that is pending has been failing for
+                `shutdown_timeout`. With `timeout=math.inf` it waits for ever.
             WouldDeadlock: The sender is not started, or the caller is one of its own handlers.
         """
         return await self._watch("wait_for_idle()", self._state.watch_for_idle, timeout)
@@ -398,8 +402,11 @@ class QueueMessageSender:
     async def flush(self, timeout: float | None = None) -> bool:
         """As `wait_for_idle`, for the messages accepted before this call. It ends any linger.
 
+        It is also False if one of them is lost and no earlier flush has said so. A message is lost
+        if it is given up, and neither `on_failure` nor a spool takes it.
+
         Raises:
-            WouldDeadlock: As for `wait_for_idle`.
+            DeliveryStalled, WouldDeadlock: As for `wait_for_idle`.
         """
         return await self._watch("flush()", self._state.watch_for_flush, timeout)
 
@@ -407,7 +414,8 @@ class QueueMessageSender:
         self, call: str, begin: Callable[[Watch, float], None], timeout: float | None
     ) -> bool:
         state, waiter = self._state, Waiter()
-        watch = Watch(waiter.wake)
+        watch = Watch(waiter.wake, self.settings.shutdown_timeout if timeout is None else inf)
+        answer = None
         try:
             self._lifecycle.change(begin, watch)
             if watch.is_met:
@@ -416,9 +424,12 @@ class QueueMessageSender:
                 raise deadlock
             else:
                 await waiter.wait(timeout)
+            if watch.stall and not watch.is_met:
+                raise DeliveryStalled(watch.stall)
+            answer = watch.is_met and not (watch.has_lost or state.has_left_messages_behind)
         finally:
-            state.lock.run_when_safe(partial(state.completions.unwatch, watch))
-        return watch.is_met and not state.has_left_messages_behind
+            state.lock.run_when_safe(partial(state.unwatch, watch, answer is not None))
+        return answer
 
     # Counts. All of these are safe from any thread.
 

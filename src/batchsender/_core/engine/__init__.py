@@ -35,7 +35,7 @@ undecided    RetryQueue        Its call delivered nothing. A later success on it
 scheduled    RetryQueue        It goes in flight again, in its batch or in a part of it.
 suspect      RetryQueue        It has failed alone. It goes in flight with backoff, in few slots.
 sent         Completions       The end.
-given up     FailureBacklog    It goes to `on_failure`, and then ends in Completions.
+given up     FailureBacklog    It is retried until `on_failure` takes it, and then it ends.
 ===========  ================  ==================================================================
 
 A message that is not in flight can also be given up by `max_age`, a drop policy or a close.
@@ -50,5 +50,5 @@ Getting a slot   `scheduler`, `fairness`, `slots`, and `destination` with its `l
 Going in flight  `batching`
 After the call   `judgement` applies the policy, by way of `evidence`, `circuit` and `ordering`
 Getting out      `settlement`, `completion`, `failures`
-Being watched    `readings`
+Being watched    `readings`, `stall`
 """

@@ -3,15 +3,21 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 from operator import attrgetter
 
 from .. import log_throttle
 from ..handler import Outcome
 from ..message import Message, accepted_at
+from ..settings import MIB
 from .channel import Attempt, Channel
 from .failures import FailureBacklog
 
 Wake = Callable[[], object]
+
+#: How much of what `on_failure` has refused for good is kept for the close to hand back.
+MOST_UNTAKEN = 100_000
+MOST_UNTAKEN_BYTES = 32 * MIB
 
 
 @dataclass(eq=False, slots=True)
@@ -19,10 +25,16 @@ class Watch:
     """A `flush` that waits for the messages accepted up to `until`, or a wait for idleness."""
 
     wake: Wake
-    until: float = 0
+    #: It ends, unmet, once all that it waits for has been failing for this long.
+    patience: float = inf
+    #: Why it has ended so.
+    stall: str | None = None
+    until: float = inf
     #: The unfinished messages that it covers and that no earlier flush does.
     remaining: int = 0
     is_met: bool = False
+    #: For a flush: a message that it covers is lost, and no earlier flush has said so.
+    has_lost: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -39,8 +51,8 @@ _until = attrgetter("until")
 class Completions:
     """Owns the `sent` and `failed` counts, the callers who wait, and the leftovers of a close."""
 
-    #: What is logged for a message that is given up when there is no `on_failure`.
-    without_on_failure = log_throttle.LOST
+    #: Whether a message that is given up is safe even if no `on_failure` takes it.
+    keeps_what_is_given_up = False
 
     def __init__(self, failures: FailureBacklog | None, wake_later: Callable[[Wake], None]) -> None:
         self.failures = failures
@@ -54,6 +66,11 @@ class Completions:
         #: What the latest close could not hand over.
         self.leftovers: list[Message] = []
         self._is_closing = False
+        #: What `on_failure` has refused for good since then. The next close hands it back.
+        self._untaken: list[Message] = []
+        self._untaken_bytes = 0
+        #: When the newest lost message that no flush has reported was accepted.
+        self._unreported_loss: float | None = None
         self._idle_watches: dict[Watch, None] = {}
         #: Oldest first. Each message counts for one of them, so a batch does not visit them all.
         self._flushes: list[Watch] = []
@@ -67,14 +84,19 @@ class Completions:
             self._idle_watches[watch] = None
 
     def watch_for_flush(self, watch: Watch, accepted_until: float) -> None:
+        watch.until = accepted_until
+        watch.has_lost = self._unreported_loss is not None
         watch.is_met = not self.unfinished
         if not watch.is_met:
-            watch.until = accepted_until
             watch.remaining = self.unfinished - self._covered_by_flushes
             self._covered_by_flushes = self.unfinished
             self._flushes.append(watch)
 
-    def unwatch(self, watch: Watch) -> None:
+    def unwatch(self, watch: Watch, has_answered: bool) -> None:
+        """A flush that was cancelled or raised has reported no loss, so the next one must."""
+        loss = self._unreported_loss
+        if has_answered and watch.has_lost and loss is not None and loss <= watch.until:
+            self._unreported_loss = None
         self._idle_watches.pop(watch, None)
         flushes = self._flushes
         if watch.is_met or not flushes:
@@ -108,11 +130,24 @@ class Completions:
             self.failures.add(channel, messages)
             self.log.note(log_throttle.GIVEN_UP, channel, messages)
             return
-        topic = log_throttle.LOST if left_over else self.without_on_failure
-        self.log.note(topic, channel, messages)
+        if self.keeps_what_is_given_up and not left_over:
+            self.log.note(log_throttle.KEPT, channel, messages)
+        else:
+            self.log.note(log_throttle.LOST, channel, messages)
+            self._note_loss(messages)
         if left_over:
             self.leftovers += messages
         self.finish(messages)
+
+    def _note_loss(self, messages: list[Message]) -> None:
+        self.note_loss_between(min(map(accepted_at, messages)), max(map(accepted_at, messages)))
+
+    def note_loss_between(self, oldest: float, newest: float) -> None:
+        """For lost messages that were accepted between these times."""
+        for flush in self._flushes[bisect_left(self._flushes, oldest, key=_until) :]:
+            flush.has_lost = True
+        if self._unreported_loss is None or self._unreported_loss < newest:
+            self._unreported_loss = newest
 
     def finish(self, messages: list[Message], *, was_sent: bool = False) -> None:
         self.unfinished -= len(messages)
@@ -165,11 +200,22 @@ class Completions:
 
     def settle_dead_letters(self, attempt: Attempt, outcome: Outcome, now: float) -> None:
         """For the end of a call of `on_failure`."""
-        if self.failures is not None and attempt.is_open:
-            taken, not_taken = self.failures.judge(attempt, outcome, now)
-            self._lose(attempt.channel, not_taken, outcome.error)
-            self.failures.end_attempt(attempt, taken + not_taken, now)
-            self.finish([letter.payload for letter in taken + not_taken])
+        if self.failures is None or not attempt.is_open:
+            return
+        if outcome.failed or outcome.delayed:
+            letters = outcome.failed + outcome.delayed
+            self.log.note(log_throttle.NOT_TAKEN_YET, attempt.channel, letters, outcome.error)
+            self.stop_waiting_for_on_failure()
+        taken, not_taken = self.failures.judge(attempt, outcome, now)
+        self._lose(attempt.channel, not_taken, outcome.error)
+        self.failures.end_attempt(attempt, taken + not_taken, now)
+        self.finish([letter.payload for letter in taken + not_taken])
+
+    def stop_waiting_for_on_failure(self) -> None:
+        """A `send` whose message is given up waits for `on_failure` only while that works."""
+        for message in list(self.receipts):
+            if message.is_dead_letter and (receipt := self.receipts.pop(message, None)):
+                self._wake_later(receipt.wake)
 
     def abandon_dead_letters(self) -> None:
         if self.failures is not None:
@@ -178,16 +224,33 @@ class Completions:
                 self.finish([letter.payload for letter in letters])
 
     def _lose(self, channel: Channel, letters: list[Message], error: BaseException | None) -> None:
-        if letters:
-            self.log.note(log_throttle.NOT_TAKEN, channel, letters, error)
+        if not letters:
+            return
+        self.log.note(log_throttle.NOT_TAKEN, channel, letters, error)
+        if messages := self.not_kept([letter.payload for letter in letters]):
+            self._note_loss(messages)
             if self._is_closing:
-                self.leftovers += [letter.payload for letter in letters]
+                self.leftovers += messages
+            else:
+                self._keep_for_the_close(messages)
+
+    def not_kept(self, given_up: list[Message]) -> list[Message]:
+        """Those of them that no spool has."""
+        return given_up
+
+    def _keep_for_the_close(self, messages: list[Message]) -> None:
+        for message in messages[: MOST_UNTAKEN - len(self._untaken)]:
+            if self._untaken_bytes < MOST_UNTAKEN_BYTES:
+                self._untaken.append(message)
+                self._untaken_bytes += message._size
 
     # Closing.
 
     def begin_closing(self) -> None:
         self._is_closing = True
-        self.leftovers = []
+        self.leftovers = self._untaken
+        self._untaken = []
+        self._untaken_bytes = 0
         if self.failures is not None:
             self.failures.begin_closing()
 

@@ -1,5 +1,7 @@
 """What a channel's calls have shown: whether it is down, and whether a lone message is to blame."""
 
+from math import inf
+
 from ..message import REFUSALS, Message, explain_giving_up, history_of
 from ..settings import RetryPolicy
 from .circuit import BISECT_ODDS, GIVE_UP_ODDS, CallFailure, Chance, Circuit, failures_to_open
@@ -15,29 +17,29 @@ class Evidence:
     """Owns a channel's circuit breaker, its estimate of chance, and its clock for `stuck_after`."""
 
     __slots__ = (
-        "_delivered_at",
         "_deliveries",
         "_delivering_seconds",
         "_failed_probes",
-        "_is_troubled",
         "_surprises",
         "_tolerated_probes",
         "chance",
         "circuit",
+        "delivered_at",
+        "is_troubled",
     )
 
     def __init__(self) -> None:
         self.circuit = Circuit()
         self.chance = Chance()
         #: Whether any call has failed since the last success.
-        self._is_troubled = False
+        self.is_troubled = False
         #: Conclusive failures since then, and how many of them open the circuit.
         self._failed_probes = 0
         self._tolerated_probes = 1
         #: Those of them that nothing had led us to expect. Two of these mean an outage.
         self._surprises = 0
         self._deliveries = 0
-        self._delivered_at: float | None = None
+        self.delivered_at = -inf
         #: A clock that runs only from one delivery to the next.
         self._delivering_seconds = 0.0
 
@@ -56,13 +58,13 @@ class Evidence:
             if is_fair_sample:
                 self.chance.samples.record(False)
         was_an_outage = self.circuit.is_open and self._surprises >= 2
-        if self._delivered_at is not None and not was_an_outage and policy.stuck_after:
+        if self._deliveries and not was_an_outage and policy.stuck_after:
             # A long silence may have been an outage that no fresh message came to reveal.
-            self._delivering_seconds += min(now - self._delivered_at, policy.stuck_after / 5)
-        self._delivered_at = now
+            self._delivering_seconds += min(now - self.delivered_at, policy.stuck_after / 5)
+        self.delivered_at = now
         self._deliveries += 1
-        if self._is_troubled:
-            self._is_troubled = False
+        if self.is_troubled:
+            self.is_troubled = False
             self._failed_probes = 0
             self._surprises = 0
             self.circuit.close()
@@ -79,7 +81,7 @@ class Evidence:
         if not circuit.failed_calls:
             # This is fixed before the failures count, or a run of them would explain itself.
             self._tolerated_probes = failures_to_open(self.chance.calls)
-        self._is_troubled = True
+        self.is_troubled = True
         circuit.record_failure(call.is_slow(failure.timed_out, now))
         if not circuit.is_open:  # An outage says nothing about chance.
             self.chance.calls.record(True)
@@ -96,7 +98,7 @@ class Evidence:
 
     def record_expected_failure(self, call: Call, failure: CallFailure, now: float) -> None:
         """A suspect has failed again, which says nothing about the destination."""
-        self._is_troubled = True
+        self.is_troubled = True
         self.circuit.record_failure(call.is_slow(failure.timed_out, now), was_expected=True)
 
     def is_to_blame(self, message: Message, policy: RetryPolicy) -> bool:
@@ -138,8 +140,7 @@ class Evidence:
         history = history_of(message)
         if not self._is_beyond_chance(message) or self._surprises >= 2:
             return False
-        assert self._delivered_at is not None
-        seconds = self._delivering_seconds - history.blamed_since + now - self._delivered_at
+        seconds = self._delivering_seconds - history.blamed_since + now - self.delivered_at
         if policy.stuck_after is None or seconds < policy.stuck_after:
             return False
         explain_giving_up([message], f"failed for {policy.stuck_after:g} s, with its key held back")

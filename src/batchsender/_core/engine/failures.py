@@ -5,10 +5,14 @@ the payload of a *letter*, which is another message. The letter takes the marks 
 attempts, so the original keeps the reason for which it was given up.
 """
 
+from collections.abc import Collection
+from dataclasses import replace
+
 from ..binding import HandlerBinding
+from ..codec import is_built_in
 from ..handler import NO_LIMIT, Outcome
 from ..message import Message, explain_giving_up, history_of, total_size
-from ..settings import DestinationSettings, RetryPolicy, SenderSettings
+from ..settings import DestinationSettings, SenderSettings
 from ..stats import Series
 from .channel import Attempt, Channel
 from .destination import Destination
@@ -16,7 +20,6 @@ from .scheduler import Scheduler
 
 #: The backlog may hold this many messages even when `max_pending` is smaller.
 LEAST_BACKLOG = 100_000
-MOST_ATTEMPTS = 5
 
 
 class FailureBacklog:
@@ -32,13 +35,10 @@ class FailureBacklog:
         self.binding = binding
         self._settings = settings
         self._is_function = is_function
-        retry = RetryPolicy(
-            max_attempts=MOST_ATTEMPTS,
-            initial_delay=settings.retry.initial_delay,
-            max_delay=settings.retry.max_delay,
-        )
+        # A letter has nowhere else to go, so the limits that give up good messages do not apply.
+        retry = replace(settings.retry, max_attempts=None, max_age=None)
         defaults = DestinationSettings(
-            max_concurrency=1 if is_function else settings.max_concurrency,
+            max_concurrency=settings.max_concurrency,
             requests_per_worker=NO_LIMIT,
             handler_timeout=settings.handler_timeout,
             retry=retry,
@@ -54,18 +54,16 @@ class FailureBacklog:
         return bool(self._channels)
 
     @property
+    def channels(self) -> Collection[Channel]:
+        return self._channels.values()
+
+    @property
     def is_swamped(self) -> bool:
         """A slow `on_failure` must not let memory grow, so at some point admission stops."""
         return (
             self._count >= max(self._settings.max_pending, LEAST_BACKLOG)
             or self._bytes >= self._settings.max_total_bytes
         )
-
-    def has_failed_for(self, seconds: float, since: float) -> bool:
-        """Whether its calls have done nothing but fail for that long. A running one may succeed."""
-        destination = self.destination
-        length = destination.failed_at - max(since, destination.failing_since)
-        return destination.circuit.failed_calls > 1 and length >= seconds
 
     def add(self, origin: Channel, messages: list[Message]) -> None:
         group = None if self._is_function else origin.name
@@ -76,10 +74,18 @@ class FailureBacklog:
             )
         channel = self._channels[group]
         size = total_size(messages)
-        channel.buffer.messages += map(_letter_for, messages)
+        codec = origin.binding.handler.codec
+        has_custom_encoding = codec is not None and not is_built_in(codec)
+        channel.buffer.messages += [_letter_for(each, has_custom_encoding) for each in messages]
         channel.buffer.bytes += size
         self._resize(channel, len(messages), size)
         self.scheduler.review_later(channel)
+
+    def begin_attempts(self, attempts: list[Attempt], now: float) -> None:
+        if self._is_function:  # One call at a time, but a thread that hangs must not end all calls.
+            overdue = sum(call.is_overdue for call in self.destination.slots.running)
+            self.scheduler.set_slot_count(1 + overdue)
+        self.scheduler.begin_attempts(attempts, now, lambda channel, now: None)
 
     def judge(
         self, attempt: Attempt, outcome: Outcome, now: float
@@ -119,8 +125,9 @@ class FailureBacklog:
         return left
 
 
-def _letter_for(message: Message) -> Message:
+def _letter_for(message: Message, has_custom_encoding: bool) -> Message:
     history = history_of(message)
     history.is_dead_letter = True
+    history.has_custom_encoding = has_custom_encoding
     history.verdict = history.retry_after = history.limiter = None
     return Message(message, message.channel, None, None, None, message._size, message._accepted_at)

@@ -68,6 +68,9 @@ class Scheduler:
         self._latest_at = -inf
         self._another_at = -inf
 
+    def set_slot_count(self, slots: int) -> None:
+        self._slots.cap = slots
+
     def review_later(self, channel: Channel) -> None:
         self._changed[channel] = None
 

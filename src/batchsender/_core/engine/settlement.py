@@ -72,8 +72,8 @@ class Settlement:
         if sent and log.has_trouble and channel.is_recovered:
             log.recovered(channel)
 
-    def record_overdue(self, attempt: Attempt, now: float) -> None:
-        """The call has passed its timeout, and goes on."""
+    def record_overdue(self, attempt: Attempt, scheduler: Scheduler, now: float) -> None:
+        """The call has passed its timeout, and goes on. `on_failure` has its own scheduler."""
         if not attempt.is_open or attempt.is_overdue:
             return
         channel = attempt.channel
@@ -81,7 +81,7 @@ class Settlement:
         reason = f"no answer within {timeout:g} s, and the call cannot be interrupted"
         self._completions.log.count(log_throttle.OVERDUE, channel, 1, reason)
         channel.destination.last_error = reason
-        self._scheduler.record_overdue(attempt, now)
+        scheduler.record_overdue(attempt, now)
 
     def _note_trouble(self, channel: Channel, outcome: Outcome) -> bool:
         """Return whether any message was tried in vain and may be retried."""

@@ -2,14 +2,18 @@
 
 import inspect
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable
+from types import GeneratorType
 from typing import cast
 
 from ..codec import Codec
 from ..errors import ConfigurationError
-from ..handler import MessageHandler, all_undelivered, clear_marks, describe
+from ..handler import MessageHandler, all_undelivered, clear_marks, describe, messages_in
 from ..message import Message
 from .tasks import as_async
+
+#: Anything but messages in one of these is a mistake, such as payloads in place of messages.
+_MEANT_AS_AN_ANSWER = (list, tuple, set, frozenset, deque, GeneratorType, map, filter)
 
 
 class FunctionHandler(MessageHandler):
@@ -54,11 +58,9 @@ class FunctionHandler(MessageHandler):
         """An action need not answer, so a client's reply or `gather`'s Nones mean success."""
         if returned is None:
             return []
-        if isinstance(returned, Message):
-            return [returned]
-        if isinstance(returned, (list, tuple, set, frozenset, deque, Iterator)):
+        if isinstance(returned, _MEANT_AS_AN_ANSWER):
             return [item for item in returned if item is not None]
-        return []
+        return messages_in(returned)
 
 
 class GlobalMessageHandler(FunctionHandler):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import cast
 
 from ..binding import HandlerBinding
-from ..handler import MessageHandler, describe, read_outcome
+from ..handler import MessageHandler, describe, messages_in, read_outcome
 from ..message import Message, history_of
 from .adapters import check_function
 from .tasks import as_async
@@ -14,15 +14,24 @@ OnFailure = MessageHandler | Callable[[list[Message]], object]
 
 
 class LettersToAFunction(MessageHandler):
-    """The function gets the original messages. It has taken them unless it raises."""
+    """The function gets the original messages. It has taken those that it does not fail."""
 
     def __init__(self, function: Callable[[list[Message]], object]) -> None:
         check_function("on_failure", function)
         self._function = as_async(function)
 
     async def send_batch(self, messages: list[Message], channel: str) -> Iterable[Message]:
-        await self._function([letter.payload for letter in messages])
-        return []
+        letters = {letter.payload: letter for letter in messages}
+        reasons = [original.last_error for original in letters]
+        try:
+            returned = set(messages_in(await self._function(list(letters))))
+        finally:
+            # The function's marks belong on the letters, so that each original keeps its reason.
+            for (original, letter), reason in zip(letters.items(), reasons, strict=True):
+                if original.verdict:
+                    letter.mark_like(original)
+                    original._mark(None, reason)
+        return [each for original, each in letters.items() if each.verdict or original in returned]
 
 
 class LettersToAHandler(HandlerWrapper):

@@ -91,8 +91,7 @@ class SendLoop:
             partial(self._call_the_handler, destination),
             destination.settings.handler_timeout,
             self._settle,
-            # A thread that hangs must not end all calls of on_failure, which may have one slot.
-            outwaits_threads=not self._state.is_for_on_failure(attempt),
+            outwaits_threads=True,
             overdue=self._record_overdue,
         )
 

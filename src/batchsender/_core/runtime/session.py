@@ -185,10 +185,9 @@ class Session:
         send_loop.cancel_abandoned_calls()
         await state.save()
 
-        self.request_step()
         self._hand_over_by = min(self._hand_over_by, state.clock() + self._timeout)
         with anyio.CancelScope(deadline=self._on_the_loops_clock(self._hand_over_by)):
-            await self._until_idle(self._while_on_failure_works)
+            await self._until_idle(Waiter.wait, ON_FAILURE_PATIENCE_SECONDS)
 
         send_loop.stop()
         send_loop.invoker.stop_opening()
@@ -196,18 +195,16 @@ class Session:
         await send_loop.tasks.wait(GRACE_SECONDS)
         await send_loop.invoker.close_all(max(GRACE_SECONDS, min(spare_time, self._timeout)))
 
-    async def _until_idle(self, wait: Callable[[Waiter], Awaitable[object]]) -> None:
+    async def _until_idle(
+        self, wait: Callable[[Waiter], Awaitable[object]], patience: float = inf
+    ) -> None:
         waiter = Waiter()
-        watch = Watch(waiter.wake)
-        self._state.lock.run(self._state.completions.watch_for_idle, watch)
+        watch = Watch(waiter.wake, patience)
+        self._state.lock.run(self._state.watch_for_idle, watch, self._state.clock())
+        self.request_step()
         if not watch.is_met:
             await wait(waiter)
-
-    async def _while_on_failure_works(self, idle: Waiter) -> None:
-        failures, began_at = self._state.failures, self._state.clock()
-        while not await idle.wait(0.1):
-            if failures and failures.has_failed_for(ON_FAILURE_PATIENCE_SECONDS, began_at):
-                return
+        self._state.lock.run(self._state.unwatch, watch, False)
 
     def finish(self) -> None:
         """The last act of a session, however it ends. It never waits, so nothing can cancel it."""

@@ -15,6 +15,7 @@ from ..engine.readings import read_health, read_stats
 from ..engine.registry import ChannelRegistry
 from ..engine.scheduler import Scheduler
 from ..engine.settlement import Settlement
+from ..engine.stall import Stalls
 from ..errors import SpoolError
 from ..handler import MessageHandler, Outcome
 from ..health import Health
@@ -51,6 +52,7 @@ class State:
             settings.max_concurrency, registry.destinations.values(), registry.has_other_channels
         )
         self.completions, self.admission, self.put_waiters = self._make_parts()
+        self.stalls = Stalls(registry, self.failures, self.lock.wake_later)
         self._settlement = Settlement(
             settings, registry, self.scheduler, self.admission, self.completions
         )
@@ -98,10 +100,17 @@ class State:
                 is_running=is_started and not self.admission.is_closed,
                 channels=MappingProxyType(readings),
                 spool_error=str(error) if (error := self.spool_error) else None,
+                on_failure_error=self._why_on_failure_is_behind(),
                 open_error=next(filter(None, (each.open_error for each in destinations)), None),
             )
 
         return self._read(read)
+
+    def _why_on_failure_is_behind(self) -> str | None:
+        if self.failures is None or not self.failures.is_swamped:
+            return None
+        cause = self.failures.destination.last_error or "it is too slow"
+        return f"on_failure has fallen behind, so new messages are refused: {cause}"
 
     def _read(self, reader: Callable[[], T]) -> T:
         """Read with the reservations drained, unless this call interrupts a change."""
@@ -121,10 +130,13 @@ class State:
         """Add those that are due to the list, and return when more may be."""
         self.put_waiters.serve(now)
         self.scheduler.begin_attempts(attempts, now, self.admission.drain)
-        if not self.failures:
-            return self.scheduler.due_at()
-        self.failures.scheduler.begin_attempts(attempts, now, lambda channel, now: None)
-        return min(self.scheduler.due_at(), self.failures.scheduler.due_at())
+        due_at = self.scheduler.due_at()
+        if self.failures:
+            self.failures.begin_attempts(attempts, now)
+            due_at = min(due_at, self.failures.scheduler.due_at())
+        if self.stalls.clocks:
+            due_at = min(due_at, self.stalls.check(now))
+        return due_at
 
     def settle(self, attempt: Attempt, outcome: Outcome, now: float) -> None:
         if self.is_for_on_failure(attempt):
@@ -133,8 +145,11 @@ class State:
             self._settlement.settle(attempt, outcome, now)
 
     def record_overdue(self, attempt: Attempt, now: float) -> None:
-        if not self.is_for_on_failure(attempt):
-            self._settlement.record_overdue(attempt, now)
+        if self.failures is not None and self.is_for_on_failure(attempt):
+            self.completions.stop_waiting_for_on_failure()
+            self._settlement.record_overdue(attempt, self.failures.scheduler, now)
+        else:
+            self._settlement.record_overdue(attempt, self.scheduler, now)
 
     def set_weight(self, name: str, weight: float, now: float) -> None:
         if channel := self.registry.set_weight(name, weight):
@@ -142,12 +157,18 @@ class State:
 
     def watch_for_idle(self, watch: Watch, now: float) -> None:
         self.completions.watch_for_idle(watch)
+        self.stalls.add(watch, now)
         self.scheduler.end_every_interval(self.admission.last_accepted_at)
 
     def watch_for_flush(self, watch: Watch, now: float) -> None:
         self.admission.drain_all(now)
         self.completions.watch_for_flush(watch, self.admission.last_accepted_at)
+        self.stalls.add(watch, now)
         self.scheduler.end_every_linger(self.admission.last_accepted_at)
+
+    def unwatch(self, watch: Watch, has_answered: bool) -> None:
+        self.stalls.remove(watch)
+        self.completions.unwatch(watch, has_answered)
 
     def end_linger(self, name: str, now: float) -> None:
         if channel := self.registry.channels.get(name):

@@ -7,13 +7,14 @@ from ..engine.channel import Channel
 from ..engine.completion import Completions, Wake
 from ..engine.failures import FailureBacklog
 from ..message import Message
+from .binding import unwritten_among
 from .journal import Journal
 
 
 class SpoolCompletions(Completions):
     """Adds what is confirmed or given up to the journal. It runs under the sender's lock."""
 
-    without_on_failure = log_throttle.KEPT
+    keeps_what_is_given_up = True
 
     def __init__(
         self, failures: FailureBacklog | None, wake_later: Callable[[Wake], None], journal: Journal
@@ -33,6 +34,9 @@ class SpoolCompletions(Completions):
         if messages and not left_over:
             self._journal.add_given_up(messages)
         super().give_up(channel, messages, left_over=left_over)
+
+    def not_kept(self, given_up: list[Message]) -> list[Message]:
+        return unwritten_among(given_up)
 
     def count_as_missing(self, channel: Channel, count: int) -> None:
         """For rows that were deleted from outside. They fail, but `on_failure` cannot have them."""

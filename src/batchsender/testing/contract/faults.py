@@ -1,6 +1,7 @@
 """Workers that compete or die, servers that restart, and messages that make no sense."""
 
 import json
+import math
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -114,7 +115,7 @@ class FaultTests(Base):
                 for number in range(30, 60):
                     sender.enqueue(number, "events")
                     await anyio.sleep(0.01)
-            await sender.wait_for_idle()
+            await sender.wait_for_idle(math.inf)
             while set(handler.payloads) != set(range(60)):
                 await anyio.sleep(0.05)
             await self.has_length(queue, 0, 0, 0)
