@@ -36,11 +36,6 @@ def test_bytes_and_text_count_their_length(sink, payload):
     assert sender.stats().pending_bytes == 100_000
 
 
-def test_other_objects_count_toward_the_number_only(sink):
-    sender = make_sender(sink, max_pending=50, max_pending_bytes=10)
-    assert fill(sender, ["x"] * 1000) == 50
-
-
 def test_room_that_one_channel_has_not_used_is_there_for_another(sink):
     sender = make_sender(sink, max_total_bytes=1_000_000)
     for number in range(50):

@@ -96,7 +96,7 @@ async def test_each_destination_has_its_own_retry_policy(sink):
     async with sender_with(sink, other, retry=RetryPolicy(max_attempts=2)) as sender:
         sender.enqueue(1, "a")
         sender.enqueue(2, "c")
-        await sender.wait_for_idle()
+        assert await sender.wait_for_idle(60)
     assert (sink.batches, other.payloads) == ([[1], [1]], [2])
 
 
@@ -115,7 +115,7 @@ async def test_retries_count_toward_the_call_rate():
     handler.raise_error(times=3)
     async with sender_with(handler, max_calls_per_second=1) as sender:
         sender.enqueue_many(range(10), "a")
-        await sender.wait_for_idle()
+        assert await sender.wait_for_idle(60)
     assert min(b - a for a, b in pairwise(handler.times)) > 0.999
 
 
@@ -178,7 +178,7 @@ async def test_retry_after_pauses_every_channel_of_the_destination_and_no_other(
         await sender.send(3, "c")
         assert (watch.seconds, sender.stats().active_workers) == (0, 0)
         assert sender.health().channels["b"].state == "backing_off"
-        await sender.wait_for_idle()
+        assert await sender.wait_for_idle(60)
     assert [at - handler.times[0] for at in handler.times] == pytest.approx([0, 20, 20], abs=0.01)
 
 

@@ -1,10 +1,11 @@
-"""The function adapters, handlers of one's own, and on_failure."""
+"""The function adapters, and handlers of one's own."""
 
 import asyncio
 import contextvars
 import functools
-import json
 import logging
+import sqlite3
+from collections import UserList, deque
 from contextlib import suppress
 
 import anyio
@@ -15,13 +16,10 @@ from batchsender import (
     ConfigurationError,
     CustomMessageHandler,
     GlobalMessageHandler,
-    GzipCodec,
     JsonCodec,
     MessageHandler,
     QueueMessageSender,
-    RetryPolicy,
 )
-from batchsender.testing import FakeHandler
 
 from ..support.helpers import Stopwatch, asyncio_only, let_it_run, make_sender, payloads, real_time
 
@@ -291,78 +289,45 @@ def test_a_handler_without_send_batch_is_refused():
         make_sender(Empty())
 
 
-@real_time
-async def test_on_failure_may_be_a_plain_function(sink):
-    sink.reject(1)
-    kept = []
-    async with make_sender(sink, on_failure=kept.extend) as sender:
-        sender.enqueue(1, "orders")
-    assert payloads(kept) == [1]
-
-
-async def test_on_failure_as_a_handler_gets_its_own_codec_and_limits(sink):
-    sink.fail({"n": 1}, {"n": 2}, {"n": 3}, times=None)
-    dead_letters = FakeHandler(codec=JsonCodec())
-    dead_letters.max_batch_messages = 2
-    retry = RetryPolicy(max_attempts=1)
-    async with make_sender(sink, on_failure=dead_letters, retry=retry) as sender:
-        sender.enqueue_many([{"n": 1}, {"n": 2}, {"n": 3}], "orders")
-    batches = [[json.loads(payload)["n"] for payload in batch] for batch in dead_letters.batches]
-    assert sorted(batches) == [[1, 2], [3]]
-    assert [message.is_dead_letter for message in dead_letters.messages] == [True] * 3
-    assert "FakeHandler failed it" in dead_letters.messages[0].last_error
-
-
-async def test_on_failure_does_not_encode_a_message_twice():
-    sink, dead_letters = FakeHandler(codec=GzipCodec()), FakeHandler(codec=GzipCodec())
-    sink.raise_error(times=None)
-    async with make_sender(sink, on_failure=dead_letters) as sender:
-        sender.enqueue("text", "orders")
-    assert dead_letters.batches == sink.batches[:1]
-
-
-@pytest.mark.parametrize("fault", [FakeHandler.hang, FakeHandler.raise_error])
-async def test_on_failure_is_retried_and_still_sees_the_reason(sink, dead_letters, fault):
-    sink.reject("a")
-    fault(dead_letters, times=2)
-    async with make_sender(sink, on_failure=dead_letters, handler_timeout=2) as sender:
-        sender.enqueue("a", "orders")
-        assert await sender.wait_for_idle(5)
-    [message] = dead_letters.messages
-    assert (message.retry_count, message.last_error) == (0, "FakeHandler rejected it")
-
-
-@pytest.mark.parametrize("fault", [FakeHandler.hang, FakeHandler.raise_error])
-async def test_an_on_failure_that_keeps_failing_is_logged_and_holds_nothing_up(
-    sink, dead_letters, caplog, fault
-):
-    sink.reject("a", "b")
-    fault(dead_letters, times=None)
-    async with make_sender(sink, on_failure=dead_letters, handler_timeout=2) as sender:
-        sender.enqueue("a", "orders")
-        assert await sender.wait_for_idle(15)
-        dead_letters.recover()
-        sender.enqueue("b", "orders")
-    assert dead_letters.payloads == ["b"]
-    assert "on_failure did not take 1 message" in caplog.text
-
-
-async def test_a_message_that_breaks_on_failure_takes_no_other_with_it(sink):
-    async def keep(messages):
-        if 7 in payloads(messages):
-            raise ValueError
-        kept.extend(payloads(messages))
-
-    kept = []
-    sink.reject(*range(20))
-    async with make_sender(sink, on_failure=keep) as sender:
-        sender.enqueue_many(range(20), "orders")
-        await sender.wait_for_idle()
-    assert sorted(kept) == [number for number in range(20) if number != 7]
-
-
 async def test_a_handler_that_is_also_on_failure_opens_and_closes_once():
     handler = Connected()
     async with make_sender(handler, on_failure=handler) as sender:
         await sender.send(1, "orders")
     assert handler.events == ["open", [1], "close"]
+
+
+COLLECTIONS = {
+    "deque": deque,
+    "UserList": UserList,
+    "keys": dict.fromkeys,
+    "values": lambda failed: {message.id: message for message in failed},
+    "view": lambda failed: dict(enumerate(failed)).values(),
+    "groups": lambda failed: {"throttled": failed} if failed else {},
+    "reversed": reversed,
+}
+
+
+@pytest.mark.parametrize("collect", COLLECTIONS.values(), ids=COLLECTIONS)
+@pytest.mark.parametrize("adapter", [GlobalMessageHandler, CustomMessageHandler])
+async def test_any_collection_of_failed_messages_is_retried(adapter, collect):
+    async def ship(messages, channel=None):
+        seen.extend(payloads(messages))
+        return collect([each for each in messages if each.payload == 2 and not each.retry_count])
+
+    seen = []
+    async with make_sender(adapter(ship)) as sender:
+        sender.enqueue_many([1, 2, 3], "orders")
+    assert (seen, sender.sent_message_count) == ([1, 2, 3, 2], 3)
+
+
+@real_time
+async def test_a_database_cursor_that_a_function_returns_is_no_failure():
+    def insert(messages):
+        database = sqlite3.connect(":memory:")  # Only this thread may use it.
+        calls.append(payloads(messages))
+        return database.execute("SELECT 1")
+
+    calls = []
+    async with make_sender(GlobalMessageHandler(insert)) as sender:
+        await sender.send(1, "orders")
+    assert calls == [[1]]

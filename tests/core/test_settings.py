@@ -22,6 +22,7 @@ def test_the_defaults():
         "min_batch_interval": 0.01,
         "max_pending": 100_000,
         "max_pending_bytes": 64 * 2**20,
+        "max_total_pending": 1_000_000,
         "max_total_bytes": 256 * 2**20,
         "max_spool_bytes": 2**30,
         "max_channels": 10_000,

@@ -15,6 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from batchsender import (
     BufferFull,
     DeliveryFailed,
+    DeliveryStalled,
     MessageHandler,
     MessageTooLarge,
     QueueMessageSender,
@@ -38,6 +39,7 @@ SETTINGS = st.builds(
     linger=st.sampled_from([0, 0, 2]),
     max_pending=st.sampled_from([2, 8, 40]),
     max_pending_bytes=st.sampled_from([2000, 20_000]),
+    max_total_pending=st.sampled_from([8, 1000]),
     max_total_bytes=st.sampled_from([4000, 30_000]),
     max_channels=st.sampled_from([2, 10]),
     when_full=st.sampled_from(["raise", "raise", "drop_newest", "drop_oldest"]),
@@ -160,7 +162,12 @@ class SenderMachine(RuleBasedStateMachine):
     def flush(self):
         async def flush():
             before = set(self.accepted)
-            assert await self.sender.flush()
+            try:
+                is_clean = await self.sender.flush()
+            except DeliveryStalled:
+                assert not self.handler.is_healthy
+                return
+            assert is_clean or self.sender.failed_message_count
             assert not self.has_on_failure or before <= self.settled()
 
         self.tasks.append(self.loop.create_task(flush()))
@@ -230,6 +237,7 @@ class SenderMachine(RuleBasedStateMachine):
         """A rule and no invariant, since a reading ends every quota and would hide their faults."""
         stats, limits = self.sender.stats(), self.sender.settings
         assert stats.enqueued == len(self.accepted) == stats.sent + stats.failed + stats.pending
+        assert stats.pending <= limits.max_total_pending
         assert stats.pending_bytes <= limits.max_total_bytes
         assert len(stats.channels) <= limits.max_channels
         for channel in stats.channels.values():

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from .codec import decode
 from .errors import (
     BatchSenderError,
     ConfigurationError,
@@ -13,6 +14,7 @@ from .errors import (
 from .handler import NO_LIMIT, MessageHandler
 from .message import SIZED, FlatMessage, Message
 from .settings import SenderSettings
+from .sizes import SizeSampler, deep_size, size_if_all_text, text_size
 
 _LIMITS = ("max_batch_messages", "max_batch_bytes", "max_message_bytes")
 _MEMBERS = (*_LIMITS, "codec", "ordering", "check", "why_blocked", "open", "aclose", "send_batch")
@@ -38,7 +40,7 @@ class HandlerBinding:
         self.max_size = min(
             buffer_bytes, handler.max_batch_bytes if largest == NO_LIMIT else largest
         )
-        self._size_limit_is_ours = self.max_size == buffer_bytes
+        self._buffer_bytes = buffer_bytes
         self._encode = handler.codec.encode if handler.codec else None
         has_check = getattr(handler.check, "__func__", None) is not MessageHandler.check
         self._check = handler.check if has_check else None
@@ -50,35 +52,65 @@ class HandlerBinding:
         return min(settings.max_pending_bytes, settings.max_total_bytes)
 
     def wrap(
-        self, payload: Any, channel: str, key: str | None, headers: Mapping[str, Any] | None
+        self,
+        payload: Any,
+        channel: str,
+        key: str | None,
+        headers: Mapping[str, Any] | None,
+        sampler: SizeSampler | None = None,
     ) -> Message:
-        """Runs for every message, outside any lock."""
+        """Runs for every message, outside any lock. With no `sampler`, an object is measured."""
         if payload is None:
             raise InvalidMessage("the payload is None; pass a value, or b'' for an empty message")
-        if key is not None and not isinstance(key, str):
-            raise InvalidMessage(f"key must be a str, not {type(key).__name__}; pass str(key)")
+        size = 0
+        if key is not None:
+            if not isinstance(key, str):
+                raise InvalidMessage(f"key must be a str, not {type(key).__name__}; pass str(key)")
+            size = text_size(key)
         if headers is not None:
-            headers = _copy_headers(headers)
+            headers, size_of_headers = _copy_headers(headers, self._buffer_bytes)
+            size += size_of_headers
 
-        if self._encode is None:
-            body_format = None
-            size = len(payload) if isinstance(payload, SIZED) else 0
-        else:
+        body_format = None
+        if self._encode is not None:
             try:
                 payload, body_format = self._encode(payload, headers)
             except BatchSenderError:
                 raise
             except Exception as error:
                 raise encoding_failed(error, payload, channel) from error
-            size = len(payload)
+            length = len(payload)
+            size += length
+        elif isinstance(payload, SIZED):
+            length = len(payload)
+            size += text_size(payload) if isinstance(payload, str) else length
+        else:
+            length = 0
+            size += sampler.estimate(payload) if sampler else deep_size(payload, self._buffer_bytes)
 
         if size > self.max_size:
-            raise self._too_large(size, channel)
+            self._check_size(length, size, channel)
         message_type = FlatMessage if body_format is not None and headers is None else Message
         message = message_type(payload, channel, key, headers, body_format, size)
         check = self._check
         if check is not None:
             check(message)
+        return message
+
+    def renew(self, old: Message) -> Message:
+        """A message to send in place of one that was given up. Nothing is encoded twice."""
+        payload, body_format = old.payload, old.format
+        if body_format is not None and self._encode is not None:
+            headers = old.headers and _copy_data(old.headers)
+            message = Message(payload, old.channel, old.key, headers, body_format, old._size)
+            self.recheck(message)
+        else:
+            try:
+                payload = payload if body_format is None else decode(payload, body_format)
+            except Exception as error:
+                raise InvalidMessage("the payload is not what its format says") from error
+            message = HandlerBinding.wrap(self, payload, old.channel, old.key, old.headers)
+        message._id = old.id
         return message
 
     def adopt(self, message: Message) -> Message:
@@ -95,7 +127,8 @@ class HandlerBinding:
     def recheck(self, message: Message) -> None:
         """For one that was accepted elsewhere. Trace context is left out where it cannot go."""
         if message._size > self.max_size:
-            raise self._too_large(message._size, message.channel)
+            length = len(message.payload) if isinstance(message.payload, SIZED) else message._size
+            self._check_size(length, message._size, message.channel)
         if self._check is not None:
             try:
                 self._check(message)
@@ -105,15 +138,20 @@ class HandlerBinding:
                 message.headers = None
                 self._check(message)
 
-    def _too_large(self, size: int, channel: str) -> MessageTooLarge:
-        limit, remedy = f"the handler of channel {channel!r} takes", "compress it"
-        if self._size_limit_is_ours:
-            limit, remedy = "the buffer holds", "raise max_pending_bytes and max_total_bytes"
-            remedy += ", and max_spool_bytes" * self.is_spooled
-        return MessageTooLarge(
-            f"the message has {size:,} bytes and {limit} at most {self.max_size:,}; "
-            f"split it, or {remedy}"
-        )
+    def _check_size(self, length: int, size: int, channel: str) -> None:
+        """The handler limits the payload's `length`, and the buffer limits the whole `size`."""
+        if self.max_size < min(length, self._buffer_bytes):
+            raise MessageTooLarge(
+                f"the message has {length:,} bytes and the handler of channel {channel!r} takes "
+                f"at most {self.max_size:,}; split it, or compress it"
+            )
+        if size > self._buffer_bytes:
+            limits = "max_pending_bytes and max_total_bytes"
+            limits += ", and max_spool_bytes" * self.is_spooled
+            raise MessageTooLarge(
+                f"the message has {size:,} bytes and the buffer holds at most "
+                f"{self._buffer_bytes:,}; split it, or raise {limits}"
+            )
 
 
 def encoding_failed(error: Exception, payload: Any, channel: str) -> EncodeError:
@@ -124,13 +162,17 @@ def encoding_failed(error: Exception, payload: Any, channel: str) -> EncodeError
     )
 
 
-def _copy_headers(headers: Mapping[str, Any]) -> dict[str, Any] | None:
+def _copy_headers(headers: Mapping[str, Any], limit: int) -> tuple[dict[str, Any] | None, int]:
+    """The copy, and its size."""
+    if type(headers) is dict and (size := size_if_all_text(headers)):
+        return headers.copy(), size
     if not isinstance(headers, Mapping) or not all(isinstance(name, str) for name in headers):
         raise InvalidMessage("headers must be a mapping whose keys are str")
     try:
-        return _copy_data(headers) or None
+        copy = _copy_data(headers)
     except RecursionError:
         raise InvalidMessage("the headers contain themselves, or are nested too deeply") from None
+    return (copy, deep_size(copy, limit)) if copy else (None, 0)
 
 
 def _copy_data(value: Any) -> Any:

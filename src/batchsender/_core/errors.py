@@ -9,6 +9,10 @@ from .message import Message, checked_retry_after
 class BatchSenderError(Exception):
     """The base of every error below."""
 
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ == __name__:  # Tracebacks and logs should show the public name.
+            cls.__module__ = "batchsender"
+
 
 class ConfigurationError(BatchSenderError, ValueError):
     """A setting, a handler or a handler's option is wrong."""

@@ -90,6 +90,7 @@ class Message(msgspec.Struct, eq=False):
     headers: Mapping[str, Any] | None = None
     format: Format | None = None
     # The rest belongs to the core.
+    #: The memory that its payload, key and headers hold. For an object, this is an estimate.
     _size: int = 0
     _accepted_at: float = 0.0
     _id: str | None = None

@@ -2,12 +2,11 @@
 
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager
 from functools import partial
 from math import inf
-from queue import Empty, SimpleQueue
-from threading import TIMEOUT_MAX, get_ident
+from threading import get_ident
 from types import TracebackType
 from typing import Any, Self, Unpack
 
@@ -15,11 +14,10 @@ import anyio
 import anyio.lowlevel
 
 from .binding import HandlerBinding
-from .engine.completion import Receipt, Wake, Watch
-from .engine.put_waiters import PutRequest
+from .engine.admission import Offer
+from .engine.completion import Watch
 from .errors import (
     ConfigurationError,
-    DeliveryFailed,
     DeliveryStalled,
     InvalidMessage,
     UndeliveredError,
@@ -29,12 +27,13 @@ from .forks import renew_after_fork
 from .handler import MessageHandler
 from .health import Health
 from .message import FlatMessage, Message
+from .runtime import accepting
 from .runtime.dead_letters import OnFailure, as_letter_handler
 from .runtime.lifecycle import Lifecycle
-from .runtime.lock import LOCK_TIMEOUT, Unavailable
 from .runtime.loop import Waiter
 from .runtime.state import State
 from .settings import DestinationOptions, SenderSettings, check_channel, check_weight
+from .sizes import SizeSampler
 from .stats import Stats
 
 Headers = Mapping[str, Any] | None
@@ -80,6 +79,7 @@ class QueueMessageSender:
         self._state = self._lifecycle.state
         self._reservations = self._state.admission.reservations
         self._binding_for = self._state.registry.binding_for
+        self._channels = self._state.registry.channels
 
     def _after_fork(self) -> None:
         self._lifecycle.renew_in_a_child()
@@ -188,33 +188,43 @@ class QueueMessageSender:
             pass
         else:
             kind = type(payload) if key is None and headers is None else None
-            if kind is reservation.flat_type and (size := len(payload)) <= reservation.slot_size:
+            channel = reservation.channel
+            if (
+                kind is reservation.bytes_type
+                or (kind is reservation.text_type and payload.isascii())
+            ) and (size := len(payload)) <= reservation.slot_size:
                 message: Message = FlatMessage(
                     payload, channel, None, None, None, size, reservation.opened_at
                 )
-            elif kind is reservation.unsized_type:
-                message = Message(payload, channel, None, None, None, 0, reservation.opened_at)
+            elif (
+                kind is reservation.object_type
+                and 0 < (size := next(reservation.sampler.guesses, 0)) <= reservation.slot_size
+            ):
+                message = Message(payload, channel, None, None, None, size, reservation.opened_at)
             else:
-                message = reservation.binding.wrap(payload, channel, key, headers)
+                message = reservation.binding.wrap(
+                    payload, channel, key, headers, reservation.sampler
+                )
                 if message._size > reservation.slot_size:
-                    self._offer(reservation.binding, [message])
+                    accepting.offer(self._lifecycle, reservation.binding, [message])
                     return
                 message._accepted_at = reservation.opened_at
             entries = reservation.entries
             entries.append(message)
             if len(entries) > reservation.room and not reservation.has_accepted(message):
-                self._offer(reservation.binding, [message])
+                accepting.offer(self._lifecycle, reservation.binding, [message])
             return
-        binding = self._binding_for(channel)
-        self._offer(binding, [binding.wrap(payload, channel, key, headers)])
+        binding, message = self._wrap(payload, channel, key, headers)
+        accepting.offer(self._lifecycle, binding, [message])
 
     def enqueue_many(self, payloads: Iterable[Any], channel: str) -> None:
         """As `enqueue`, for all of the payloads or none. It raises the same errors."""
         if isinstance(payloads, str | bytes | bytearray | Mapping):
             raise InvalidMessage(f"a {type(payloads).__name__} is one payload; use enqueue()")
-        binding = self._binding_for(channel)
-        if messages := [binding.wrap(payload, channel, None, None) for payload in payloads]:
-            self._offer(binding, messages)
+        binding, known = self._binding_for(channel), self._channels.get(channel)
+        sampler = known.sampler if known else SizeSampler(binding.largest_in(self.settings))
+        if messages := [binding.wrap(each, channel, None, None, sampler) for each in payloads]:
+            accepting.offer(self._lifecycle, binding, messages)
 
     async def put(
         self,
@@ -232,8 +242,8 @@ class QueueMessageSender:
                 its own handlers.
             InvalidMessage, NoHandler, SenderClosed, SpoolError: As for `enqueue`.
         """
-        binding = self._binding_for(channel)
-        await self._put(binding, binding.wrap(payload, channel, key, headers), timeout)
+        binding, message = self._wrap(payload, channel, key, headers)
+        await accepting.put(self._lifecycle, binding, message, timeout)
 
     def put_blocking(
         self,
@@ -253,40 +263,32 @@ class QueueMessageSender:
             raise WouldDeadlock("put_blocking() would block the sender's own loop; await put()")
         reservation = self._reservations.get(channel)
         if reservation is None or reservation.binding.is_spooled:
-            binding = self._binding_for(channel)
-            self._wait_for_room(binding, binding.wrap(payload, channel, key, headers), timeout)
+            accepting.put_blocking(
+                self._lifecycle, *self._wrap(payload, channel, key, headers), timeout
+            )
             return
         kind = type(payload) if key is None and headers is None else None
-        if kind is reservation.flat_type and (size := len(payload)) <= reservation.slot_size:
+        channel = reservation.channel
+        if (
+            kind is reservation.bytes_type or (kind is reservation.text_type and payload.isascii())
+        ) and (size := len(payload)) <= reservation.slot_size:
             message: Message = FlatMessage(
                 payload, channel, None, None, None, size, reservation.opened_at
             )
-        elif kind is reservation.unsized_type:
-            message = Message(payload, channel, None, None, None, 0, reservation.opened_at)
+        elif (
+            kind is reservation.object_type
+            and 0 < (size := next(reservation.sampler.guesses, 0)) <= reservation.slot_size
+        ):
+            message = Message(payload, channel, None, None, None, size, reservation.opened_at)
         else:
-            message = reservation.binding.wrap(payload, channel, key, headers)
+            message = reservation.binding.wrap(payload, channel, key, headers, reservation.sampler)
             if not reservation.take(message):
-                self._wait_for_room(reservation.binding, message, timeout)
+                accepting.put_blocking(self._lifecycle, reservation.binding, message, timeout)
             return
         entries = reservation.entries
         entries.append(message)
         if len(entries) > reservation.room and not reservation.has_accepted(message):
-            self._wait_for_room(reservation.binding, message, timeout)
-
-    def _wait_for_room(
-        self, binding: HandlerBinding, message: Message, timeout: float | None
-    ) -> None:
-        room: SimpleQueue[None] = (
-            SimpleQueue()
-        )  # Unlike an Event, it is safe to wake from a signal.
-        timeout = None if timeout is None else min(max(timeout, 0), TIMEOUT_MAX)
-        try:
-            with self._waiting(binding, message, partial(room.put, None), timeout, False) as waits:
-                for seconds in waits:
-                    with suppress(Empty):
-                        room.get(timeout=seconds)
-        except Unavailable:
-            raise WouldDeadlock("put_blocking() interrupted the sender; use enqueue()") from None
+            accepting.put_blocking(self._lifecycle, reservation.binding, message, timeout)
 
     async def send(
         self,
@@ -306,86 +308,31 @@ class QueueMessageSender:
             WouldDeadlock: The sender is not started, or the caller is one of its own handlers.
             BufferFull, InvalidMessage, NoHandler, SenderClosed, SpoolError: As for `put`.
         """
-        binding = self._binding_for(channel)
-        await self._send(binding, binding.wrap(payload, channel, key, headers), timeout)
+        binding, message = self._wrap(payload, channel, key, headers)
+        await accepting.send(self._lifecycle, binding, message, timeout)
 
-    async def _send(self, binding: HandlerBinding, message: Message, timeout: float | None) -> None:
-        if deadlock := self._lifecycle.why_waiting_cannot_end("send()"):
-            raise deadlock
-        waiter = Waiter()
-        receipt = Receipt(waiter.wake)
-        receipts = self._state.completions.receipts
-        receipts[message] = receipt
-        try:
-            await self._put(binding, message, timeout)
-            self._lifecycle.change(self._state.end_linger, message.channel)
-            await waiter.wait()
-        finally:
-            receipts.pop(message, None)
-        if not receipt.was_sent:
-            raise DeliveryFailed(message)
+    def resubmit(self, messages: Iterable[Message]) -> None:
+        """Accept messages that were given up, all or none, as `enqueue_many` does.
 
-    def _offer(self, binding: HandlerBinding, messages: list[Message]) -> None:
-        try:
-            self._lifecycle.change(
-                self._state.admission.offer, binding, messages, timeout=LOCK_TIMEOUT
-            )
-        except Unavailable:
-            self._offer_later(binding, messages)
+        Each keeps its channel, id, key and headers, and starts with no failures. A payload that is
+        encoded already is not encoded again. It raises as `enqueue` does.
+        """
+        offers: dict[str, Offer] = {}
+        for message in messages:
+            if not isinstance(message, Message):
+                raise InvalidMessage("resubmit() takes messages; for a payload, use enqueue()")
+            if message.channel not in offers:
+                offers[message.channel] = self._binding_for(message.channel), []
+            binding, renewed = offers[message.channel]
+            renewed.append(binding.renew(message))
+        accepting.offer_together(self._lifecycle, list(offers.values()))
 
-    def _offer_later(self, binding: HandlerBinding, messages: list[Message]) -> None:
-        """Answer now from a rough reading, and accept the messages once the lock is free."""
-        state = self._state
-        if refusal := state.admission.foresee_refusal(messages):
-            name, count = messages[0].channel, len(messages)
-            state.lock.postpone(partial(state.admission.refuse, name, count, refusal))
-            raise refusal from None
-
-        def accept() -> None:
-            state.admission.offer(binding, messages, state.clock(), force=True)
-            if self._lifecycle.session is not None:
-                self._lifecycle.session.notice_latecomers()
-
-        if reservation := self._reservations.get(messages[0].channel):
-            reservation.drain()  # Otherwise the caller's next message could get in first.
-        state.lock.postpone(accept)
-
-    def _fits_in_the_reservation(self, binding: HandlerBinding, message: Message) -> bool:
-        """With a spool, a `put` must wait for its commit, so it never takes this shortcut."""
-        reservation = None if binding.is_spooled else self._reservations.get(message.channel)
-        return (
-            reservation is not None and reservation.binding is binding and reservation.take(message)
-        )
-
-    async def _put(self, binding: HandlerBinding, message: Message, timeout: float | None) -> None:
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        if not self._fits_in_the_reservation(binding, message):
-            room = Waiter()
-            with self._waiting(binding, message, room.wake, timeout, True) as waits:
-                for seconds in waits:
-                    await room.wait(seconds)
-
-    @contextmanager
-    def _waiting(
-        self,
-        binding: HandlerBinding,
-        message: Message,
-        wake: Wake,
-        timeout: float | None,
-        may_yield: bool,
-    ) -> Iterator[Iterable[float | None]]:
-        """Join the waiting puts, yield how long to wait for `wake`, and then claim the place."""
-        lifecycle, waiters = self._lifecycle, self._state.put_waiters
-        deadlock = lifecycle.why_waiting_cannot_end("waiting for room")
-        request = PutRequest(binding, message, wake, deadlock, may_yield)
-        try:
-            must_wait = lifecycle.change(waiters.join, request)
-            yield request.waits(timeout) if must_wait else ()
-            if must_wait:
-                lifecycle.change(waiters.claim, request)
-        except BaseException:
-            lifecycle.change_when_safe(waiters.withdraw, request)
-            raise
+    def _wrap(
+        self, payload: Any, channel: str, key: str | None, headers: Headers
+    ) -> tuple[HandlerBinding, Message]:
+        binding, known = self._binding_for(channel), self._channels.get(channel)
+        sampler = None if known is None else known.sampler
+        return binding, binding.wrap(payload, channel, key, headers, sampler)
 
     # Waiting.
 

@@ -54,6 +54,7 @@ class SenderSettings:
     min_batch_interval: Seconds = 0.01
     max_pending: Count = 100_000
     max_pending_bytes: Count = 64 * MIB
+    max_total_pending: Count = 1_000_000
     max_total_bytes: Count = 256 * MIB
     max_spool_bytes: Annotated[int, msgspec.Meta(ge=MIB)] = 1024 * MIB
     max_channels: Count = 10_000

@@ -14,6 +14,7 @@ from .._core.blocking.loop_thread import LoopThread
 from .._core.blocking.sender import BlockingSender, blocking_lifecycle_of
 from .._core.errors import InvalidMessage
 from .._core.message import Message, new_id
+from .._core.runtime import accepting
 from .._core.sender import Headers, lifecycle_of
 from .._core.settings import RetryPolicy, SenderSettings
 from ..queues import Queue
@@ -50,7 +51,7 @@ class JobSender:
             await anyio.to_thread.run_sync(self._lifecycle.start_on_first_use)
         binding = self._binding_for(message.channel)
         # The public `send` takes a payload, so it cannot send a message with an id of our choice.
-        await self._lifecycle.sender._send(binding, message, self._timeout)
+        await accepting.send(lifecycle_of(self._lifecycle.sender), binding, message, self._timeout)
 
     def block_on(self, work: Callable[[], Awaitable[str]]) -> str:
         return self._lifecycle.run("dispatch_blocking()", work)

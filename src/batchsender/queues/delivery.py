@@ -12,6 +12,8 @@ from .envelope import Envelope
 
 DELAY, TTL, PRIORITY = "batchsender-delay", "batchsender-ttl", "batchsender-priority"
 DUE_AT, EXPIRES_AT = "batchsender-due-at", "batchsender-expires-at"
+#: Marks a dead letter whose body a user's codec has made for its destination already.
+ENCODED = "batchsender-encoded"
 NAMES = frozenset({DELAY, TTL, PRIORITY, DUE_AT, EXPIRES_AT})
 
 HIGHEST_PRIORITY = 100

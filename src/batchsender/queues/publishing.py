@@ -7,9 +7,9 @@ from .._core.binding import HandlerBinding
 from .._core.codec import Codec, pack_headers
 from .._core.errors import InvalidMessage, MessageTooLarge
 from .._core.handler import NO_LIMIT, MessageHandler, clear_marks
-from .._core.message import MAX_ERROR_LENGTH, Message, count_within, ids_of, is_unicode
+from .._core.message import MAX_ERROR_LENGTH, Message, count_within, history_of, ids_of, is_unicode
 from .connection import Connection
-from .delivery import Seconds, delivery, envelope_of, fix_the_times
+from .delivery import ENCODED, Seconds, delivery, envelope_of, fix_the_times
 from .envelope import pack
 from .errors import QueueError
 from .prefixes import Prefix
@@ -88,6 +88,8 @@ class QueuePublisher(MessageHandler):
         if failed:
             for envelope, message in zip(envelopes, messages, strict=True):
                 envelope.attempts, envelope.last_error = message.retry_count + 1, message.last_error
+                if history_of(message).has_custom_encoding:
+                    envelope.headers = {**(envelope.headers or {}), ENCODED: "1"}
         await self._prefix.leave_a_mark()
         refusals = await self._connection.call(lambda d: d.put(name, envelopes, failed=failed))
         by_envelope = dict(zip(envelopes, messages, strict=True)) if refusals else {}

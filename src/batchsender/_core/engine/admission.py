@@ -16,6 +16,9 @@ from .scheduler import Scheduler
 #: The most messages that one reservation takes.
 MOST_SLOTS = 1000
 
+#: Messages for one channel, with the binding that made them.
+Offer = tuple[HandlerBinding, list[Message]]
+
 
 class Admission:
     """Owns the room: each channel's `pending`, the reservations, and `enqueued` and `refused`.
@@ -39,7 +42,10 @@ class Admission:
         self.reservations: dict[str, Reservation] = {}
         #: It rises strictly, so a time also marks a place in the order of acceptance.
         self.last_accepted_at = -inf
+        #: What is pending over all channels, and what the reservations may add to it.
+        self._count = 0
         self._bytes = 0
+        self._reserved_count = 0
         self._reserved_bytes = 0
         #: The channels in which a waiting `put` may now fit. PutWaiters pops them.
         self.freed: dict[Channel, None] = {}
@@ -62,7 +68,7 @@ class Admission:
         size = messages[0]._size if count == 1 else total_size(messages)
         channel = self.prepare(binding, name, count, size, now, force)
         if why_full := self.why_full(channel, count, size):
-            self.hurry_for_room(channel, size)
+            self.hurry_for_room(channel, size, count)
             if self._may_drop():
                 if not self._drop_oldest(channel, count, size):
                     self._drop_newest(channel, messages, now)
@@ -72,6 +78,37 @@ class Admission:
         self._stamp(messages, now)
         self._occupy(channel, messages, size, accepted=True)
         self.reserve(channel, messages[-1], now)
+
+    def offer_together(self, offers: list[Offer], now: float) -> None:
+        """Accept the messages of every channel, or raise. Each channel comes only once."""
+        self.drain_all(now)
+        try:
+            if why_full := self._why_not_together(offers):
+                raise buffer_full(why_full)
+        except BatchSenderError as error:
+            raise self.refuse_together(offers, error) from None
+        for binding, messages in offers:
+            self.offer(binding, messages, now, force=True)
+
+    def _why_not_together(self, offers: list[Offer]) -> str | None:
+        all_count = all_size = 0
+        for _, messages in offers:
+            channel = self._registry.channels.get(messages[0].channel)
+            if refusal := self._why_no_channel(channel):
+                raise refusal
+            count, size = len(messages), total_size(messages)
+            all_count += count
+            all_size += size
+            why_full = self.why_full(channel, count, size)
+            if why_full := why_full or self.why_sender_is_full(all_size, all_count):
+                self._scheduler.end_every_linger(self.last_accepted_at)
+                return None if self._may_drop() else why_full
+        return None
+
+    def refuse_together(self, offers: list[Offer], error: BatchSenderError) -> BatchSenderError:
+        for _, messages in offers:
+            self.refuse(messages[0].channel, len(messages), error)
+        return error
 
     def foresee_refusal(self, messages: list[Message]) -> BatchSenderError | None:
         """A rough answer that only reads, for code that has interrupted a change."""
@@ -106,7 +143,7 @@ class Admission:
             raise NoHandler(f"channel {name!r} got a new handler during this call; call again")
         if self.reservations:
             self.drain(channel, now)
-            self.reclaim_reserved_room(size, now)
+            self.reclaim_reserved_room(size, now, count)
         return channel
 
     def _why_no_channel(self, channel: Channel | None) -> BatchSenderError | None:
@@ -125,7 +162,8 @@ class Admission:
             return f"put() calls are waiting for room in channel {channel.name!r}"
         if self.shared_room_is_awaited:
             return "put() calls are waiting for room in the sender"
-        return self.why_channel_is_full(channel, count, size) or self.why_sender_is_full(size)
+        why_full = self.why_channel_is_full(channel, count, size)
+        return why_full or self.why_sender_is_full(size, count)
 
     def why_channel_is_full(self, channel: Channel | None, count: int, size: int) -> str | None:
         pending, pending_bytes = (channel.pending, channel.pending_bytes) if channel else (0, 0)
@@ -137,19 +175,33 @@ class Admission:
             return None
         return f"{f'channel {channel.name!r}' if channel else 'the channel'} would pass {limit}"
 
-    def why_sender_is_full(self, size: int) -> str | None:
-        if self._bytes + size > self._settings.max_total_bytes:
-            return f"the sender would pass max_total_bytes={self._settings.max_total_bytes}"
-        return self._why_swamped()
+    def why_sender_is_full(self, size: int, count: int = 1) -> str | None:
+        unused_count, unused_bytes = self._unused_room()
+        if size > unused_bytes:
+            limit = f"max_total_bytes={self._settings.max_total_bytes}"
+        elif count > unused_count:
+            limit = f"max_total_pending={self._settings.max_total_pending}"
+        else:
+            return self._why_swamped()
+        return self._why_swamped() or f"the sender would pass {limit}"
+
+    def _unused_room(self) -> tuple[int, int]:
+        """What waits for `on_failure` counts too, unless to drop a message must make room."""
+        settings, failures = self._settings, self._completions.failures
+        count = settings.max_total_pending - self._count
+        size = settings.max_total_bytes - self._bytes
+        if failures and settings.when_full == "raise":
+            return count - failures.count, size - failures.bytes
+        return count, size
 
     def _why_swamped(self) -> str | None:
         if self._completions.is_swamped:
             return "on_failure has fallen behind the messages that are given up"
         return None
 
-    def hurry_for_room(self, channel: Channel, size: int) -> None:
+    def hurry_for_room(self, channel: Channel, size: int, count: int = 1) -> None:
         """A caller that finds no room cannot fill a batch, so waiting for one gains nothing."""
-        if self.why_sender_is_full(size) is None:
+        if self.why_sender_is_full(size, count) is None:
             self._scheduler.end_linger(channel, self.last_accepted_at)
         else:
             self._scheduler.end_every_linger(self.last_accepted_at)
@@ -223,6 +275,7 @@ class Admission:
         channel.entrance.bytes += size
         channel.pending += count
         channel.pending_bytes += size
+        self._count += count
         self._bytes += size
         self._completions.unfinished += count
         if accepted:
@@ -234,6 +287,7 @@ class Admission:
         size = total_size(messages) if size is None else size
         channel.pending -= len(messages)
         channel.pending_bytes -= size
+        self._count -= len(messages)
         self._bytes -= size
         channel.buffer.unblock(messages)
         if channel.waiting_puts:
@@ -276,19 +330,26 @@ class Admission:
         slots = min(room - 1, MOST_SLOTS)
         if slots > 0:
             opened_at = self._stamp([], now)
-            reservation = Reservation(channel.binding, slots, slot_size, opened_at, sample)
+            reservation = Reservation(channel, slots, slot_size, opened_at, sample)
+            self._reserved_count += slots
             self._reserved_bytes += slots * slot_size
             self.reservations[channel.name] = reservation
 
     def _room_to_reserve(self, channel: Channel, slot_size: int) -> int:
-        settings = self._settings
-        unused = settings.max_total_bytes - self._bytes
+        """A channel gets no more than its share of the room that all channels share."""
+        settings, channels = self._settings, len(self._registry.busy)
+        unused_count, unused_bytes = self._unused_room()
         free_bytes = min(
             settings.max_pending_bytes - channel.pending_bytes,
-            unused // len(self._registry.busy),
-            unused - self._reserved_bytes,
+            unused_bytes // channels,
+            unused_bytes - self._reserved_bytes,
         )
-        return min(settings.max_pending - channel.pending, free_bytes // slot_size)
+        return min(
+            settings.max_pending - channel.pending,
+            unused_count // channels,
+            unused_count - self._reserved_count,
+            free_bytes // slot_size,
+        )
 
     def drain(self, channel: Channel, now: float) -> None:
         """Close the channel's reservation, move its messages to the buffer, and refund the rest."""
@@ -303,12 +364,17 @@ class Admission:
                 )  # Their true times are unknown, and none may expire early.
             self._occupy(channel, messages, total_size(messages), accepted=True)
         del self.reservations[channel.name]
+        self._reserved_count -= reservation.capacity
         self._reserved_bytes -= reservation.capacity * reservation.slot_size
         channel.used_its_reservation = bool(messages)
 
-    def reclaim_reserved_room(self, size: int, now: float) -> None:
-        """Drain every reservation if the sender seems to have no room for `size` bytes."""
-        if self._bytes + self._reserved_bytes + size > self._settings.max_total_bytes:
+    def reclaim_reserved_room(self, size: int, now: float, count: int = 1) -> None:
+        """Drain every reservation if the sender seems to have no room for so much."""
+        unused_count, unused_bytes = self._unused_room()
+        if (
+            self._reserved_bytes + size > unused_bytes
+            or self._reserved_count + count > unused_count
+        ):
             self.drain_all(now)
 
     def drain_all(self, now: float) -> None:

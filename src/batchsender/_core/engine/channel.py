@@ -11,6 +11,7 @@ from ..binding import HandlerBinding
 from ..health import Condition
 from ..message import Message
 from ..settings import SenderSettings
+from ..sizes import SizeSampler
 from ..stats import Series, Tally
 from .buffer import Buffer, OrderedBuffer
 from .circuit import Rank
@@ -98,6 +99,8 @@ class Channel:
         #: Admission: the slot size of the last reservation, and whether anything used it.
         self.slot_size = 0
         self.used_its_reservation = False
+        #: Whoever makes a message for it, with no lock.
+        self.sampler = SizeSampler(HandlerBinding.largest_in(settings))
         #: PutWaiters.
         self.waiting_puts = 0
         #: Scheduler: its share of slot time, its next review, and when it began to wait for a slot.

@@ -47,8 +47,8 @@ class FailureBacklog:
         self.scheduler = Scheduler(defaults.max_concurrency, [self.destination], lambda *_: False)
         #: Only those that have letters, by the name of the original channel.
         self._channels: dict[str | None, Channel] = {}
-        self._count = 0
-        self._bytes = 0
+        self.count = 0
+        self.bytes = 0
 
     def __bool__(self) -> bool:
         return bool(self._channels)
@@ -61,8 +61,8 @@ class FailureBacklog:
     def is_swamped(self) -> bool:
         """A slow `on_failure` must not let memory grow, so at some point admission stops."""
         return (
-            self._count >= max(self._settings.max_pending, LEAST_BACKLOG)
-            or self._bytes >= self._settings.max_total_bytes
+            self.count >= max(self._settings.max_pending, LEAST_BACKLOG)
+            or self.bytes >= self._settings.max_total_bytes
         )
 
     def add(self, origin: Channel, messages: list[Message]) -> None:
@@ -104,8 +104,8 @@ class FailureBacklog:
     def _resize(self, channel: Channel, count: int, size: int) -> None:
         channel.pending += count
         channel.pending_bytes += size
-        self._count += count
-        self._bytes += size
+        self.count += count
+        self.bytes += size
 
     def begin_closing(self) -> None:
         self.scheduler.begin_closing(self._channels.values())
@@ -120,8 +120,8 @@ class FailureBacklog:
             left.append((channel, in_flight + waiting))
             channel.clear()
         self._channels = {}
-        self._count = 0
-        self._bytes = 0
+        self.count = 0
+        self.bytes = 0
         return left
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..binding import HandlerBinding
 from ..message import SIZED, Message
+from .channel import Channel
 
 _END: Any = object()
 
@@ -22,24 +22,30 @@ class Reservation:
 
     __slots__ = (
         "binding",
+        "bytes_type",
         "capacity",
+        "channel",
         "entries",
-        "flat_type",
+        "object_type",
         "opened_at",
         "room",
+        "sampler",
         "slot_size",
-        "unsized_type",
+        "text_type",
     )
 
     def __init__(
         self,
-        binding: HandlerBinding,
+        channel: Channel,
         capacity: int,
         slot_size: int,
         opened_at: float,
         sample: Message,
     ) -> None:
-        self.binding = binding
+        self.binding = binding = channel.binding
+        #: Its messages share this name, since the caller may build a new one for each.
+        self.channel = channel.name
+        self.sampler = channel.sampler
         self.entries: list[Message] = []
         self.capacity = capacity
         #: The capacity until just before the drain, and then 0. So one comparison usually decides.
@@ -48,13 +54,15 @@ class Reservation:
         self.opened_at = opened_at
         # A payload like the sample, with no key or headers, needs none of the binding's checks.
         kind = type(sample.payload) if binding.is_plain else _NoPayload
-        self.flat_type = kind if kind in (bytes, str) else _NoPayload
-        self.unsized_type = _NoPayload if issubclass(kind, SIZED) else kind
+        self.bytes_type = kind if kind is bytes else _NoPayload
+        self.text_type = kind if kind is str else _NoPayload
+        self.object_type = _NoPayload if issubclass(kind, SIZED) else kind
 
     def take(self, message: Message) -> bool:
         """Whether the message is accepted."""
         if message._size > self.slot_size:
             return False
+        message.channel = self.channel
         message._accepted_at = self.opened_at
         self.entries.append(message)
         return len(self.entries) <= self.room or self.has_accepted(message)

@@ -8,7 +8,7 @@ from math import ceil, inf
 from operator import attrgetter
 
 from ..errors import ConfigurationError
-from ..message import Message, history_of
+from ..message import SIZED, Message, history_of
 
 #: The seconds of traffic that one turn lets through.
 TURN_SECONDS = 0.05
@@ -249,7 +249,7 @@ def _move(
     allowance: float,
 ) -> tuple[int, int, float]:
     """Move as many messages as fit, and return their count, size and cost."""
-    count = size = key_size = 0
+    count = size = record_bytes = 0
     cost = 0.0
     for message in queue:
         taken = len(batch) + count
@@ -259,8 +259,10 @@ def _move(
         count += 1
         size += message._size
         if pace is not None:
-            key_size += len(message.key) if message.key else USUAL_KEY_SIZE
-            cost = pace.cost(count, size + key_size)
+            payload = message.payload
+            record_bytes += len(payload) if isinstance(payload, SIZED) else message._size
+            record_bytes += len(message.key) if message.key else USUAL_KEY_SIZE
+            cost = pace.cost(count, record_bytes)
     batch.extend(starmap(queue.popleft, repeat((), count)))
     return count, size, cost
 

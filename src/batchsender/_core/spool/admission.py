@@ -64,7 +64,7 @@ class SpoolAdmission(Admission):
     def why_channel_is_full(self, channel: Channel | None, count: int, size: int) -> str | None:
         return None  # What passes a channel's limits waits on disk.
 
-    def why_sender_is_full(self, size: int) -> str | None:
+    def why_sender_is_full(self, size: int, count: int = 1) -> str | None:
         journal = self.journal
         limit = self._settings.max_spool_bytes
         if journal.file_bytes + journal.unwritten_bytes + size > limit:
@@ -122,7 +122,7 @@ class SpoolAdmission(Admission):
         room = min(room_in_file, self._most_unwritten_bytes)
         return room - self.journal.unwritten_bytes - self._reserved_bytes
 
-    def reclaim_reserved_room(self, size: int, now: float) -> None:
+    def reclaim_reserved_room(self, size: int, now: float, count: int = 1) -> None:
         if size > self._free_bytes():
             self.drain_all(now)
 

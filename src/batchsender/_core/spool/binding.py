@@ -9,6 +9,7 @@ from ..errors import BatchSenderError, InvalidMessage
 from ..handler import describe
 from ..message import Format, Message, is_unicode
 from ..settings import SenderSettings
+from ..sizes import SizeSampler
 
 #: The `_row` of a message that waits to be written.
 UNWRITTEN = 0
@@ -60,10 +61,20 @@ class SpoolBinding(HandlerBinding):
         return min(HandlerBinding.largest_in(settings), settings.max_spool_bytes // 2)
 
     def wrap(
-        self, payload: Any, channel: str, key: str | None, headers: Mapping[str, Any] | None
+        self,
+        payload: Any,
+        channel: str,
+        key: str | None,
+        headers: Mapping[str, Any] | None,
+        sampler: SizeSampler | None = None,
     ) -> SpooledMessage:
-        message = HandlerBinding.wrap(self, payload, channel, key, headers)
-        payload = message.payload
+        return self._with_a_row(HandlerBinding.wrap(self, payload, channel, key, headers, sampler))
+
+    def renew(self, old: Message) -> SpooledMessage:
+        return self._with_a_row(super().renew(old))
+
+    def _with_a_row(self, message: Message) -> SpooledMessage:
+        payload, channel, key = message.payload, message.channel, message.key
         body = payload
         body_format = message.format
         if body_format is None:
@@ -77,7 +88,7 @@ class SpoolBinding(HandlerBinding):
             except Exception as error:
                 raise encoding_failed(error, payload, channel) from error
             if len(body) > self.max_size:
-                raise self._too_large(len(body), channel)
+                self._check_size(len(body), len(body), channel)
         if not is_unicode(channel if key is None else channel + key):
             raise InvalidMessage("the channel or key has a lone surrogate; use valid Unicode")
         headers = message.headers

@@ -7,7 +7,6 @@ from ..engine.channel import Channel
 from ..engine.completion import Completions, Wake
 from ..engine.failures import FailureBacklog
 from ..message import Message
-from .binding import unwritten_among
 from .journal import Journal
 
 
@@ -21,6 +20,8 @@ class SpoolCompletions(Completions):
     ) -> None:
         super().__init__(failures, wake_later)
         self._journal = journal
+        #: The leftovers of the latest close: those that could not be written.
+        self._without_a_row: set[Message] = set()
 
     def confirm(self, channel: Channel, messages: list[Message]) -> None:
         if messages:
@@ -30,13 +31,18 @@ class SpoolCompletions(Completions):
     def give_up(
         self, channel: Channel, messages: list[Message], *, left_over: bool = False
     ) -> None:
-        # The only leftovers are messages that could not be written, so they have no row to mark.
-        if messages and not left_over:
+        if left_over:
+            self._without_a_row.update(messages)
+        elif messages:
             self._journal.add_given_up(messages)
         super().give_up(channel, messages, left_over=left_over)
 
     def not_kept(self, given_up: list[Message]) -> list[Message]:
-        return unwritten_among(given_up)
+        return [message for message in given_up if message in self._without_a_row]
+
+    def reopen(self) -> None:
+        super().reopen()
+        self._without_a_row.clear()
 
     def count_as_missing(self, channel: Channel, count: int) -> None:
         """For rows that were deleted from outside. They fail, but `on_failure` cannot have them."""

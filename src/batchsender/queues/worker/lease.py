@@ -6,9 +6,10 @@ from copy import deepcopy
 from math import ceil
 
 from ..._core.binding import HandlerBinding
-from ..._core.codec import JsonCodec, decode, decompress, format_of
+from ..._core.codec import BINARY, JsonCodec, decode, decompress, format_of, is_built_in, kind_of
 from ..._core.handler import Outcome, describe
-from ..._core.message import History, Message, as_last_error, explain_giving_up, history_of
+from ..._core.message import Format, History, Message, as_last_error, explain_giving_up, history_of
+from ..delivery import ENCODED
 from ..envelope import ABANDONED, Envelope
 from .poller import ChannelPoller
 from .settings import WorkerSettings
@@ -142,19 +143,35 @@ class Lease:
 def _message_of(
     envelope: Envelope, channel: str, binding: HandlerBinding, max_bytes: int
 ) -> Message:
-    body, body_format = envelope.body, envelope.format
-    if body_format.content_encoding:
-        body = decompress(body, body_format.content_encoding, max_bytes)
-        body_format = format_of(body_format.content_type)
+    """The message in the form that the handler takes, encoded no more than once."""
+    body, body_format, codec = envelope.body, envelope.format, binding.handler.codec
     headers = envelope.headers and deepcopy(envelope.headers)
-    message = Message(body, channel, envelope.key, headers, body_format, len(body), 0, envelope.id)
+    is_marked = bool(headers and headers.pop(ENCODED, None))
+    message = Message(
+        body, channel, envelope.key, headers or None, body_format, len(body), 0, envelope.id
+    )
     if envelope.attempts > 1 or envelope.last_error:
         message._history = History(envelope.attempts - 1, envelope.last_error)
-    if (
-        type(binding.handler.codec) is not JsonCodec
-    ):  # That one would only make the same bytes again.
+    if is_marked and codec is not None and not is_built_in(codec):
+        return binding.adopt(message)
+
+    if body_format.content_encoding:
+        body = message.payload = decompress(body, body_format.content_encoding, max_bytes)
+        body_format = message.format = format_of(body_format.content_type)
+        message._size = len(body)
+    if type(codec) is not JsonCodec:  # That one would only make the same bytes again.
         message.payload, message.format = decode(body, body_format), None
-    return message if binding.is_plain and len(body) <= binding.max_size else binding.adopt(message)
+    if binding.is_plain and len(body) <= binding.max_size:
+        return message
+    message = binding.adopt(message)
+    if message.format == envelope.format and _is_custom(envelope.format):
+        message.payload = envelope.body  # The same codec made it, and `decode` could not undo that.
+    return message
+
+
+def _is_custom(body_format: Format) -> bool:
+    content_type = body_format.content_type
+    return kind_of(content_type) is None and content_type != BINARY.content_type
 
 
 def _why(error: Exception) -> str:
