@@ -41,7 +41,7 @@ def read_events(path):
     for event in events:
         if event.fault:
             sys.exit(f"{path}: {event.fault}. Nothing was sent.")
-    return [(event.number, event.body) for event in events]
+    return [(event.place.line, event.body) for event in events]
 
 
 def invent_events():
@@ -53,7 +53,8 @@ def refuse_oversize(events, handler):
     for number, body in events:
         if len(body) > handler.max_message_bytes - 256:  # room for a partition key
             sys.exit(
-                f"Line {number} is too large for this destination; split it. Nothing was sent."
+                f"An event on line {number} is too large for this destination; split it. "
+                "Nothing was sent."
             )
 
 
@@ -137,7 +138,9 @@ def run(events, handler):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", nargs="?", type=Path, help="JSON Lines (default: invented clicks)")
+    parser.add_argument(
+        "file", nargs="?", type=Path, help="JSON or gzip (default: invented clicks)"
+    )
     parser.add_argument(
         "--to",
         metavar="DESTINATION",

@@ -45,6 +45,12 @@ def test_a_line_that_the_destination_refuses_is_named(cli):
     assert sorted(accepted + [number for span in spans for number in span]) == [1, 2, 3, 4, 5]
 
 
+def test_an_indented_value_that_was_not_sent_is_named_to_its_last_line(cli):
+    with receiver(lambda values: 503) as (url, _):
+        result = cli("send", "-", "--url", url, "--timeout", 0.3, stdin=b'\n{\n  "a": 1\n}\n')
+    assert result.out == "Sent 0 messages.\nNot sent: lines 2 to 4.\n"
+
+
 @pytest.mark.parametrize("scheme", ["http", "redis"])
 def test_a_dead_destination_ends_it_and_shows_no_password(cli, scheme):
     url = f"{scheme}://user:hunter2@127.0.0.1:{free_ports(1)[0]}/"

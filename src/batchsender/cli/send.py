@@ -31,12 +31,15 @@ KEEP_NO_ORDER = ("kinesis", "sqs", "azure")  # so one request at a time would on
 @command
 @click.argument("file", metavar="FILE|-")
 @click.option("--key", metavar="FIELD", help="Each message's key. Write a.b for a nested field.")
-@click.option("--skip-bad", is_flag=True, help="Name each bad line and go on, instead of stopping.")
+@click.option("--items", metavar="FIELD", help="Send the items of this array in each object.")
+@click.option(
+    "--skip-bad", is_flag=True, help="Name each bad value and go on, instead of stopping."
+)
 @click.option(
     "--format",
     "layout",
     type=click.Choice(["lines", "array"]),
-    help="By default, the input's beginning tells.",
+    help="Send each value whole, or each array's items. By default, the input's beginning tells.",
 )
 @click.option(
     "--timeout",
@@ -48,32 +51,37 @@ def send(
     config: Config,
     file: str,
     key: str | None,
+    items: str | None,
     skip_bad: bool,
     layout: Layout | None,
     timeout: float,
 ) -> Exit:
-    """Send JSON Lines, or the items of one JSON array.
+    """Send JSON values, or the items of a JSON array, plain or gzipped.
 
     --url may also be kinesis://STREAM or an HTTP URL. With no --channel, the channel is "default".
-    It stops at a bad line. The summary says which lines were not sent; all others were.
+    It stops at a bad value. The summary says which lines were not sent; all others were.
 
     \b
     Examples:
       batchsender send events.jsonl --channel clicks
       batchsender send events.json --url kinesis://clicks --key user.id
+      batchsender send cloudtrail.json.gz --items Records
       tail -f app.jsonl | batchsender send - --url https://example.com/ingest --skip-bad
     """
     if len(config.channels) > 1:
         raise click.UsageError("Several channels are set, and send takes one; pass --channel once.")
-    if key == "":
-        raise click.UsageError("--key is empty; give it a field's name.")
+    for option, field in (("--key", key), ("--items", items)):
+        if field == "":
+            raise click.UsageError(f"{option} is empty; give it a field's name.")
+    if items and layout:
+        raise click.UsageError("--items already says where the events are; leave out --format.")
     handler, channel = _destination(config, next(iter(config.channels), DEFAULT_CHANNEL))
     HandlerBinding(handler).wrap(
         {}, channel, None, None
     )  # or a wrong channel would be blamed on line 1
     stream = _open(file)
     shipment = Shipment(
-        Events(stream, layout),
+        Events(stream, layout, items_field=items, skip_bad=skip_bad),
         handler,
         channel,
         ordered=key is not None or scheme_of(config.url) not in KEEP_NO_ORDER,
@@ -84,7 +92,10 @@ def send(
     with stream, _interrupting(shipment), logging_to_stderr("%(message)s"):
         with _progress_bar(stream) as on_progress:
             asyncio.run(shipment.run(on_progress))
-        (say_json if config.as_json else _say_summary)(shipment.summary())
+        if config.as_json:
+            say_json(shipment.summary())
+        else:
+            _say_summary(shipment.summary(), shipment.skipped_noun)
     return shipment.exit
 
 
@@ -141,10 +152,10 @@ def _progress_bar(stream: BinaryIO) -> Iterator[Callable[[int], None]]:
         yield lambda sent: update(description=f"{sent:,} sent", completed=size and stream.tell())
 
 
-def _say_summary(summary: Summary) -> None:
+def _say_summary(summary: Summary, skipped_noun: str) -> None:
     say(f"Sent {counted(summary.sent)}.")
     if summary.skipped:
-        say(f"Skipped {counted(summary.skipped, f'bad {summary.unit}')}.")
+        say(f"Skipped {counted(summary.skipped, f'bad {skipped_noun}')}.")
     if summary.unknown:
         say(f"Perhaps sent, with no answer: {_in_words(summary.unknown, summary.unit)}.")
     if summary.not_sent:

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import msgspec
 
@@ -23,7 +22,7 @@ from .._core.message import Message
 from .._core.runtime.wrapper import HandlerWrapper
 from .._core.sender import QueueMessageSender
 from .._core.settings import MIB, RetryPolicy, SenderSettings
-from .events import Events, key_of
+from .events import Event, Events, Place, key_of
 from .exits import Exit
 from .terminal import complain
 
@@ -33,11 +32,6 @@ MOST_REFUSED_IN_A_ROW = 10
 LAST_SECONDS = 2.0  # after a stop: for what was read already, and again for calls under way
 
 Span = list[int | None]  # the first and last number; None is the end of the input
-
-
-class EventPosition(NamedTuple):
-    position: int  # among the events, so that blank lines do not split a span
-    number: int
 
 
 @dataclass
@@ -54,8 +48,8 @@ class Books(HandlerWrapper):
 
     def __init__(self, handler: MessageHandler) -> None:
         super().__init__(handler)
-        self.offering = self.last_taken = EventPosition(0, 0)
-        self.unconfirmed: dict[Message, EventPosition] = {}
+        self.offering = self.last_taken = Place(0, 0, 0)
+        self.unconfirmed: dict[Message, Place] = {}
         self.unanswered: set[Message] = set()
         self._refused: set[Message] = set()  # Alone, since the last confirmation.
         self.sent = self.calls = 0
@@ -121,9 +115,10 @@ class Shipment:
         self._skip_bad, self._timeout = skip_bad, timeout
         self._books = Books(handler)
         self._skipped = 0
+        self._has_skipped_several_lines = False  # As one value.
         self._has_read_all = False
         self._stop_reading = False
-        self._bad_number: int | None = None
+        self._bad_line: int | None = None
         self.exit = Exit.DONE
         settings = SenderSettings(
             max_pending=5000,
@@ -178,16 +173,16 @@ class Shipment:
 
     def _read(self) -> None:
         try:
-            for position, event in enumerate(self._events, 1):
+            for event in self._events:
                 if self._stop_reading:
                     return
-                self._books.offering = EventPosition(position, event.number)
-                if fault := event.fault or self._offer(event.body, event.number):
+                self._books.offering = event.place
+                if fault := event.fault or self._offer(event):
                     self._note_bad(fault)
                     if event.is_fatal or not self._skip_bad:
-                        self._bad_number = event.number
+                        self._bad_line = event.place.line
                         return
-                    self._skipped += 1
+                    self._note_skipped(event.place)
                     self._books.last_taken = self._books.offering
             self._has_read_all = True
         except SenderClosed:
@@ -196,24 +191,33 @@ class Shipment:
             if not self._stop_reading:
                 self._note_bad(f"the input cannot be read: {describe(error)}")
 
-    def _offer(self, body: bytes, number: int) -> str | None:
+    def _offer(self, event: Event) -> str | None:
         try:
-            key = None if self._key_field is None else key_of(body, self._key_field)
-            self._sender.put_blocking(msgspec.Raw(body), self._channel, key=key)
+            key = None if self._key_field is None else key_of(event.body, self._key_field)
+            self._sender.put_blocking(msgspec.Raw(event.body), self._channel, key=key)
         except (InvalidMessage, msgspec.DecodeError) as error:
-            return f"{self._events.unit} {number} cannot be sent: {error}"
+            return f"{self._events.numbering.name(event.place)} cannot be sent: {error}"
         return None
 
     async def _note_given_up(self, messages: list[Message]) -> None:
         for message in () if self._books.is_shut else messages:
             if place := self._books.unconfirmed.get(message):
-                where = f"{self._events.unit} {place.number}"
+                where = self._events.numbering.name(place)
                 self._note_bad(f"{where} was refused: {message.last_error}")
                 if self._skip_bad:
                     del self._books.unconfirmed[message]
-                    self._skipped += 1
+                    self._note_skipped(place)
                 else:
                     self._stop_reading = True
+
+    def _note_skipped(self, place: Place) -> None:
+        self._skipped += 1
+        self._has_skipped_several_lines |= place.last_line > place.line
+
+    @property
+    def skipped_noun(self) -> str:
+        """What the summary's `skipped` counts."""
+        return "value" if self._has_skipped_several_lines else self._events.numbering.unit
 
     def _note_bad(self, fault: str) -> None:
         complain(f"Error: {fault}")
@@ -226,20 +230,24 @@ class Shipment:
         left = {each: place for each, place in books.unconfirmed.copy().items() if place <= last}
         not_sent = [place for each, place in left.items() if each not in books.unanswered]
         unknown = [place for each, place in left.items() if each in books.unanswered]
-        unread = EventPosition(last.position + 1, self._bad_number or last.number + 1)
-        spans = _spans(not_sent if has_read_all else [*not_sent, unread])
+        unread_line = self._bad_line or last.last_line + 1
+        unread = Place(last.item + 1, unread_line, unread_line)
+        unit = self._events.numbering.unit
+        spans = _spans(not_sent if has_read_all else [*not_sent, unread], unit)
         if not has_read_all:
             spans[-1][1] = None
-        return Summary(books.sent, self._skipped, spans, _spans(unknown), self._events.unit)
+        return Summary(books.sent, self._skipped, spans, _spans(unknown, unit), unit)
 
 
-def _spans(places: Iterable[EventPosition]) -> list[Span]:
+def _spans(places: Iterable[Place], unit: str) -> list[Span]:
+    """Neighbouring events make one span, whatever blank lines lie between them."""
     spans: list[Span] = []
     previous = -1
-    for position, number in sorted(places):
-        if position == previous + 1:
-            spans[-1][1] = number
+    for place in sorted(places):
+        first, last = (place.line, place.last_line) if unit == "line" else (place.item, place.item)
+        if place.item == previous + 1:
+            spans[-1][1] = last
         else:
-            spans.append([number, number])
-        previous = position
+            spans.append([first, last])
+        previous = place.item
     return spans
