@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, Literal, Self
 
@@ -270,12 +271,12 @@ def count_within(messages: Sequence[Message], max_bytes: float) -> int:
 
 
 def new_id() -> str:
-    return f"{_id_prefix}{next(_id_counter)}"
+    return f"{_id_prefix(os.getpid())}{next(_id_counter)}"
 
 
 def ids_of(messages: list[Message]) -> list[str]:
     """The `id` of each message, more cheaply. Only for the handler call that has them."""
-    prefix = f"{_id_prefix}{next(_id_counter)}."
+    prefix = f"{_id_prefix(os.getpid())}{next(_id_counter)}."
     for message, suffix in zip(messages, _suffixes(len(messages)), strict=False):
         if message._id is None:
             message._id = prefix + suffix
@@ -289,13 +290,12 @@ def _suffixes(count: int) -> Iterable[str]:
 _USUAL_SUFFIXES = tuple(map(str, range(500)))
 
 
-def _renew_id_prefix() -> None:
-    global _id_prefix
-    _id_prefix = f"{os.urandom(10).hex()}-"
+@lru_cache(maxsize=1)
+def _id_prefix(pid: int) -> str:
+    """It depends on the process id, so that it changes even after a fork that runs no hooks."""
+    return f"{os.urandom(10).hex()}-"
 
 
-_id_prefix: str
 _id_counter = itertools.count(1)
-_renew_id_prefix()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_id_prefix)
+if hasattr(os, "register_at_fork"):  # A later process can get the id of one that has ended.
+    os.register_at_fork(after_in_child=_id_prefix.cache_clear)

@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
+from .._core.forks import notice_a_fork
 from .._core.stats import Histogram
 from .metrics import (
     COUNTERS,
@@ -50,6 +51,7 @@ class SenderCollector(Collector):
         return [] if self._publisher else self.collect()
 
     def collect(self) -> Iterator[Metric]:
+        notice_a_fork()
         if self._publisher and self._registry_reads_the_files():
             return
         groups = defaultdict(list)

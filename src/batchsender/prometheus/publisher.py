@@ -1,16 +1,18 @@
 """Copies this process's figures to the files that a MultiProcessCollector reads."""
 
-import atexit
 import logging
 import os
 import threading
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from .._core.errors import ConfigurationError
+from .._core.forks import notice_a_fork, renew_after_fork
+from .._core.runtime.exits import at_any_exit
 from .._core.runtime.session import after_each_close
 from .._core.stats import SeriesStats
 from .metrics import Source, labels_of
@@ -27,9 +29,9 @@ class MetricsPublisher:
         self._folder = folder
         self._sources: Counter[Source] = Counter()  # each with its number of registries
         self._begin()
-        os.register_at_fork(after_in_child=self._begin_in_child)
-        atexit.register(self._leave)
-        # Uvicorn ends a worker by a signal once it has drained, and Celery by `os._exit()`.
+        renew_after_fork(self._begin_in_child)
+        at_any_exit(self._leave)
+        # Uvicorn ends a worker by a signal once it has drained.
         after_each_close.append(self.publish)
 
     def _begin(self) -> None:
@@ -38,7 +40,8 @@ class MetricsPublisher:
         self._is_failing = self._has_left = False
         # It outlasts `remove`, so that a source that comes back is not counted again.
         self._counted: WeakKeyDictionary[Source, dict[str, SeriesStats]] = WeakKeyDictionary()
-        threading.Thread(target=self._keep_up, name="batchsender-metrics", daemon=True).start()
+        with suppress(RuntimeError):  # A child may first notice its fork as it exits.
+            threading.Thread(target=self._keep_up, name="batchsender-metrics", daemon=True).start()
 
     def _begin_in_child(self) -> None:
         if self._slot is not None:
@@ -46,6 +49,7 @@ class MetricsPublisher:
         self._begin()
 
     def add(self, source: Source) -> None:
+        notice_a_fork()
         with self._lock:
             self._sources[source] += 1
 
@@ -66,6 +70,7 @@ class MetricsPublisher:
 
     def publish(self) -> None:
         """Never raises, and never waits for long: a close or an exit may be behind it."""
+        notice_a_fork()
         if not self._lock.acquire(timeout=PATIENCE_SECONDS):
             return
         try:

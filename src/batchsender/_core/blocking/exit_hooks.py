@@ -8,12 +8,11 @@ An exit has three stages:
    still works. A later use, by another hook or by another sender's close, starts it again.
 3. After the last `atexit` hook, the senders close for good, and none can start on first use.
 
-A child of multiprocessing or of Celery skips `atexit`. There a thread, a SIGTERM handler or
-Celery's own signal runs the last two stages.
+`os._exit` skips all of that, so the last two stages run just before it. They also run when a child
+of multiprocessing is terminated.
 """
 
 import atexit
-import os
 import sys
 import threading
 from importlib import import_module
@@ -22,9 +21,11 @@ from time import monotonic
 from typing import Protocol
 
 from ..errors import SenderClosed
+from ..forks import notice_a_fork, renew_after_fork
+from ..runtime.exits import drains_before_os_exit
 from ..runtime.session import after_each_close
 from .loop_thread import LoopThread
-from .sigterm import run_before_dying_of_sigterm
+from .sigterm import SigtermHook
 
 
 class RunningSender(Protocol):
@@ -47,6 +48,10 @@ class _ExitState:
     """
 
     def __init__(self) -> None:
+        self._reset()
+        renew_after_fork(self._reset)
+
+    def _reset(self) -> None:
         #: Each with the seconds of its `shutdown_timeout` that the first stage has used.
         self.running: dict[RunningSender, float] = {}
         self.main_has_returned = False
@@ -64,12 +69,30 @@ def register(sender: RunningSender) -> None:
     _state.running.setdefault(sender, 0.0)
 
 
+def is_registered(sender: RunningSender) -> bool:
+    return sender in _state.running
+
+
 def unregister(sender: RunningSender) -> None:
     _state.running.pop(sender, None)
+    give_back_signals()
+
+
+def take_signals() -> None:
+    """Leaving `with Pool()` sends SIGTERM to its workers, which have done nothing wrong."""
+    multiprocessing = sys.modules.get("multiprocessing.process")
+    if multiprocessing is not None and multiprocessing.parent_process() is not None:
+        _sigterm.install()
+
+
+def give_back_signals() -> None:
+    if not _state.running:
+        _sigterm.uninstall()
 
 
 def newest_first() -> list[RunningSender]:
     """A sender that takes another's failures or logs is usually the older, so it closes later."""
+    notice_a_fork()
     return sorted(_state.running.copy(), key=lambda sender: -sender.created_at)
 
 
@@ -82,9 +105,8 @@ def check_that_an_exit_will_follow() -> None:
 
 
 def _flush_all() -> None:
+    notice_a_fork()
     _state.main_has_returned = True
-    if _state.running and _is_a_multiprocessing_child():
-        _ClosingThread().start()
     try:
         for sender in newest_first():
             began_at = monotonic()
@@ -103,8 +125,7 @@ def _close_for_now() -> None:
         sender.start_on_next_use()
 
 
-def _close_for_good(**_: object) -> None:
-    """Celery passes keyword arguments to the receivers of its signals."""
+def _close_for_good() -> None:
     _close_for_now()
     _state.has_closed_for_good = True
     while senders := newest_first():  # These were used again during the closes above.
@@ -134,57 +155,10 @@ class _ExitHook:
             _close_for_good()
 
 
-# Child processes that skip `atexit`.
-
-
-def hook_into_celery() -> None:
-    """Celery's children end by `os._exit`, and this signal is their only notice."""
-    if signals := sys.modules.get("celery.signals"):
-        signals.worker_process_shutdown.connect(_close_for_good)
-
-
-def hook_into_multiprocessing() -> None:
-    if _is_a_multiprocessing_child():
-        run_before_dying_of_sigterm(_close_for_good)  # Leaving `with Pool()` sends SIGTERM.
-        if _state.main_has_returned:
-            _ClosingThread().start()
-
-
-def _is_a_multiprocessing_child() -> bool:
-    multiprocessing = sys.modules.get("multiprocessing.process")
-    return multiprocessing is not None and multiprocessing.parent_process() is not None
-
-
-class _ClosingThread(threading.Thread):
-    """Closes the senders once the program's other threads have ended.
-
-    A child of multiprocessing waits for its threads before it ends, so it waits for this one too.
-    """
-
-    def __init__(self) -> None:
-        super().__init__(name="batchsender-exit", daemon=False)
-
-    def run(self) -> None:
-        while others := [
-            thread
-            for thread in threading.enumerate()
-            if thread.is_alive() and not thread.daemon and not isinstance(thread, _ClosingThread)
-        ]:
-            others[0].join()
-        _close_for_good()
-
-
 # Installing the hooks.
 
-
-def _reset_in_child() -> None:
-    global _state
-    _state = _ExitState()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_in_child)
-
+_sigterm = SigtermHook(_close_for_good, is_needed=lambda: bool(_state.running))
+drains_before_os_exit.append(_close_for_good)
 atexit.register(_ExitHook())
 try:
     # The hooks of `threading` run newest first. This import adds the one that stops every

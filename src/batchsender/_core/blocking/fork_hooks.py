@@ -7,11 +7,14 @@ for ever. So a fork has three stages:
 2. After it, the parent resumes those loops.
 3. The child has none of their threads. Each sender there is empty, and starts on its first use.
    `BlockingLifecycle` sees to that.
+
+A fork that runs no hooks has only the third stage. `forks` explains how the child notices it.
 """
 
 import os
 import threading
 
+from ..runtime.exits import wrap_os_exit
 from . import exit_hooks
 
 #: The longest that a fork waits for a loop, and that a loop or a start waits for a fork.
@@ -29,8 +32,8 @@ def wait_for_other_threads_forks() -> None:
 
 
 def _before_fork() -> None:
-    # A child's first use may be in a receiver of Celery's signal, when it is too late to connect.
-    exit_hooks.hook_into_celery()
+    # In `os._exit(work())`, a child looks up `_exit` before the work makes its first sender.
+    wrap_os_exit()
     is_over = threading.Event()
     _forks[threading.get_ident()] = is_over
     for sender in exit_hooks.newest_first():

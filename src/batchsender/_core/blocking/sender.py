@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable
 from functools import partial
+from os import getpid
 from types import TracebackType
 from typing import Any, Self, Unpack
 
@@ -16,14 +17,12 @@ from ..settings import DestinationOptions, SenderSettings
 from ..stats import Stats
 from .lifecycle import BlockingLifecycle
 
-#: How long a call that is meant not to block waits for the start. It then goes on without it.
-START_TIMEOUT = 5.0
-
 
 class BlockingSender:
     """`QueueMessageSender` in blocking form. It starts on first use, and drains at exit.
 
-    Every method is safe from any thread. In a forked child it is empty and not yet started.
+    Every method is safe from any thread. In a forked child it is empty and not yet started. If
+    the program drops it, it delivers what it has and then closes.
 
     Raises:
         ConfigurationError: An argument is of the wrong kind.
@@ -43,13 +42,17 @@ class BlockingSender:
         )
         self._lifecycle = BlockingLifecycle(self._sender, has_a_spool=spool is not None)
 
+    def __del__(self) -> None:
+        if hasattr(self, "_lifecycle"):  # The constructor may have raised.
+            self._lifecycle.reclaim()
+
     @property
     def name(self) -> str:
-        return self._sender.name
+        return self._lifecycle.sender.name
 
     @property
     def settings(self) -> SenderSettings:
-        return self._sender.settings
+        return self._lifecycle.sender.settings
 
     def add_message_handler(
         self,
@@ -65,7 +68,7 @@ class BlockingSender:
             ConfigurationError: The channel has a handler or pending messages already, `handler` is
                 no handler, or an option is wrong or differs from one given earlier.
         """
-        self._sender.add_message_handler(handler, channel, ordered=ordered, **options)
+        self._lifecycle.sender.add_message_handler(handler, channel, ordered=ordered, **options)
 
     def set_channel_weight(self, channel: str, weight: float) -> None:
         """Set the channel's share of worker time among those with a backlog (default 1).
@@ -73,7 +76,7 @@ class BlockingSender:
         Raises:
             ConfigurationError: The weight is not a number above 0.
         """
-        self._sender.set_channel_weight(channel, weight)
+        self._lifecycle.sender.set_channel_weight(channel, weight)
 
     # Sending.
 
@@ -90,14 +93,19 @@ class BlockingSender:
             SenderClosed: The sender is closing or closed, or the process has drained its senders.
             SpoolError: The spool cannot be opened, or takes no messages now.
         """
-        if self._lifecycle.is_unused:  # Checking here saves a call for each message.
-            self._lifecycle.start_on_first_use(START_TIMEOUT)
-        self._sender.enqueue(payload, channel, key, headers)
+        if self._lifecycle.ready_in == getpid():  # A fork that runs no hooks changes only this.
+            self._sender.enqueue(payload, channel, key, headers)
+        else:
+            with self._lifecycle.using():
+                self._sender.enqueue(payload, channel, key, headers)
 
     def enqueue_many(self, payloads: Iterable[Any], channel: str) -> None:
         """As `enqueue`, for all of the payloads or none. It raises the same errors."""
-        self._lifecycle.start_on_first_use(START_TIMEOUT)
-        self._sender.enqueue_many(payloads, channel)
+        if self._lifecycle.ready_in == getpid():
+            self._sender.enqueue_many(payloads, channel)
+        else:
+            with self._lifecycle.using():
+                self._sender.enqueue_many(payloads, channel)
 
     def put(
         self,
@@ -115,10 +123,13 @@ class BlockingSender:
                 there is no room, and the caller is one of its own handlers.
             InvalidMessage, NoHandler, SenderClosed, SpoolError: As for `enqueue`.
         """
-        if self._lifecycle.thread.is_current:
-            raise WouldDeadlock("put() would block the sender's own loop; use enqueue()")
-        self._lifecycle.start_on_first_use()
-        self._sender.put_blocking(payload, channel, key, headers, timeout)
+        if self._lifecycle.ready_in == getpid() and not self._lifecycle.thread.is_current:
+            self._sender.put_blocking(payload, channel, key, headers, timeout)
+            return
+        with self._lifecycle.using(may_block=True):
+            if self._lifecycle.thread.is_current:
+                raise WouldDeadlock("put() would block the sender's own loop; use enqueue()")
+            self._sender.put_blocking(payload, channel, key, headers, timeout)
 
     put_blocking = put
 
@@ -140,7 +151,7 @@ class BlockingSender:
             WouldDeadlock: The caller is one of the sender's own handlers, or has interrupted it.
             BufferFull, InvalidMessage, NoHandler, SenderClosed, SpoolError: As for `put`.
         """
-        send = partial(self._sender.send, key=key, headers=headers, timeout=timeout)
+        send = partial(self._lifecycle.sender.send, key=key, headers=headers, timeout=timeout)
         self._lifecycle.run("send()", partial(send, payload, channel))
 
     # Waiting.
@@ -149,24 +160,30 @@ class BlockingSender:
         """True once every message is sent or given up; False if `timeout` passes first.
 
         Raises:
+            DeliveryStalled: There is no `timeout`, and all that is pending has been failing for
+                `shutdown_timeout`. With `timeout=math.inf` it waits for ever.
             WouldDeadlock: The caller is one of the sender's own handlers, or has interrupted it.
             SenderClosed, SpoolError: This is the first use, and the sender cannot start.
         """
-        return self._lifecycle.watch("wait_for_idle()", self._sender.wait_for_idle, timeout)
+        return self._lifecycle.watch(
+            "wait_for_idle()", self._lifecycle.sender.wait_for_idle, timeout
+        )
 
     def flush(self, timeout: float | None = None) -> bool:
         """As `wait_for_idle`, for the messages accepted before this call. It ends any linger.
 
+        It is also False if one of them is lost and no earlier flush has said so.
+
         Raises:
-            SenderClosed, SpoolError, WouldDeadlock: As for `wait_for_idle`.
+            DeliveryStalled, SenderClosed, SpoolError, WouldDeadlock: As for `wait_for_idle`.
         """
-        return self._lifecycle.watch("flush()", self._sender.flush, timeout)
+        return self._lifecycle.watch("flush()", self._lifecycle.sender.flush, timeout)
 
     # Counts.
 
     def stats(self) -> Stats:
         """A frozen snapshot."""
-        return self._sender.stats()
+        return self._lifecycle.sender.stats()
 
     def health(self) -> Health:
         """Whether each channel is flowing, backing off or blocked.
@@ -175,29 +192,29 @@ class BlockingSender:
             SenderClosed, SpoolError: This is the first use, and the sender cannot start.
         """
         # Otherwise a readiness probe would keep away the traffic that starts the sender.
-        self._lifecycle.start_on_first_use(START_TIMEOUT)
-        return self._sender.health()
+        with self._lifecycle.using():
+            return self._sender.health()
 
     @property
     def enqueued_message_count(self) -> int:
-        return self._sender.enqueued_message_count
+        return self._lifecycle.sender.enqueued_message_count
 
     @property
     def sent_message_count(self) -> int:
-        return self._sender.sent_message_count
+        return self._lifecycle.sender.sent_message_count
 
     @property
     def failed_message_count(self) -> int:
-        return self._sender.failed_message_count
+        return self._lifecycle.sender.failed_message_count
 
     @property
     def pending_message_count(self) -> int:
-        return self._sender.pending_message_count
+        return self._lifecycle.sender.pending_message_count
 
     @property
     def undelivered(self) -> list[Message]:
         """What the latest close could neither send nor pass to `on_failure`."""
-        return self._sender.undelivered
+        return self._lifecycle.sender.undelivered
 
     # Starting and closing.
 

@@ -1,20 +1,28 @@
 """Starts and closes a sender's sessions, and lets any thread change its state."""
 
-import atexit
 import logging
+import sys
+import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar, TypeVarTuple
-from weakref import WeakSet
+from weakref import ref
 
+from ..engine.completion import Watch
 from ..errors import WouldDeadlock
-from ..forks import keep_inherited
+from ..forks import has_an_unnoticed_fork, keep_inherited, notice_a_fork
 from ..message import Message
+from .exits import at_any_exit, wrap_os_exit
 from .lock import Unavailable
+from .loop import Waiter
 from .session import Session
 from .state import State
 
 Args = TypeVarTuple("Args")
 T = TypeVar("T")
+
+#: So many running senders suggest that the program makes one for each request.
+MANY_SENDERS = 50
 
 
 class Lifecycle:
@@ -28,7 +36,9 @@ class Lifecycle:
         #: The thread of that session's loop.
         self.loop_thread: int | None = None
         self._starts_and_closes_itself = False
-        _lifecycles.add(self)
+        _warn_of_many_senders()
+        _lifecycles.add(ref(self, _lifecycles.discard))
+        wrap_os_exit()
 
     def hand_to_a_blocking_sender(self) -> None:
         """That starts the sender on first use, and closes it when the process exits."""
@@ -55,6 +65,7 @@ class Lifecycle:
     # Starting and closing.
 
     async def start(self, *, for_a_close: bool = False) -> None:
+        notice_a_fork()
         if not await self._outlast_a_close():
             await self.state.open(self.request_step, for_a_close=for_a_close)
             if not await self._outlast_a_close():  # Another task may have started it meanwhile.
@@ -75,6 +86,7 @@ class Lifecycle:
 
     async def close(self, timeout: float | None) -> list[Message]:
         """Return what could be neither sent nor handed over."""
+        notice_a_fork()
         if self.session is None:  # What was buffered before the start deserves its chance.
             await self.start(for_a_close=True)
         if deadlock := self.why_waiting_cannot_end("aclose()"):
@@ -89,14 +101,50 @@ class Lifecycle:
         if self.session is not None:
             self.session.finish()
 
+    # Senders that the program drops without a close.
+
+    def reclaim(self) -> None:
+        """Close once all is delivered. The garbage collector calls this, so it never waits."""
+        if self._starts_and_closes_itself or sys.is_finalizing() or has_an_unnoticed_fork():
+            return
+        if self.session is None:
+            if not self.state.most_seconds_to_save:  # A spool's writer goes on, and saves them.
+                self.log_what_is_lost()
+        elif self.is_running:
+            loop = self.session.loop
+            if not loop.call_soon(lambda: loop.spawn(self._deliver_and_close, shield=False)):
+                self.session.finish()
+
+    async def _deliver_and_close(self) -> None:
+        await self.deliver_after_a_drop()
+        await self.close(None)
+
+    async def deliver_after_a_drop(self) -> None:
+        """This has no time limit, since dropping a sender must not make it give messages up."""
+        if not await self.flush_for_the_library(self.state.settings.shutdown_timeout):
+            text = "a sender that the program has dropped is still trying to send %d message(s)"
+            self.logger.warning(text, self.state.total().pending)
+            await self.flush_for_the_library(None)
+
     # Waiting.
 
     def why_waiting_cannot_end(self, call: str) -> WouldDeadlock | None:
+        notice_a_fork()
         if self.session is None:
             return WouldDeadlock(f"{call} needs a running sender; await start() first")
         if self.session.is_current_handler():
             return WouldDeadlock(f"{call} in the sender's own handler would wait for that handler")
         return None
+
+    async def flush_for_the_library(self, timeout: float | None) -> bool:
+        """Unlike the program's own `flush`, it leaves any loss for the next of those to report."""
+        state, waiter = self.state, Waiter()
+        watch = Watch(waiter.wake)
+        try:
+            self.change(state.watch_for_flush, watch)
+            return watch.is_met or await waiter.wait(timeout)
+        finally:
+            state.lock.run_when_safe(partial(state.unwatch, watch, has_answered=False))
 
     def prepare_to_block(self, call: str) -> None:
         """Raise WouldDeadlock unless this thread can block until the sender has done something."""
@@ -127,16 +175,34 @@ class Lifecycle:
         if self.session is not None:
             self.session.request_step()
 
-    def log_what_an_exit_loses(self) -> None:
+    def log_what_is_lost(self) -> None:
         if not self._starts_and_closes_itself and (count := self.state.count_only_in_memory()):
             undone = "started" if self.session is None else "closed"
             self.logger.error("%d message(s) are lost: the sender was never %s", count, undone)
 
 
-_lifecycles: WeakSet[Lifecycle] = WeakSet()
+_lifecycles: set[ref[Lifecycle]] = set()
 
 
-@atexit.register
+def _all_lifecycles() -> list[Lifecycle]:
+    """The copy is made in one step, since another thread may be making a sender."""
+    return [each for reference in _lifecycles.copy() if (each := reference())]
+
+
+def _warn_of_many_senders() -> None:
+    """A sender that its own handler refers to cannot be reclaimed, since it is never dropped."""
+    if len(_lifecycles) % MANY_SENDERS:  # To count each time would slow a program that has many.
+        return
+    if sum(each.is_running for each in _all_lifecycles()) >= MANY_SENDERS:
+        warnings.warn(
+            f"{MANY_SENDERS} or more senders are running, each with its own connections; "
+            "make one sender and share it, or close each after use",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+@at_any_exit
 def _log_what_the_exit_loses() -> None:
-    for lifecycle in list(_lifecycles):
-        lifecycle.log_what_an_exit_loses()
+    for lifecycle in _all_lifecycles():
+        lifecycle.log_what_is_lost()

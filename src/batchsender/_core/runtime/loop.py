@@ -13,6 +13,8 @@ from math import inf
 import anyio
 import anyio.lowlevel
 
+from ..forks import notice_a_fork
+
 Cancel = Callable[[], object]
 
 SHORTEST_SLEEP = 1e-6  # a shorter one could leave a rounded clock where it is
@@ -34,6 +36,7 @@ class Loop(ABC):
 
     @staticmethod
     def current() -> "Loop":
+        notice_a_fork()  # A worker may be the first to use a handler in a child.
         native = anyio.lowlevel.current_token().native_token
         return (
             _AsyncioLoop(native) if isinstance(native, asyncio.AbstractEventLoop) else _TrioLoop()

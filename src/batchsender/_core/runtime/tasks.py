@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import signal
-import traceback
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from functools import partial
 from math import inf
-from types import FrameType
 from typing import Any
 
 import anyio
 import anyio.to_thread
 
 from .loop import Alarm, Loop
+from .signal_handlers import call_in_a_worker_thread, find_a_signals_exit
 
 current_task: ContextVar[Task | None] = ContextVar("batchsender.current_task", default=None)
 
@@ -65,8 +63,10 @@ class Task:
             self.error = TimeoutError(f"{why}: outcome unknown")
         except BaseException as error:
             self.error = error
-            if isinstance(error, (KeyboardInterrupt, GeneratorExit)) or is_a_signals_exit(error):
+            if isinstance(error, (KeyboardInterrupt, GeneratorExit)):
                 raise
+            if signals_exit := find_a_signals_exit(error):
+                raise signals_exit from None
         finally:
             self.is_done = True
             if not isinstance(self.error, GeneratorExit):  # With that error, the loop is gone.
@@ -99,13 +99,7 @@ class Task:
 
 def is_a_signals_exit(error: BaseException) -> bool:
     """A handler's own `sys.exit()` only fails its call, but one on SIGTERM must end the program."""
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    return isinstance(error, SystemExit) and has_a_signal_handler(frames)
-
-
-def has_a_signal_handler(frames: Iterable[FrameType]) -> bool:
-    handlers = {getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()}
-    return any(frame.f_code in handlers for frame in frames)
+    return find_a_signals_exit(error) is not None
 
 
 class Tasks:
@@ -174,9 +168,9 @@ async def _call_in_a_thread(function: Callable[..., object], /, *args: Any, **kw
         if task is not None:
             task.is_in_a_thread = True
         # Its own limiter, so as not to compete with a web framework for the default one.
-        # The result is boxed because trio refuses a bare coroutine.
         [result] = await anyio.to_thread.run_sync(
-            lambda: [function(*args, **kwargs)],
+            call_in_a_worker_thread,
+            partial(function, *args, **kwargs),
             abandon_on_cancel=True,
             limiter=anyio.CapacityLimiter(1),
         )

@@ -1,6 +1,5 @@
 """A `logging.Handler` that ships records through a sender, and never the sender's own."""
 
-import atexit
 import inspect
 import logging
 import math
@@ -11,29 +10,27 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import UTC, datetime
 from types import FrameType
 from typing import Any, Protocol
 from weakref import WeakSet
 
-import msgspec
-
-from ._core.blocking.sender import BlockingSender, blocking_lifecycle_of
-from ._core.codec import DEFAULT_CODEC
-from ._core.errors import BatchSenderError, ConfigurationError
-from ._core.forks import renew_after_fork
-from ._core.message import printable
-from ._core.runtime.loop import Loop
-from ._core.runtime.tasks import current_task, has_a_signal_handler
-from ._core.sender import QueueMessageSender, lifecycle_of
+from .._core.blocking.lifecycle import holds_loggings_lock
+from .._core.blocking.sender import BlockingSender, blocking_lifecycle_of
+from .._core.errors import BatchSenderError, ConfigurationError
+from .._core.forks import renew_after_fork
+from .._core.message import printable
+from .._core.runtime.exits import at_any_exit
+from .._core.runtime.loop import Loop
+from .._core.runtime.signal_handlers import has_a_signal_handler, is_the_main_thread
+from .._core.runtime.tasks import current_task
+from .._core.sender import QueueMessageSender, lifecycle_of
+from .records import as_dict
 
 __all__ = ["LogHandler"]
 
 NOTICE_INTERVAL = 60.0
 
 _CORE_FOLDER = os.path.dirname(inspect.getfile(QueueMessageSender))
-_NOT_EXTRAS = {*vars(logging.LogRecord("", 0, "", 0, "", (), None)), "message", "asctime"}
-_PLAIN_FORMATTER = logging.Formatter()
 
 
 class _Sender(Protocol):
@@ -54,7 +51,7 @@ class LogHandler(logging.Handler):
     """Enqueues each record on `channel`: as a dict or, with a formatter, as its text.
 
     It never raises and never waits for room. `flush()` waits up to `flush_timeout` seconds for a
-    blocking sender.
+    blocking sender, unless its caller holds logging's lock.
     """
 
     def __init__(
@@ -102,7 +99,7 @@ class LogHandler(logging.Handler):
             if (was_emitting or _is_from_shipping(record)) and not _is_from_a_signal(record):
                 self._withhold(record)
             else:
-                payload = printable(self.format(record)) if self.formatter else _as_dict(record)
+                payload = printable(self.format(record)) if self.formatter else as_dict(record)
                 self.sender.enqueue(payload, self.channel)
         except Exception as error:
             self.dropped_count += 1
@@ -128,11 +125,12 @@ class LogHandler(logging.Handler):
 
     def flush(self) -> None:
         """An async sender cannot be waited for from here: await its own `flush` or `aclose`."""
+        if holds_loggings_lock():
+            return
         flush = getattr(self.sender, "flush", None)
         if isinstance(self.sender, BlockingSender):
-            inner = blocking_lifecycle_of(self.sender).sender
-            if not inner.health().is_running:
-                return  # Otherwise `logging.shutdown` would restart a sender that the exit drained.
+            # Its own `flush` would let `logging.shutdown` restart a sender that the exit drained.
+            flush = blocking_lifecycle_of(self.sender).flush_for_the_library
         if flush and not inspect.iscoroutinefunction(flush):
             with suppress(Exception):  # For example, the caller is on the sender's own thread.
                 flush(self.flush_timeout)
@@ -169,7 +167,7 @@ def _say(text: str) -> None:
         sys.stderr.write(f"batchsender: {text}\n")
 
 
-@atexit.register
+@at_any_exit
 def _say_what_the_exit_loses() -> None:
     for handler in list(_handlers):
         handler._notices.say_what_is_due(handler.channel, everything=True)
@@ -215,7 +213,7 @@ def _senders_with_logs() -> Iterator[QueueMessageSender | None]:
 
 def _is_from_a_signal(record: logging.LogRecord) -> bool:
     """A signal handler only interrupts the shipping. The search is too slow for DEBUG chatter."""
-    if record.levelno <= logging.DEBUG or threading.current_thread() is not threading.main_thread():
+    if record.levelno <= logging.DEBUG or not is_the_main_thread():
         return False
     return has_a_signal_handler(_frames_since_shipping(sys._getframe(2)))
 
@@ -235,48 +233,3 @@ def _other_handlers(record: logging.LogRecord) -> Iterator[logging.Handler]:
             if not isinstance(handler, LogHandler | logging.NullHandler):
                 yield handler
         logger = logger.parent if logger.propagate else None
-
-
-# The default form of a record.
-
-
-def _as_dict(record: logging.LogRecord) -> dict[str, Any]:
-    """Plain JSON data that shares nothing with the caller, so a later change cannot reach it."""
-    try:
-        message = record.getMessage()
-    except Exception:
-        message = f"{_shown(record.msg)} % {_shown(record.args)}"
-    data: dict[str, Any] = {
-        "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="microseconds"),
-        "level": record.levelname,
-        "logger": record.name,
-        "message": printable(message),
-    }
-    if record.exc_info and record.exc_info[0]:
-        data["exception"] = printable(_PLAIN_FORMATTER.formatException(record.exc_info))
-    elif record.exc_text:  # A record from another process has only the text.
-        data["exception"] = printable(record.exc_text)
-    if record.stack_info:
-        data["stack"] = printable(record.stack_info)
-    if extra := {
-        printable(str(name)): _as_json_data(value)
-        for name, value in vars(record).items()
-        if name not in _NOT_EXTRAS
-    }:
-        data["extra"] = extra
-    return data
-
-
-def _as_json_data(value: object) -> Any:
-    try:
-        # It goes in a list, since the codec passes bare text and bytes through unchanged.
-        return msgspec.json.decode(DEFAULT_CODEC.encode([value], None)[0])[0]
-    except Exception:
-        return printable(value if isinstance(value, str) else _shown(value))
-
-
-def _shown(value: object) -> str:
-    try:
-        return repr(value)
-    except Exception:
-        return f"<{type(value).__name__}>"
