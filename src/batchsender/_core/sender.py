@@ -85,6 +85,10 @@ class QueueMessageSender:
         self._lifecycle.renew_in_a_child()
         self._keep_shortcuts()
 
+    def __del__(self) -> None:
+        if hasattr(self, "_lifecycle"):  # The constructor may have raised.
+            self._lifecycle.reclaim()
+
     @property
     def settings(self) -> SenderSettings:
         return self._state.settings

@@ -13,6 +13,7 @@ from ..engine.admission import Offer
 from ..engine.completion import Receipt, Wake
 from ..engine.put_waiters import PutRequest
 from ..errors import DeliveryFailed, WouldDeadlock
+from ..forks import notice_a_fork
 from ..message import Message
 from .lifecycle import Lifecycle
 from .lock import LOCK_TIMEOUT, Unavailable
@@ -21,6 +22,7 @@ from .loop import Waiter
 
 def offer(lifecycle: Lifecycle, binding: HandlerBinding, messages: list[Message]) -> None:
     """Accept all of the messages, which share a channel, or raise."""
+    notice_a_fork()
     try:
         lifecycle.change(lifecycle.state.admission.offer, binding, messages, timeout=LOCK_TIMEOUT)
     except Unavailable:
@@ -29,6 +31,7 @@ def offer(lifecycle: Lifecycle, binding: HandlerBinding, messages: list[Message]
 
 def offer_together(lifecycle: Lifecycle, offers: list[Offer]) -> None:
     """As `offer`, for several channels."""
+    notice_a_fork()
     try:
         lifecycle.change(lifecycle.state.admission.offer_together, offers, timeout=LOCK_TIMEOUT)
     except Unavailable:
@@ -115,6 +118,7 @@ def _waiting(
     may_yield: bool,
 ) -> Iterator[Iterable[float | None]]:
     """Join the waiting puts, yield how long to wait for `wake`, and then claim the place."""
+    notice_a_fork()
     waiters = lifecycle.state.put_waiters
     deadlock = lifecycle.why_waiting_cannot_end("waiting for room")
     request = PutRequest(binding, message, wake, deadlock, may_yield)
