@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from weakref import WeakSet
 
 from ..errors import ConfigurationError, DiskFull, SpoolError
+from ..forks import renew_after_fork
 from .schema import APPLICATION_ID, SCHEMA, VERSION
 
 #: How long a statement waits while another connection has the file locked.
@@ -35,6 +36,7 @@ class Database:
         #: An estimate of the bytes that may still be written to the disk.
         self._room = 0
         self._room_known_until = 0.0
+        renew_after_fork(self._close_if_inherited)
         with _fork_lock:
             _databases.add(self)
 
@@ -89,6 +91,17 @@ class Database:
             connection, self._connection = self._connection, None
             if connection is not None:
                 connection.close()
+
+    def _close_if_inherited(self) -> None:
+        """Only a fork that runs no hooks leaves it open. See the end of this file for the harm."""
+        if self._connection is None:
+            return
+        if not self._lock.acquire(blocking=False):
+            raise SpoolError(f"{self.path} was in use during a fork that ran no Python hooks")
+        try:
+            self.close()
+        finally:
+            self._lock.release()
 
     def _connect(self) -> sqlite3.Connection:
         self.path = os.path.realpath(self.path)
