@@ -5,6 +5,8 @@ import logging
 import logging.handlers
 import signal
 import threading
+from collections import deque
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
@@ -102,11 +104,59 @@ def test_what_has_no_json_form_loses_no_record(attach):
     assert (first["message"], second["message"]) == ("file \\udcff", "'%d' % ('wrong',)")
     assert first["extra"] == {
         "kind": "<class 'int'>",
-        "cycle": "[[...]]",
+        "cycle": ["<cycle>"],
         "broken": "<Unprintable>",
         "file": "\\udcff",
         "fine": 1,
     }
+
+
+@dataclass
+class Cart:
+    items: int
+    owner: object
+
+
+@pytest.mark.parametrize(
+    ("message", "data"),
+    [
+        ({"cart": {"items": 3}}, {"cart": {"items": 3}}),
+        (Cart(3, "ann"), {"items": 3, "owner": "ann"}),
+        ([1, {"a": 2}], {"items": [1, {"a": 2}]}),
+        (KeyError("no structure"), None),
+    ],
+)
+def test_a_message_that_has_a_structure_keeps_it_beside_its_text(attach, message, data):
+    shipped = collect(attach)
+    log.info(message)
+    assert (shipped[0]["message"], shipped[0].get("data")) == (str(message), data)
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ({"items": 3, "kinds": (int, 1)}, {"items": 3, "kinds": ["<class 'int'>", 1]}),
+        (Cart(3, Unprintable()), {"items": 3, "owner": "<Unprintable>"}),
+        (deque([float("nan"), 10**5000, 1.5]), ["nan", "<int>", 1.5]),
+        ({(1, 2): "a", None: "b", "\udcff": "c"}, {"(1, 2)": "a", "None": "b", "\\udcff": "c"}),
+        ({1: "number", "1": "text"}, {"1": "number", "1 (2)": "text"}),
+        ([[1]] * 2, [[1], [1]]),
+    ],
+    ids=["a leaf", "a field", "numbers", "keys", "keys with one text", "a repeat"],
+)
+def test_only_the_odd_part_of_an_extra_becomes_text(attach, value, expected):
+    shipped = collect(attach)
+    log.info("hello", extra={"value": value})
+    assert json.loads(JsonCodec().encode(shipped[0], None)[0])["extra"]["value"] == expected
+
+
+def test_very_deep_data_keeps_its_upper_levels(attach):
+    shipped, nested = collect(attach), {}
+    for level in range(5000):
+        nested = {"level": level, "inner": nested}
+    log.info("hello", extra={"nested": nested})
+    assert shipped[0]["extra"]["nested"]["inner"]["level"] == 4998
+    assert "<too deep>" in json.dumps(shipped)
 
 
 async def test_the_formatter_level_filters_and_channel_are_honoured(attach, sink):
@@ -201,7 +251,7 @@ async def test_the_senders_own_lines_are_withheld_from_a_logger_that_it_shares(
     attach(sender)
     async with sender:
         log.warning("hello")
-        await sender.wait_for_idle()
+        await sender.wait_for_idle(1000)
     assert texts(sink) == ["hello"]
     assert capsys.readouterr().err.count("failed attempt(s)") > 1
 
@@ -323,6 +373,40 @@ def test_flush_gives_up_on_a_destination_that_is_down(attach, sink):
         handler.flush()
         assert sender.pending_message_count == 1
         sink.recover()
+
+
+def test_its_flush_leaves_a_loss_for_the_programs_own_flush_to_report(attach, sink):
+    sink.reject("bad")
+    with blocking(sink) as sender:
+        sender.enqueue("bad", "logs")
+        attach(sender, flush_timeout=30).flush()
+        assert (sender.failed_message_count, sender.flush()) == (1, False)
+
+
+def test_nothing_waits_for_the_sender_during_dict_config():
+    program = """
+        import logging, logging.config
+        from batchsender import BlockingSender, GlobalMessageHandler
+        from batchsender._core.blocking import lifecycle
+        from batchsender.logging import LogHandler
+
+        async def ship(messages):
+            logging.getLogger("client")  # This needs the lock that dictConfig holds.
+            print(*(message.payload["message"] for message in messages), sep="\\n")
+
+        def make_a_filter():
+            logging.warning("during")
+            return logging.Filter()
+
+        lifecycle.START_TIMEOUT = 600
+        sender = BlockingSender()
+        sender.add_message_handler(GlobalMessageHandler(ship))
+        logging.root.addHandler(handler := LogHandler(sender, flush_timeout=600))
+        filters = {"chatty": {"()": make_a_filter}, "flushing": {"()": lambda: handler.flush()}}
+        logging.config.dictConfig({"version": 1, "filters": filters})
+        logging.warning("after")
+    """
+    assert run_program(program, timeout=30).stdout.split() == ["during", "after"]
 
 
 def test_a_blocking_sender_of_logs_ships_the_trouble_of_another(attach, sink):

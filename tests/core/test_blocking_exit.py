@@ -68,11 +68,84 @@ def test_a_script_enqueues_ten_and_returns(tmp_path, case):
 
 @pytest.mark.parametrize(
     ("end", "status"),
-    [("sys.exit(3)", 3), ("1 / 0", 1), ("signal.raise_signal(signal.SIGINT)", -signal.SIGINT)],
+    [
+        ("sys.exit(3)", 3),
+        ("os._exit(4)", 4),
+        ("1 / 0", 1),
+        ("signal.raise_signal(signal.SIGINT)", -signal.SIGINT),
+    ],
 )
 def test_a_script_that_fails_delivers_and_keeps_its_status(tmp_path, end, status):
     script = Script(tmp_path, f"enqueue(make()); {end}")
     assert (script.status, script.arrived) == (status, TEN)
+
+
+CHILDREN = {
+    "an exit that is looked up first": "if not os.fork(): os._exit(enqueue(make()) or 0)",
+    "an exit that was imported earlier": "if not os.fork(): enqueue(make()); _exit(0)",
+    "a SIGTERM during the drain": """if not os.fork():
+        enqueue(make(lambda batch: (os.kill(os.getpid(), 15), time.sleep(0.1), write(batch))))
+        os._exit(0)""",
+}
+
+
+@pytest.mark.parametrize("case", CHILDREN)
+def test_a_child_that_ends_by_os_exit_delivers(tmp_path, case):
+    source = f"{CHILDREN[case]}\nassert os.wait()[1] == 0"
+    Script(tmp_path, source, before=f"from os import _exit{PRELUDE}").delivered_quietly(TEN)
+
+
+def test_os_exit_in_a_handler_ends_the_process_and_the_loss_is_logged(tmp_path):
+    script = Script(tmp_path, "make(lambda messages: os._exit(5)).send(1, 'events')")
+    assert (script.status, "1 message(s) are lost" in script.errors) == (5, True)
+
+
+CLOSES = {
+    "on the main thread": "sender.close()",
+    "on another": "threading.Thread(target=sender.close).start()",
+    "by a drop": "senders.clear(); del sender",
+}
+
+
+@pytest.mark.parametrize("close", CLOSES)
+def test_a_closed_sender_gives_back_the_signals_of_a_child(tmp_path, close):
+    source = f"""
+        from multiprocessing import get_context
+
+        def has_signals():
+            return any(callable(signal.getsignal(n)) for n in (signal.SIGTERM, signal.SIGURG))
+
+        def child():
+            signal.alarm(30)
+            sender = make()
+            enqueue(sender)
+            with make():
+                pass
+            assert has_signals()  # One sender is still running.
+            {CLOSES[close]}
+            while has_signals():
+                assert "{close}" != "on the main thread"
+                time.sleep(0.01)
+            assert signal.set_wakeup_fd(-1) == -1
+
+        get_context("fork").Process(target=child).start()
+    """
+    Script(tmp_path, source).delivered_quietly(TEN)
+
+
+def test_a_close_leaves_the_signal_handler_that_a_child_installed_meanwhile(tmp_path):
+    source = """
+        from multiprocessing import get_context
+
+        def child():
+            with make() as sender:
+                enqueue(sender)
+                signal.signal(signal.SIGTERM, print)
+            assert signal.getsignal(signal.SIGTERM) is print
+
+        get_context("fork").Process(target=child).start()
+    """
+    Script(tmp_path, source).delivered_quietly(TEN)
 
 
 def test_ten_reach_rabbitmq_by_host_name(tmp_path, rabbitmq):

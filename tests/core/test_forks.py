@@ -3,6 +3,7 @@
 import textwrap
 
 from ..support.helpers import run_program
+from ..support.scripts import FORK_WITHOUT_HOOKS
 
 PRELUDE = """
 import asyncio, os, sys
@@ -56,6 +57,25 @@ def test_the_child_of_a_running_sender_raises_until_it_starts_its_own():
         asyncio.run(main())
     """
     assert lines_of(body) == ["True", "child", "parent"]
+
+
+def test_a_child_without_hooks_starts_empty_and_keeps_what_it_buffers():
+    body = """
+        def child():
+            sender.enqueue("buffered in the child", "other")
+            asyncio.run(sender.aclose())
+
+        sender.enqueue("buffered", "events")
+        in_a_child_without_hooks(child)
+        asyncio.run(sender.aclose())
+    """
+    lines = lines_of(FORK_WITHOUT_HOOKS + textwrap.dedent(body))
+    assert lines == ["buffered in the child", "buffered"]
+
+
+def test_a_child_that_ends_by_os_exit_says_what_it_loses():
+    result = run_program(PRELUDE + "in_a_child(lambda: sender.enqueue('a', 'events'))")
+    assert "1 message(s) are lost: the sender was never started" in result.stderr
 
 
 def test_a_sender_that_exits_unstarted_says_what_it_loses():

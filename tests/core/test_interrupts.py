@@ -3,13 +3,18 @@
 import asyncio
 import itertools
 import logging
+import signal
 import sys
 import threading
 from contextlib import contextmanager, suppress
+from functools import partial
 
+import anyio
 import pytest
 
-from batchsender import UndeliveredError
+from batchsender import GlobalMessageHandler, UndeliveredError
+from batchsender.jobs import Jobs
+from batchsender.queues import Worker, WorkerSettings, open_queue
 from batchsender.testing import FakeHandler
 
 from ..support.helpers import make_sender, payloads, run_program
@@ -130,3 +135,97 @@ def test_an_exit_on_sigterm_is_not_taken_for_a_handlers_failure():
         asyncio.run(main())
     """)
     assert result.stdout == "sent\n"
+
+
+class Stopper:
+    def __call__(self, number, frame):
+        sys.exit(number)
+
+    def stop(self, *arguments):
+        sys.exit(arguments[0])
+
+    def stop_once(self, number, frame):
+        signal.signal(number, signal.SIG_IGN)
+        sys.exit(number)
+
+    def stop_once_with_no_arguments_left(self, number, frame):
+        del number, frame
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        sys.exit(signal.SIGUSR1)
+
+
+SIGNAL_HANDLERS = {
+    "a partial": partial(Stopper.stop, None),
+    "a bound method": Stopper().stop,
+    "an object": Stopper(),
+    "one that uninstalls itself": Stopper().stop_once,
+    "one that also deletes its arguments": Stopper().stop_once_with_no_arguments_left,
+    "one that is written in C": partial(max, key=sys.exit),
+}
+
+
+@contextmanager
+def on_sigusr1(handler):
+    previous = signal.signal(signal.SIGUSR1, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+async def in_a_sender(work, url):
+    async with make_sender(GlobalMessageHandler(work)) as sender:
+        await sender.send(1, "orders")
+
+
+async def in_a_task_group(work, url):
+    async def with_a_group(messages):
+        async with anyio.create_task_group():
+            await work(messages)
+
+    await in_a_sender(with_a_group, url)
+
+
+async def in_a_worker(work, url):
+    async with open_queue(url) as queue:
+        await queue.publish([1], "orders")
+        worker = Worker(queue, WorkerSettings(max_idle=0))
+        worker.add_message_handler(GlobalMessageHandler(work), "orders")
+        await worker.run()
+
+
+async def in_a_job(work, url):
+    jobs = Jobs(url)
+    await jobs.job(work, name="work", tries=1).dispatch(1)
+    await jobs.worker(WorkerSettings(max_idle=0)).run()
+
+
+@pytest.mark.parametrize("host", [in_a_sender, in_a_task_group, in_a_worker, in_a_job])
+@pytest.mark.parametrize("kind", SIGNAL_HANDLERS)
+def test_the_exit_of_any_kind_of_signal_handler_ends_the_program(tmp_path, kind, host):
+    async def work(argument):
+        if next(calls) == 0:
+            signal.raise_signal(signal.SIGUSR1)
+
+    calls = itertools.count()
+    with on_sigusr1(SIGNAL_HANDLERS[kind]), pytest.raises(SystemExit) as raised:
+        asyncio.run(host(work, f"sqlite:///{tmp_path}/queue.db"))
+    assert raised.value.code == signal.SIGUSR1
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_async"), [("an object", True), ("one that is written in C", False)]
+)
+def test_a_message_handlers_own_exit_only_fails_its_call(kind, is_async):
+    def work(messages):
+        retry_counts.append(messages[0].retry_count)
+        if len(retry_counts) == 1:
+            sys.exit(1)
+
+    async def async_work(messages):
+        work(messages)
+
+    retry_counts = []
+    with on_sigusr1(SIGNAL_HANDLERS[kind]):
+        asyncio.run(in_a_sender(async_work if is_async else work, None))
+    assert retry_counts == [0, 1]

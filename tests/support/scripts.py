@@ -16,10 +16,13 @@ def write(messages):
 def hang(messages):
     time.sleep(600)
 
+senders = []  # One that is dropped would not wait for the exit.
+
 def make(handler=write, *, on_failure=None, spool=None, linger=600, **settings):
     settings = SenderSettings(linger=linger, **settings)
     sender = BlockingSender(settings, on_failure=on_failure, spool=spool)
     sender.add_message_handler(GlobalMessageHandler(handler) if callable(handler) else handler)
+    senders.append(sender)
     return sender
 
 def enqueue(sender, numbers=range(10), channel="events"):
@@ -28,6 +31,30 @@ def enqueue(sender, numbers=range(10), channel="events"):
 
 def after_the_main_thread(work):
     threading.Thread(target=lambda: (threading.main_thread().join(), work())).start()
+"""
+
+#: For after a prelude. It forks in C, as uWSGI does, so that none of Python's hooks run.
+FORK_WITHOUT_HOOKS = """
+import ctypes, glob, os, signal, time
+
+def fork_without_hooks():
+    def count_busy_threads():
+        return sum(") S " not in open(path).read() for path in glob.glob("/proc/self/task/*/stat"))
+
+    # A thread that wanted the GIL at this moment would leave the child waiting for it.
+    while True:
+        time.sleep(0.05)
+        if count_busy_threads() <= 1:
+            break
+    if (pid := ctypes.PyDLL(None).fork()) == 0:
+        signal.alarm(30)  # a deadlocked child must not outlive the test
+    return pid
+
+def in_a_child_without_hooks(work, end=lambda: os._exit(0)):
+    if (pid := fork_without_hooks()) == 0:
+        work()
+        end()
+    assert os.waitpid(pid, 0)[1] == 0
 """
 
 
