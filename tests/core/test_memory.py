@@ -70,7 +70,7 @@ PAYLOADS = {
     "emoji": lambda n: "\N{ROCKET}" + text(n) if n > 10 else text(n),
     "small, then large": lambda n: {"text": text(n, 10 if n < 100 else 50_000)},
     "every other": lambda n: {"text": text(n, 10 if n % 2 else 20_000)},
-    "a few large": lambda n: {"text": text(n, 50_000 if random.Random(n).random() < 0.05 else 10)},
+    "a few large": lambda n: {"text": text(n, 10_000 if random.Random(n).random() < 0.05 else 10)},
 }
 
 
@@ -107,6 +107,14 @@ def test_a_payload_counts_about_what_it_holds(sink, make):
 def test_every_part_and_every_way_in_counts(sink, enqueue):
     sender = make_sender(sink, max_pending_bytes=8 * MIB)
     assert 6 * MIB < memory_when_full(sender, lambda n: enqueue(sender, n)) < 10 * MIB
+
+
+def test_payloads_that_grow_on_many_channels_at_once_are_noticed(sink):
+    def enqueue(number):
+        sender.enqueue({"text": text(number, 10 if number < 1000 else 100_000)}, f"{number % 200}")
+
+    sender = make_sender(sink, max_total_bytes=16 * MIB)
+    assert memory_when_full(sender, enqueue) < 32 * MIB
 
 
 def test_what_a_payload_shares_with_the_program_does_not_count(sink):

@@ -121,6 +121,21 @@ async def test_a_function_that_fails_a_message_gets_it_again_with_its_reason(say
     assert calls == [[(1, "no"), (2, "no")], [(2, "no")]]
 
 
+async def test_a_mark_on_one_leftover_of_a_close_is_on_no_other():
+    async def keep(messages):
+        calls.append(payloads(messages))
+        if len(calls) == 1:
+            messages[-1].fail("busy")
+
+    calls, down = [], FakeHandler()
+    down.hang(times=None)
+    async with make_sender(
+        down, on_failure=keep, max_concurrency=1, requests_per_worker=1
+    ) as sender:
+        sender.enqueue_many(range(4), "orders")
+    assert calls == [[0, 1, 2, 3], [3]]
+
+
 async def test_send_does_not_wait_for_an_on_failure_that_is_down(dead_letters):
     dead_letters.raise_error(times=None)
     async with make_sender(reject_all, on_failure=dead_letters) as sender:

@@ -73,6 +73,8 @@ class History(msgspec.Struct, gc=False):
     is_dead_letter: bool = False
     #: As a dead letter, it holds bytes that a user's own codec made for its destination.
     has_custom_encoding: bool = False
+    #: Several messages that were given up together have this one. `history_of` copies it first.
+    is_shared: bool = False
 
 
 _KEEP: Any = object()
@@ -211,6 +213,8 @@ RETURNED_AS_FAILED = "the handler returned it as failed"
 def history_of(message: Message) -> History:
     if message._history is None:
         message._history = History()
+    elif message._history.is_shared:
+        message._history = msgspec.structs.replace(message._history, is_shared=False)
     return message._history
 
 
@@ -224,7 +228,12 @@ def checked_retry_after(seconds: float | None) -> float | None:
 
 
 def explain_giving_up(messages: Iterable[Message], why: str) -> None:
+    # A close may give up a million at once, when memory is at its fullest.
+    shared = History(last_error=as_last_error(why), is_shared=True)
     for message in messages:
+        if message._history is None:
+            message._history = shared
+            continue
         earlier = message.last_error
         message._mark(None, f"{why}; last error: {earlier}" if earlier else why)
 

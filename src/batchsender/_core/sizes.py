@@ -4,10 +4,10 @@ import random
 from collections import deque
 from collections.abc import Iterator
 from gc import get_referents
-from itertools import repeat
+from itertools import compress, repeat
 from sys import getrefcount, getsizeof
 from types import FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -81,8 +81,8 @@ def _own_size(value: Any) -> int:
     kind = type(value)
     try:
         size = getsizeof(value)
-        if issubclass(kind, dict):  # Keys are often shared, so only their characters count.
-            return size + sum(map(len, value))
+        if issubclass(kind, dict):  # Keys may or may not be shared, so their overhead counts half.
+            return size + sum(map(len, value)) + len(value) * TEXT_OVERHEAD // 2
         if hasattr(kind, "nbytes"):  # A view or an array, whose data lies elsewhere.
             return max(size, int(value.nbytes))
         if hasattr(kind, "ByteSize"):  # The same holds for a protocol buffer.
@@ -110,6 +110,9 @@ class SizeSampler:
 
     __slots__ = ("_largest", "_limit", "guesses")
 
+    #: Every sampler's guesses last only while this list has items.
+    _permits: ClassVar[list[bool]] = [True] * 2 * MEAN_GAP
+
     def __init__(self, buffer_bytes: int) -> None:
         self._limit = buffer_bytes
         self._largest = 0.0
@@ -120,7 +123,16 @@ class SizeSampler:
         if size := next(self.guesses, 0):
             return size
         size = deep_size(payload, self._limit)
+        bytes_in_a_gap = self._limit * GAP_SHARE
+        if size > max(2 * self._largest, bytes_in_a_gap / MEAN_GAP):
+            self._end_all_guesses()
         self._largest = max(size, self._largest * 0.999)
-        gap = min(MEAN_GAP, self._limit * GAP_SHARE / self._largest)
-        self.guesses = repeat(size, int(2 * gap * _random()))
+        gap = min(MEAN_GAP, bytes_in_a_gap / self._largest)
+        self.guesses = compress(repeat(size, int(2 * gap * _random())), SizeSampler._permits)
         return size
+
+    @staticmethod
+    def _end_all_guesses() -> None:
+        """Payloads that have just grown on one channel may have grown on a thousand."""
+        old, SizeSampler._permits = SizeSampler._permits, [True] * 2 * MEAN_GAP
+        old.clear()

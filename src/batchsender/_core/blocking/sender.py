@@ -107,6 +107,11 @@ class BlockingSender:
             with self._lifecycle.using():
                 self._sender.enqueue_many(payloads, channel)
 
+    def resubmit(self, messages: Iterable[Message]) -> None:
+        """Accept messages that were given up, all or none. It raises as `enqueue` does."""
+        with self._lifecycle.using():
+            self._sender.resubmit(messages)
+
     def put(
         self,
         payload: Any,

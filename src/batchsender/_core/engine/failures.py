@@ -126,7 +126,7 @@ class FailureBacklog:
 
 
 def _letter_for(message: Message, has_custom_encoding: bool) -> Message:
-    history = history_of(message)
+    history = message._history or history_of(message)  # All that share one become letters.
     history.is_dead_letter = True
     history.has_custom_encoding = has_custom_encoding
     history.verdict = history.retry_after = history.limiter = None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from itertools import chain
 from math import inf
 
-from .channel import Channel
+from .channel import Attempt, Channel
 from .completion import Wake, Watch
 from .failures import FailureBacklog
 from .registry import ChannelRegistry
@@ -79,7 +79,7 @@ class Stalls:
             delivered_at = max(each.evidence.delivered_at for each in awaited)
         self.clocks[watch] = max(min(self.clocks[watch], now), delivered_at)
         deadline = self.clocks[watch] + watch.patience
-        if now < deadline or any(_may_yet_succeed(channel, deadline) for channel in awaited):
+        if now < deadline or any(_may_yet_succeed(each, deadline, now) for each in awaited):
             return []
         return awaited
 
@@ -110,7 +110,7 @@ def _is_awaited(channel: Channel, watch: Watch) -> bool:
 def _is_failing(channel: Channel, only_hung_calls: bool, now: float) -> bool:
     """Whether all of its messages have failed or been delayed, or wait behind one that has."""
     destination, evidence = channel.destination, channel.evidence
-    if any(not attempt.is_overdue for attempt in channel.attempts) and not evidence.is_troubled:
+    if _calls_in_time(channel, now) and not evidence.is_troubled:
         return False
     if evidence.circuit.is_open or destination.circuit.is_open or destination.paused_until > now:
         return True
@@ -121,8 +121,13 @@ def _is_failing(channel: Channel, only_hung_calls: bool, now: float) -> bool:
     return True
 
 
-def _may_yet_succeed(channel: Channel, deadline: float) -> bool:
+def _calls_in_time(channel: Channel, now: float) -> list[Attempt]:
+    began_after = now - channel.destination.settings.handler_timeout
+    return [attempt for attempt in channel.attempts if attempt.started_at > began_after]
+
+
+def _may_yet_succeed(channel: Channel, deadline: float, now: float) -> bool:
     """A slow retry gets time to answer, unless the destination is known to hang."""
     return not channel.destination.circuit.is_slow and any(
-        attempt.started_at < deadline and not attempt.is_overdue for attempt in channel.attempts
+        attempt.started_at < deadline for attempt in _calls_in_time(channel, now)
     )
