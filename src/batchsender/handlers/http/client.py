@@ -15,11 +15,14 @@ import anyio
 from yarl import URL
 
 from ... import DestinationError
-from ...toolkit import describe, keep_inherited, renew_after_fork
+from ...toolkit import MIB, describe, keep_inherited, renew_after_fork
+from ..sessions import UNREADABLE, adopt, system_trust
 
 # A reply's body is read only so that its connection can serve again.
 MOST_REPLY_BYTES = 64 * 1024
 MOST_REPLY_SECONDS = 0.25
+#: A 2xx whose body says which items were stored and which were not.
+MULTI_STATUS = 207
 
 _SECONDS = re.compile(r"[0-9]+(\.[0-9]+)?")
 
@@ -30,6 +33,10 @@ class Reply(NamedTuple):
     status: int
     #: In seconds. It is 0 or less if the server asks for no wait.
     retry_after: float
+
+    @property
+    def confirms_all(self) -> bool:
+        return 200 <= self.status < 300 and self.status != MULTI_STATUS
 
     def __str__(self) -> str:
         return f"{self.status} {responses.get(self.status, '')}".strip()  # not the server's words
@@ -52,27 +59,36 @@ class HttpClient:
         """aiohttp repeats only idempotent requests, so it never repeats this one."""
         try:
             session = self._session = self._session or self._make_session()
-            data = io.BytesIO(body)
+            # Bytes cost less than a stream, but aiohttp warns of large ones.
+            data = body if len(body) <= MIB else io.BytesIO(body)
+            tls = self._ssl_context or system_trust.context
             async with session.post(
-                url, data=data, headers=headers, allow_redirects=False
+                url, data=data, headers=headers, allow_redirects=False, ssl=tls
             ) as response:
                 await _discard_body(response)
-                return Reply(response.status, _read_retry_after(response.headers))
+                retry_after = _read_retry_after(response.headers) if response.status >= 300 else 0
+                return Reply(response.status, retry_after)
+        except aiohttp.ClientResponseError:  # Its text quotes the reply.
+            reason = f"the reply from {url.origin()} is unreadable: {UNREADABLE}"
+            raise DestinationError(reason, certain=False) from None
         except Exception as error:
+            if isinstance(error, aiohttp.ClientConnectorCertificateError) and not self._ssl_context:
+                await system_trust.reread()
             # Once it is connected, a receiver may hang up because of what it was sent.
             is_unreachable = isinstance(error, aiohttp.ClientConnectorError)
             reason = f"no answer from {url.origin()}: {_cause(error)}"
             raise DestinationError(reason, certain=is_unreachable) from None
 
     def _make_session(self) -> aiohttp.ClientSession:
-        return aiohttp.ClientSession(
+        session = aiohttp.ClientSession(
             # The sender's max_concurrency and handler_timeout are the only limits.
-            connector=aiohttp.TCPConnector(limit=0, ssl=self._ssl_context or True),
+            connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(),
             headers=self._headers,
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
         )
+        return adopt(session)
 
     async def aclose(self) -> None:
         session, self._session = self._session, None

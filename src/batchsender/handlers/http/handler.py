@@ -13,7 +13,7 @@ from .poster import Poster
 
 
 class HttpHandler(MessageHandler):
-    """POSTs each batch as one JSON array or as JSON Lines, and counts a 2xx reply as sent.
+    """POSTs each batch as one JSON array or as JSON Lines, and counts any 2xx but 207 as sent.
 
     `{channel}` in the URL stands for the channel's name. `headers` go with every request.
     `envelope=True` wraps each payload in an object that has its id, channel, key and headers.

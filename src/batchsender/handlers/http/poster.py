@@ -7,7 +7,7 @@ from yarl import URL
 from ... import BatchRefused, BatchSenderError, BatchTooLarge, DestinationError, Message
 from ...toolkit import clear_marks, marked, renew_after_fork
 from .body import Body
-from .client import HttpClient, Reply
+from .client import MULTI_STATUS, HttpClient, Reply
 
 TOO_LARGE = 413
 INVALID = {400, 422}
@@ -61,12 +61,20 @@ class Poster:
         if part := list(values):
             body = self._body.join(list(values.values()))
             reply = await self._client.post(url, body, self._body.headers_for(part))
-            if not 200 <= reply.status < 300:
+            if not reply.confirms_all:
                 self._judge_failure(url, reply, part, len(body))
         return marked(messages)
 
     def _judge_failure(self, url: URL, reply: Reply, part: list[Message], size: int) -> None:
         reason = f"{url.origin()} answered {reply}"
+        if reply.status == MULTI_STATUS:
+            # Each retry would store the accepted part again, and get the same reply.
+            for message in part:
+                message.reject(
+                    f"{reason}, so it may have stored only some of the batch, and a retry would "
+                    "repeat those; use a handler that reads the reply's body"
+                )
+            return
         if reply.status == TOO_LARGE:
             raise BatchTooLarge(f"{reason} to a body of {size:,} bytes")
         if reply.status in INVALID:

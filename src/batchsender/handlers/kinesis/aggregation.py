@@ -63,8 +63,9 @@ def _head(key_number: bytes, size: int) -> bytes:
 
 
 def group_by_shard(
-    messages: list[Message], keys: list[str], shard_map: ShardMap
+    messages: list[Message], keys: list[str], shard_map: ShardMap, *, may_mix_keys: bool
 ) -> Iterable[ShardGroup]:
+    """An aggregate of one key is in range on whichever shard that key leads to."""
     if keys.count(keys[0]) == len(keys):
         hashes = hash_keys(keys[:1])
         return [ShardGroup(shard_map.predict(hashes)[0], messages, keys, hashes)]
@@ -72,7 +73,7 @@ def group_by_shard(
     positions: dict[str | bytes, list[int]] = {}
     for at, shard_id in enumerate(shard_ids := shard_map.predict(hashes)):
         # A map that was listed during a resharding can have a gap; there each key goes alone.
-        positions.setdefault(shard_id or hashes[at], []).append(at)
+        positions.setdefault(shard_id if shard_id and may_mix_keys else hashes[at], []).append(at)
     return [
         ShardGroup(
             shard_ids[at[0]],

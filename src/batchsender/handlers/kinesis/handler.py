@@ -1,7 +1,8 @@
 """The handler's options, and the checks that it makes in `enqueue`."""
 
 import re
-from functools import lru_cache, partial
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from aiobotocore.session import AioSession
@@ -25,6 +26,7 @@ from ...toolkit import (
     marked,
     renew_after_fork,
 )
+from ..aws import MissingRegion
 from .client import KinesisClient
 from .limits import MAX_KEY_BYTES, MAX_KEY_LENGTH, MAX_RECORDS, MAX_REQUEST_BYTES, MOST_STREAMS
 from .stream import Stream
@@ -40,7 +42,7 @@ class KinesisHandler(MessageHandler):
     `aggregate=True` packs messages by shard in the KPL's format, which readers must unpack.
     `client_options` are botocore's, such as `region_name` and `endpoint_url`. Raise
     `max_record_bytes` only for a stream whose own limit has been raised.
-    The handler owns one client, and the state of each stream that it has sent to.
+    The handler owns a client for each region, and the state of each stream that it has sent to.
     """
 
     messaging_system = "aws.kinesis"
@@ -65,8 +67,10 @@ class KinesisHandler(MessageHandler):
         self.codec = codec or DEFAULT_CODEC
         self.max_message_bytes = max_record_bytes
         self._carries_headers = self.codec.carries_headers
-        self._make_client = partial(KinesisClient, session, client_options)
-        self._client = self._make_client()
+        self._session = session
+        self._client_options = client_options
+        self._clients: dict[str | None, KinesisClient] = {}
+        self._client_for(stream or "")  # This checks the options.
         self._streams: dict[str, Stream] = {}
         self._aggregate = aggregate
         if aggregate:
@@ -77,8 +81,17 @@ class KinesisHandler(MessageHandler):
         renew_after_fork(self._after_fork)
 
     def _after_fork(self) -> None:
-        keep_inherited((self._client, self._streams))
-        self._client, self._streams = self._make_client(), {}
+        keep_inherited((self._clients, self._streams))
+        self._clients = {}
+        self._streams = {}
+
+    def _client_for(self, stream: str) -> KinesisClient:
+        """An ARN's region comes before any other, since no other region has that stream."""
+        region = stream.split(":")[3] if stream.startswith("arn:") else None
+        if region not in self._clients:
+            own_region = {"region_name": region} if region else {}
+            self._clients[region] = KinesisClient(self._session, self._client_options | own_region)
+        return self._clients[region]
 
     def check(self, message: Message) -> None:
         if self.stream is None and not _is_stream(message.channel):
@@ -103,16 +116,20 @@ class KinesisHandler(MessageHandler):
                 )
 
     async def open(self) -> None:
-        async with self._client.use():
-            pass
+        with suppress(MissingRegion):  # Each channel may be an ARN. A call says so if it is not.
+            async with self._client_for(self.stream or "").use():
+                pass
 
     async def aclose(self) -> None:
         self._streams.clear()
-        await self._client.aclose()
+        for client in list(self._clients.values()):
+            await client.aclose()
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
         name = self.stream or channel
-        stream = self._streams.pop(name, None) or Stream(name, self._client, self._aggregate)
+        stream = self._streams.pop(name, None)
+        if stream is None:
+            stream = Stream(name, self._client_for(name), self._aggregate)
         self._streams[name] = stream
         if len(self._streams) > MOST_STREAMS:
             del self._streams[next(iter(self._streams))]

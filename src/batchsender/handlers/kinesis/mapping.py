@@ -6,6 +6,7 @@ from contextlib import suppress
 from math import inf
 
 from ... import BatchSenderError
+from . import wire
 from .client import KinesisClient
 from .shards import ShardMap
 
@@ -13,9 +14,12 @@ from .shards import ShardMap
 RELIST_SECONDS = 0.25
 #: The wait after a listing that failed, or that the replies still contradict.
 RELIST_IN_VAIN_SECONDS = 30
-#: A stream that was not seen for this long is listed again before any aggregate is sent.
+#: A stream that was not seen for this long is listed again before keys share an aggregate.
 IDLE_SECONDS = 10
 REFRESH_TIMEOUT_SECONDS = 2
+DESCRIBE_TIMEOUT_SECONDS = 1
+#: While a map that may be old serves, a listing is tried this often.
+CONFIRM_AGAIN_SECONDS = 5
 
 
 class Mapper:
@@ -30,14 +34,29 @@ class Mapper:
         self._is_required = is_required
         self._clock = asyncio.get_running_loop().time
         self.map = ShardMap()
+        #: False from a quiet spell until the next listing.
+        self.is_current = False
+        self._confirm_at = -inf
         self._listing = asyncio.Lock()
         self._listed_at = self._asked_at = self._list_again_at = self._last_seen_at = -inf
 
     async def ensure_listed(self) -> None:
         # A stream that is deleted and made again has the old shard ids, with new ranges. That takes
         # a while, in which we either see it missing or send nothing.
-        if self._listed_at == -inf or self._clock() - self._last_seen_at > IDLE_SECONDS:
-            await self._list(self._clock() - IDLE_SECONDS)
+        now = self._clock()
+        if now - max(self._last_seen_at, self._listed_at) > IDLE_SECONDS:
+            self.is_current = False
+        if self._listed_at == -inf:
+            await self._list(-inf)
+        elif not self.is_current and now >= self._confirm_at:
+            await self._try_to_confirm()
+
+    async def _try_to_confirm(self) -> None:
+        """The old map serves on if the listing fails, as it does when AWS throttles it."""
+        self._confirm_at = self._clock() + CONFIRM_AGAIN_SECONDS  # Other calls need not wait.
+        with suppress(BatchSenderError, TimeoutError):
+            async with asyncio.timeout(REFRESH_TIMEOUT_SECONDS):
+                await self._list(self._listed_at)
 
     def saw_the_stream(self, exists: bool) -> None:
         if exists:
@@ -56,6 +75,13 @@ class Mapper:
         finally:  # This also runs when the handler call times out.
             if self._listed_at <= known_stale_at:
                 self._do_without()
+
+    async def explain(self, strays: list[tuple[str, bytes]], began: float) -> None:
+        """Update the map, given the shard and the key's hash of records that landed elsewhere."""
+        await self.try_to_refresh(began)
+        # No resharding can put a record outside the range that was just listed for its shard.
+        if self._listed_at > began and any(self.map.rules_out(*stray) for stray in strays):
+            self.map.ignores_keys = True
 
     def _do_without(self) -> None:
         if self._is_required:
@@ -91,11 +117,25 @@ class Mapper:
                 return  # Another call has just listed them.
             await asyncio.sleep(max(0.0, self._asked_at + RELIST_SECONDS - self._clock()))
             self._asked_at = self._clock()
-            async with self._client.use() as client:
-                self.map = await ShardMap.fetch(
-                    client, self._stream, ask_about_keys=self._is_required
-                )
+            if self._is_required and await self._ask_if_keys_are_ignored():
+                self.map = ShardMap(is_listed=True, ignores_keys=True)
+            else:
+                async with self._client.use() as client:
+                    self.map = await ShardMap.fetch(client, self._stream)
             self._listed_at = self._asked_at
+            self.is_current = True
+
+    async def _ask_if_keys_are_ignored(self) -> bool:
+        """AWS answers this only 20 times a second for a whole account, so nothing depends on it.
+
+        With no answer, what is known stands, and `explain` finds out if that is wrong.
+        """
+        with suppress(BatchSenderError, TimeoutError):
+            async with asyncio.timeout(DESCRIBE_TIMEOUT_SECONDS), self._client.use() as client:
+                reply = await client.describe_stream_summary(**wire.stream_parameter(self._stream))
+                strategy = reply["StreamDescriptionSummary"].get("RecordDistributionStrategy")
+                return bool(strategy == "AUTO")
+        return self.map.ignores_keys
 
 
 def _contradict(named: list[str | None], predicted: list[str | None]) -> bool:

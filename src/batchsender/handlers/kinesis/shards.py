@@ -31,13 +31,8 @@ class ShardMap:
         self._starts: list[bytes] = []
 
     @classmethod
-    async def fetch(cls, client: Any, stream: str, *, ask_about_keys: bool) -> "ShardMap":
+    async def fetch(cls, client: Any, stream: str) -> "ShardMap":
         target = wire.stream_parameter(stream)
-        if ask_about_keys:
-            summary = (await client.describe_stream_summary(**target))["StreamDescriptionSummary"]
-            if summary.get("RecordDistributionStrategy") == "AUTO":
-                return cls(is_listed=True, ignores_keys=True)
-
         # botocore's paginator would send the stream's name with the token, which AWS refuses.
         page = await client.list_shards(**target)
         shards = page["Shards"]
@@ -92,6 +87,9 @@ class ShardMap:
             if shard_id not in avoiding:
                 return key
         return next(self._spreading_turns)[1]
+
+    def rules_out(self, shard_id: str, key_hash: bytes) -> bool:
+        return shard_id in self._ranges and not self.covers(shard_id, [key_hash])
 
     def covers(self, shard_id: str | None, hashes: list[bytes]) -> bool:
         start, end = self._ranges.get(shard_id or "", (b"", b""))

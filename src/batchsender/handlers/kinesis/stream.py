@@ -84,17 +84,20 @@ class Stream:
         """One record for each shard, so that the messages of a key succeed or fail together."""
         began = self._clock()
         groups: list[aggregation.ShardGroup] = []
-        for group in aggregation.group_by_shard(messages, keys, self._mapper.map):
+        shard_map, is_current = self._mapper.map, self._mapper.is_current
+        for group in aggregation.group_by_shard(messages, keys, shard_map, may_mix_keys=is_current):
             count = group.count_that_fit() if len(groups) < MAX_RECORDS else 0
             if _postpone_after(group.messages, count):
                 groups.append(group.first(count))
 
         results = await self._put([group.pack() for group in groups], [g.keys[0] for g in groups])
         answers = [(g, r, _shard_named_in(r)) for g, r in zip(groups, results, strict=True)]
-        if any(
-            landed and not self._mapper.map.covers(landed, g.hashes) for g, _, landed in answers
-        ):
-            await self._mapper.try_to_refresh(began)
+        if strays := [
+            (landed, group.hashes[0])
+            for group, _, landed in answers
+            if landed and not self._mapper.map.covers(landed, group.hashes)
+        ]:
+            await self._mapper.explain(strays, began)
         for group, result, landed in answers:
             if not result.is_stored:
                 self._mark_failed(group.messages, result, landed or group.shard_id)

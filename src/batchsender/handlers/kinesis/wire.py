@@ -2,6 +2,8 @@
 
 import msgspec
 
+from ..aws import UnreadableReply
+
 
 class _Record(msgspec.Struct, rename="pascal", gc=False):
     """One record of a request."""
@@ -42,7 +44,10 @@ def encode_request(stream: str, bodies: list[bytes], keys: list[str]) -> bytes:
 
 def decode_reply(reply: bytes, count: int) -> list[Result]:
     """One result for each of the `count` records, in order."""
-    results = _decode_results(reply).records
+    try:
+        results = _decode_results(reply).records
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise UnreadableReply("it is not the JSON of PutRecords; check the endpoint") from None
     if len(results) != count:
-        raise ValueError(f"the reply has {len(results)} results for {count} records")
+        raise UnreadableReply(f"it has {len(results)} results for {count} records")
     return results

@@ -36,7 +36,7 @@ def ping(
             reply = await client.post(address.url_for(""), msgspec.json.encode(facts))
         finally:
             await client.aclose()
-        if not 200 <= reply.status < 300:
+        if not reply.confirms_all:
             raise DestinationError(f"{address.origin} answered {reply} to a ping")
 
     return Limited(post, when, reads_output=False)

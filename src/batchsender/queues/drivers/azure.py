@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from base64 import b64decode
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,13 +18,18 @@ from ..publishing import ROOM_FOR_AN_ERROR
 from .cloud import FAILED, MARK, CloudDriver, MissingQueue, Outgoing, Received
 
 with needs_extra("azure"):
-    import aiohttp  # noqa: F401  (which the client would miss only when it is made)
-    from azure.core.exceptions import HttpResponseError
+    import aiohttp
+    from azure.core.exceptions import AzureError, DecodeError, HttpResponseError
+    from azure.core.pipeline.transport import AioHttpTransport
     from azure.storage.queue import QueueMessage
     from azure.storage.queue.aio import QueueClient, QueueServiceClient
 
+    from ...handlers.sessions import UNREADABLE, adopt, system_trust
+
 VARIABLE = "AZURE_STORAGE_CONNECTION_STRING"
 FOREVER = -1  # as a time to live; Azure's own is 7 days, and then it drops the message
+CONNECT_SECONDS = 20
+RENEWAL_SECONDS = 1.0  # at least, between two readings of the credentials
 
 _URL = re.compile(r"(?::(?P<key>[^@?]+)@)?(?P<account>[a-z0-9]{3,24})/?(?:\?(?P<query>.*))?")
 _SECRET = re.compile(r"(?:AccountKey=|\bsig=)([^;&]+)", re.IGNORECASE)
@@ -35,6 +41,20 @@ _URL_RULE = (
 
 class _LeaseIsOver(DestinationError):
     pass
+
+
+class _Transport(AioHttpTransport):  # type: ignore[misc]
+    """Owns one event loop's aiohttp session, which outlives any one set of credentials."""
+
+    async def send(self, request: Any, **options: Any) -> Any:
+        await self.open()
+        adopt(self.session)
+        try:
+            return await super().send(request, ssl=system_trust.context, **options)
+        except AzureError as error:
+            if isinstance(error.inner_exception, aiohttp.ClientConnectorCertificateError):
+                await system_trust.reread()
+            raise
 
 
 class AzureDriver(CloudDriver):
@@ -51,9 +71,8 @@ class AzureDriver(CloudDriver):
         super().__init__()
         place = url.partition("://")[2]
         if not place.strip("/"):
-            connection_string = (connection_string or os.environ.get(VARIABLE, "")).strip()
-            make = partial(QueueServiceClient.from_connection_string, connection_string, credential)
-            self.secrets = tuple(_SECRET.findall(connection_string))
+            make = partial(_from_connection_string, connection_string, credential)
+            self.secrets = tuple(_SECRET.findall(_or_the_variable(connection_string)))
         elif connection_string is None:
             make = _from_url(place, credential)
         else:
@@ -67,11 +86,21 @@ class AzureDriver(CloudDriver):
                 f"the Azure account is missing, or it or its key is malformed; {_URL_RULE}"
             ) from None
         self._clients: dict[str, QueueClient] = {}
+        self._renew_at = 0.0
 
     def for_a_loop(self) -> Self:
         driver = super().for_a_loop()
-        driver._service, driver._clients = self._make_service(), {}
+        transport = _Transport(connection_timeout=CONNECT_SECONDS)
+        driver._make_service = partial(self._make_service, transport=transport)
+        driver._service, driver._clients = driver._make_service(), {}
         return driver
+
+    def _read_credentials_afresh(self) -> None:
+        """A new client reads the variable again, and asks a `credential` for a new token."""
+        if time.monotonic() >= self._renew_at:
+            self._renew_at = time.monotonic() + RENEWAL_SECONDS
+            with suppress(ValueError):  # The variable is gone or malformed, and the refusal stands.
+                self._service, self._clients = self._make_service(), {}
 
     def _size_of(self, data: bytes) -> int:
         """As it travels, in XML."""
@@ -92,8 +121,17 @@ class AzureDriver(CloudDriver):
     def _queue(self, name: str) -> Iterator[QueueClient]:
         if name not in self._clients:
             self._clients[name] = self._service.get_queue_client(name)
-        with _translating_errors():
+        with self._translating_errors():
             yield self._clients[name]
+
+    @contextmanager
+    def _translating_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except AzureError as error:
+            if getattr(error, "status_code", None) in (401, 403):
+                self._read_credentials_afresh()
+            raise _translated(error) from None
 
     # Queues.
 
@@ -106,7 +144,7 @@ class AzureDriver(CloudDriver):
                     raise
 
     async def _names(self, prefix: str) -> list[str]:
-        with _translating_errors():
+        with self._translating_errors():
             return [queue.name async for queue in self._service.list_queues(prefix)]
 
     async def _size_limit(self, name: str) -> int:
@@ -168,6 +206,17 @@ class AzureDriver(CloudDriver):
         return None
 
 
+def _or_the_variable(connection_string: str | None) -> str:
+    return (connection_string or os.environ.get(VARIABLE, "")).strip()
+
+
+def _from_connection_string(
+    connection_string: str | None, credential: Any, **options: Any
+) -> QueueServiceClient:
+    text = _or_the_variable(connection_string)
+    return QueueServiceClient.from_connection_string(text, credential, **options)
+
+
 def _from_url(place: str, credential: Any) -> partial[QueueServiceClient]:
     if not (parts := _URL.fullmatch(place)):
         raise ConfigurationError(f"the URL names no Azure account; {_URL_RULE}")
@@ -188,18 +237,19 @@ def _received(message: QueueMessage, seconds: int) -> Received:
     return Received(message.id, text, message.dequeue_count or 0, token, seconds)
 
 
-@contextmanager
-def _translating_errors() -> Iterator[None]:
-    try:
-        yield
-    except HttpResponseError as error:
-        if not (code := getattr(error, "error_code", None)):
-            raise
-        code = getattr(code, "value", code)
-        kind = {
-            "QueueNotFound": MissingQueue,
-            "MessageNotFound": _LeaseIsOver,
-            "PopReceiptMismatch": _LeaseIsOver,
-        }.get(code, DestinationError)
-        first_line = str(error.message).partition("\n")[0]  # the rest may quote a signature
-        raise kind(f"Azure answered with {code}: {first_line}") from None
+def _translated(error: AzureError) -> Exception:
+    if isinstance(error.inner_exception, aiohttp.ClientResponseError):
+        return DestinationError(f"the reply from Azure is unreadable: {UNREADABLE}")
+    if isinstance(error, DecodeError):
+        return DestinationError("the reply from Azure is unreadable: it is not valid XML")
+    # Later lines may quote a signature. A SAS token that was read afresh is not among `secrets`.
+    first_line = _SECRET.sub("***", str(error.message).partition("\n")[0])
+    if not (code := getattr(error, "error_code", None)):
+        return DestinationError(f"{type(error).__name__}: {first_line}")
+    code = getattr(code, "value", code)
+    kind = {
+        "QueueNotFound": MissingQueue,
+        "MessageNotFound": _LeaseIsOver,
+        "PopReceiptMismatch": _LeaseIsOver,
+    }.get(code, DestinationError)
+    return kind(f"Azure answered with {code}: {first_line}")

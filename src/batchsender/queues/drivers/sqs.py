@@ -19,13 +19,13 @@ from .cloud import FAILED, MARK, CloudDriver, MissingQueue, Outgoing, Received
 
 with needs_extra("sqs"):
     from aiobotocore.session import AioSession
-    from botocore.exceptions import NoRegionError
 
-    from ...handlers.aws import AwsClient, AwsError
+    from ...handlers.aws import AwsClient, AwsError, MissingRegion, UnreadableReply
 
 LONGEST_RETENTION = 14 * 86400
 LONG_POLL_EVERY = 10  # looks at an empty channel
 LEASE_MARGIN = 60  # SQS counts a lease's 12 hours from a moment that we only roughly know
+SHORTEST_QUOTATION = 6  # characters that an error and a message share by more than chance
 
 _URL_OPTIONS = ("region_name", "endpoint_url")
 _COUNTS = [f"ApproximateNumberOfMessages{kind}" for kind in ("", "Delayed", "NotVisible")]
@@ -37,12 +37,21 @@ _LEASE_IS_OVER = ("ReceiptHandleIsInvalid", "MessageNotInflight", "InvalidParame
 class _Client(AwsClient):
     service = "SQS"
 
+    def _prepare(self, client: Any) -> None:
+        client.meta.events.register("before-parse.sqs", _refuse_what_is_not_json)
+
     def _translate(self, error: Exception) -> Exception:
-        if isinstance(error, NoRegionError):
-            return ConfigurationError("SQS needs a region; use sqs://?region_name=eu-west-1")
         error = super()._translate(error)
+        if isinstance(error, MissingRegion):
+            return ConfigurationError("SQS needs a region; use sqs://?region_name=eu-west-1")
         is_missing = isinstance(error, AwsError) and error.code.endswith(_MISSING)
         return MissingQueue(str(error)) if is_missing else error
+
+
+def _refuse_what_is_not_json(response_dict: dict[str, Any], **_: object) -> None:
+    """botocore would take a proxy's page for a reply in which nothing failed or was found."""
+    if response_dict["status_code"] < 300 and response_dict["body"].lstrip()[:1] not in b"{":
+        raise UnreadableReply("it is not JSON; check the endpoint")
 
 
 class SqsDriver(CloudDriver):
@@ -128,7 +137,13 @@ class SqsDriver(CloudDriver):
         """What SQS said of each entry that failed, by its position."""
         numbered = [{"Id": str(position), **entry} for position, entry in enumerate(entries)]
         answer = await self._ask(action, name, Entries=numbered)
-        return {int(failure["Id"]): failure for failure in answer.get("Failed", ())}
+        failures = answer.get("Failed", ())
+        if (count := len(failures) + len(answer.get("Successful", ()))) != len(entries):
+            raise DestinationError(
+                f"the reply from SQS is unreadable: it has {count} results "
+                f"for {len(entries)} entries"
+            )
+        return {int(failure["Id"]): failure for failure in failures}
 
     async def _send(self, name: str, page: Sequence[Outgoing]) -> list[Refusal]:
         entries = [
@@ -137,7 +152,7 @@ class SqsDriver(CloudDriver):
             for each in page
         ]
         return [
-            Refusal(page[at].envelope, f"SQS refused it with {why['Code']}", why["SenderFault"])
+            Refusal(page[at].envelope, _reason_for(page[at].text, why), why["SenderFault"])
             for at, why in (await self._batch("send_message_batch", name, entries)).items()
         ]
 
@@ -199,6 +214,15 @@ class SqsDriver(CloudDriver):
         with suppress(MissingQueue):
             return str(await self._size_limit(MARK + name))
         return None
+
+
+def _reason_for(text: str, failure: dict[str, Any]) -> str:
+    """With SQS's own explanation, unless that has any stretch of the message in it."""
+    reason, words = f"SQS refused it with {failure['Code']}", failure.get("Message", "")[:300]
+    size = min(SHORTEST_QUOTATION, len(text))
+    if not words or any(words[at : at + size] in text for at in range(len(words) - size + 1)):
+        return reason
+    return f"{reason}: {words}"
 
 
 def _received(message: dict[str, Any], seconds: int) -> Received:
