@@ -374,7 +374,7 @@ class TestAggregation:
             await sender.send(-1, "clicks")
             kinesis.split(0)
             kinesis.delays["ListShards"] = 5
-            kinesis.denied = {"DescribeStreamSummary"} if trouble == "refused" else set()
+            kinesis.denied = {"ListShards"} if trouble == "refused" else set()
             enqueue_keyed(sender, range(100))
             await anyio.sleep(60)
             kinesis.denied = set()
@@ -421,6 +421,53 @@ class TestAggregation:
         assert set(kinesis.numbers()) == set(range(-1, 1200))
         assert all(len(unpack(record)) == 1 for record in kinesis.requests[-1])
         assert (sender.stats().retried == 0) is from_the_start
+
+    @pytest.mark.parametrize("from_the_start", [True, False])
+    async def test_aggregation_goes_on_while_the_summary_is_throttled(self, from_the_start):
+        kinesis = SimulatedKinesis(shards=2)
+        kinesis.limited = {"DescribeStreamSummary"} if from_the_start else set()
+        async with sender_to(kinesis, True) as sender:
+            await sender.send(-1, "clicks")
+            await anyio.sleep(30)
+            kinesis.limited = {"DescribeStreamSummary"}
+            enqueue_keyed(sender, range(400))
+        assert sorted(kinesis.numbers()) == list(range(-1, 400))
+        assert (len(kinesis.requests[-1]), sender.stats().retried) == (2, 0)
+
+    async def test_a_stream_that_ignores_keys_is_found_out_without_the_summary(self):
+        kinesis = SimulatedKinesis(shards=3)
+        kinesis.ignores_keys, kinesis.limited = True, {"DescribeStreamSummary"}
+        async with sender_to(kinesis, True) as sender:
+            enqueue_keyed(sender, range(1200))
+        assert set(kinesis.numbers()) == set(range(1200))
+        assert all(len(unpack(record)) == 1 for record in kinesis.requests[-1])
+
+    async def test_an_old_map_serves_while_the_listing_is_throttled_and_is_then_renewed(self):
+        kinesis = SimulatedKinesis(shards=2)
+        async with sender_to(kinesis, True) as sender:
+            await sender.send(-1, "clicks")
+            await anyio.sleep(30)
+            kinesis.limited = {"DescribeStreamSummary", "ListShards"}
+            for number in range(400):
+                sender.enqueue(number, "clicks", key=str(number % 20))
+            assert await sender.wait_for_idle(1)
+            assert len(kinesis.requests[-1]) == 20
+            kinesis.limited = set()
+            await anyio.sleep(6)
+            enqueue_keyed(sender, range(400, 800))
+        assert len(kinesis.requests[-1]) == 2
+        assert sorted(kinesis.numbers()) == list(range(-1, 800))
+
+    async def test_an_old_map_loses_nothing_on_a_stream_that_was_made_again(self):
+        kinesis = SimulatedKinesis(shards=1)
+        async with sender_to(kinesis, True) as sender:
+            await sender.send(-1, "clicks")
+            await anyio.sleep(30)
+            kinesis.recreate(2)
+            kinesis.limited = {"ListShards"}
+            for key in sorted(map(str, range(100)), key=lambda key: kinesis.shard_of(key).id):
+                sender.enqueue(key, "clicks", key=key)
+        assert sorted(kinesis.numbers()) == list(range(100))
 
     async def test_a_missing_permission_is_named_and_loses_nothing(self, caplog):
         kinesis = SimulatedKinesis()

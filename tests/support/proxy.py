@@ -8,7 +8,7 @@ BATCH_BYTES = 1000  # more than a handshake or a heartbeat has
 
 class Proxy:
     def __init__(self, target_port, port=0):
-        self._target_port = target_port
+        self.target_port = target_port  # for new connections; a change is a failover
         self.port = port
         self.connections = 0  # so far, those refused included
         self.refusals = 0  # how many of the next connections to drop at once
@@ -40,6 +40,10 @@ class Proxy:
             writer.transport.abort()
         self.resume()
 
+    async def stall_at_next_batch(self):
+        await self.next_batch()
+        self.stall()
+
     async def next_batch(self):
         """Return as a batch passes to the server, before the answer can have come back."""
         self._saw_batch.clear()
@@ -51,7 +55,7 @@ class Proxy:
             self.refusals -= 1
             return client.transport.abort()
         try:
-            server_reader, server = await asyncio.open_connection("127.0.0.1", self._target_port)
+            server_reader, server = await asyncio.open_connection("127.0.0.1", self.target_port)
         except OSError:
             return client.transport.abort()
         gate = self._gates[client] = self._gates[server] = asyncio.Event()

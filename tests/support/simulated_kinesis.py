@@ -92,6 +92,7 @@ class SimulatedKinesis:
         self._make_limit = lambda: limit and Limit(limit, share)
         self.recreate(shards)
         self.denied = set()
+        self.limited = set()  # operations that AWS throttles
         self.delays = {}  # by operation, beyond the latency
         self.names_throttled_shards = True
         self.throttles_whole_requests = False
@@ -144,6 +145,8 @@ class SimulatedKinesis:
         try:
             if operation in self.denied:
                 raise Refusal("AccessDeniedException")
+            if operation in self.limited:
+                raise Refusal("LimitExceededException")
             status, body = 200, getattr(self, f"_{operation}")(**json.loads(request.body))
         except Refusal as refusal:
             status, body = 400, {"__type": str(refusal), "message": "simulated"}

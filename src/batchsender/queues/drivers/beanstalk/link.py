@@ -23,6 +23,7 @@ Job = greenstalk.Job[bytes]
 
 ANSWER_SECONDS = 10.0
 TICK_SECONDS = 0.1
+REPLACE_SECONDS = 1.0  # at least, between two replacements of a connection that is refused
 
 REFUSALS: dict[type[Exception], str] = {
     greenstalk.DrainingError: "the server is draining, and takes no new job",
@@ -50,6 +51,7 @@ class BeanstalkLink:
         self._keeper: threading.Thread | None = None
         self._is_closed = False
         self._tend_at = 0.0
+        self._replace_at = 0.0
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -67,6 +69,7 @@ class BeanstalkLink:
                 self._tend()
                 yield
             except greenstalk.BeanstalkdError as error:
+                self.note_refusal()
                 answer = f"the server answered {type(error).__name__}"
                 raise QueueError(REFUSALS.get(type(error), answer)) from None
             except (greenstalk.UnknownResponseError, AssertionError):  # its word for a cut line
@@ -77,6 +80,15 @@ class BeanstalkLink:
             except Exception:
                 self._drop()  # a late answer would be taken for that of the next command
                 raise
+
+    def note_refusal(self) -> None:
+        """Connect anew, unless that would release jobs.
+
+        A server drains when another takes its place, and only a new connection reaches that one.
+        """
+        if not self.holds and time.monotonic() >= self._replace_at:
+            self._replace_at = time.monotonic() + REPLACE_SECONDS
+            self._drop()
 
     @property
     def client(self) -> Client:

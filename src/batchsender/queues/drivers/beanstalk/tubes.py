@@ -81,6 +81,8 @@ class Tubes:
                     refusals.append(Refusal(each, why, is_final=True))
                 except tuple(REFUSALS) as error:
                     refusals.append(Refusal(each, REFUSALS[type(error)]))
+            if not all(refusal.is_final for refusal in refusals):
+                self._link.note_refusal()
         return refusals
 
     # Consuming. The link is taken for one job at a time, so that the others are kept meanwhile.

@@ -8,15 +8,17 @@ from typing import Any
 import msgspec
 
 from ...._core.errors import ConfigurationError, DestinationError, needs_extra
+from .connections import PlainConnection, TlsConnection
 
 with needs_extra("redis"):
-    from redis.asyncio import BlockingConnectionPool, Connection, Redis, SSLConnection
+    from redis.asyncio import BlockingConnectionPool, Redis
     from redis.asyncio.retry import Retry
     from redis.backoff import NoBackoff
     from redis.exceptions import NoPermissionError, OutOfMemoryError, ReadOnlyError, ResponseError
 
 MOST_CONNECTIONS = 16
 POLICY_SECONDS = 10.0  # between looks at the eviction policy
+REPLACE_SECONDS = 1.0  # at least, between two replacements of the connections
 
 _SCRIPT = files(__package__).joinpath("steps.lua").read_bytes()
 # One hash tag for all, so that a sharding proxy lets a script use them together.
@@ -32,7 +34,7 @@ _MISFIT = "MISFIT "  # how the script begins an error about data that it cannot 
 class Server:
     def __init__(self, arguments: dict[str, Any], *, uses_tls: bool) -> None:
         self._pool = BlockingConnectionPool(
-            connection_class=SSLConnection if uses_tls else Connection,
+            connection_class=TlsConnection if uses_tls else PlainConnection,
             max_connections=MOST_CONNECTIONS,
             timeout=None,  # `Queue` bounds each call as a whole
             socket_timeout=None,
@@ -43,6 +45,7 @@ class Server:
         self._client = Redis(connection_pool=self._pool)
         self._script = self._client.register_script(_SCRIPT)  # loaded again if the server forgets
         self._is_safe_until = 0.0
+        self._replace_at = 0.0
 
     async def run(self, step: str, channel: str | None, *arguments: object) -> Any:
         """The arguments go as one value, because the client spends microseconds on each."""
@@ -63,14 +66,19 @@ class Server:
                 "the server is out of memory; let workers drain it, purge failed messages, "
                 "or raise its maxmemory"
             ) from None
-        except ReadOnlyError:
-            # After a failover, only a new connection reaches the new primary.
-            await self._pool.disconnect(inuse_connections=False)
-            raise DestinationError("the server is a read-only replica; use its primary") from None
         except ResponseError as error:
             if str(error).startswith(_MISFIT):
                 raise ConfigurationError(str(error).removeprefix(_MISFIT)) from None
-            raise
+            await self._replace_connections()
+            if not isinstance(error, ReadOnlyError):
+                raise
+            raise DestinationError("the server is a read-only replica; use its primary") from None
+
+    async def _replace_connections(self) -> None:
+        """After a failover, only a new connection reaches the new primary."""
+        if time.monotonic() >= self._replace_at:
+            self._replace_at = time.monotonic() + REPLACE_SECONDS
+            await self._pool.disconnect(inuse_connections=False)
 
     async def refuse_if_it_evicts(self) -> None:
         """The volatile-* policies are safe, since no key of ours has a time to live."""

@@ -1,5 +1,6 @@
 """From a URL to an engine. No error here quotes the URL, which may hold a password."""
 
+import os
 import re
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
@@ -102,6 +103,9 @@ def _for_asyncpg(location: str, options: dict[str, str]) -> dict[str, Any]:
         arguments["timeout"] = seconds
     if "ssl" in options:  # SQLAlchemy's spelling
         options.setdefault("sslmode", options.pop("ssl"))
+    if "," in location.rpartition("@")[2] and "PGTARGETSESSIONATTRS" not in os.environ:
+        # Or the first host that answers would be chosen, even after it has become a standby.
+        options.setdefault("target_session_attrs", "read-write")
     for name in _SAFEGUARDS:
         if options.pop(name, None) not in (None, "disable", "prefer"):
             raise ConfigurationError(

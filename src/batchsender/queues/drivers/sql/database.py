@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection
+from sqlalchemy.exc import DataError, IntegrityError
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from .dialects import AnyDatabase
+from .pool import PoolWatch
 from .tables import Tables
 
 T = TypeVar("T")
@@ -20,6 +22,7 @@ Work = Callable[[Connection, float], T]
 class SqlDatabase:
     def __init__(self, engine: AsyncEngine, kind: AnyDatabase, tables: Tables) -> None:
         self._engine, self._kind, self._tables = engine, kind, tables
+        self._pool = PoolWatch(engine)
         self._tasks: set[asyncio.Task[Any]] = set()
         self.has_tables = False
 
@@ -45,7 +48,13 @@ class SqlDatabase:
 
     async def _connect_and_run(self, work: Work[T]) -> T:
         async with self._engine.connect() as connection:
-            return await connection.run_sync(self._transact, work)
+            try:
+                return await connection.run_sync(self._transact, work)
+            except (DataError, IntegrityError):  # These are a row's fault, and not the server's.
+                raise
+            except Exception:
+                self._pool.replace_connections()
+                raise
 
     def _transact(self, connection: Connection, work: Work[T]) -> T:
         if not self.has_tables:
