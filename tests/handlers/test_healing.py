@@ -13,7 +13,8 @@ from aiobotocore.config import AioConfig
 from aiobotocore.session import AioSession
 
 from batchsender import BatchSenderError, DestinationError, Message, RetryPolicy
-from batchsender.handlers import aws, sessions
+from batchsender.handlers import sessions
+from batchsender.handlers.aws import client as aws
 from batchsender.handlers.http import HttpHandler
 from batchsender.handlers.kinesis import KinesisHandler
 

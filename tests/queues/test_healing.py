@@ -4,6 +4,7 @@ import asyncio
 import base64
 import os
 import signal
+import ssl
 from contextlib import suppress
 
 import anyio
@@ -11,7 +12,8 @@ import pytest
 import trustme
 from aiobotocore.session import AioSession
 
-from batchsender.handlers import aws, sessions
+from batchsender.handlers import sessions
+from batchsender.handlers.aws import client as aws
 from batchsender.queues import QueueError, open_queue
 from batchsender.queues.drivers.azure import VARIABLE
 
@@ -27,6 +29,9 @@ from ..support.sql import PostgreSQL
 from ..support.sqs import Moto
 
 pytestmark = pytest.mark.anyio
+
+XML = b"Content-Type: application/xml\r\n"
+NO_QUEUES = b"<EnumerationResults><Queues/></EnumerationResults>"
 
 
 @pytest.fixture
@@ -235,17 +240,17 @@ async def test_sqss_explanation_is_kept_unless_it_quotes_the_message(moto, name,
     assert (text in str(caught.value)) is is_kept
 
 
-def cloud_queue(kind, port):
+def cloud_queue(kind, port, scheme="http"):
     if kind == "sqs":
-        return open_queue("sqs://", **client_options(port))
-    return open_queue(f"azure://:{KEY}@account?endpoint_url=http://127.0.0.1:{port}/account")
+        return open_queue("sqs://", **client_options(port, scheme))
+    return open_queue(f"azure://:{KEY}@account?endpoint_url={scheme}://127.0.0.1:{port}/account")
 
 
 @pytest.mark.parametrize("kind", ["sqs", "azure"])
 async def test_a_cloud_connection_that_brings_only_errors_is_replaced(monkeypatch, kind):
     monkeypatch.setattr(sessions, "YOUNG_SECONDS", 0)
-    empty = b"{}" if kind == "sqs" else b"<EnumerationResults><Queues/></EnumerationResults>"
-    headers = b"Content-Type: application/xml\r\nX-Large: %b\r\n" % (b"x" * 20_000)
+    empty = b"{}" if kind == "sqs" else NO_QUEUES
+    headers = XML + b"X-Large: %b\r\n" % (b"x" * 20_000)
     async with (
         answering(
             lambda number: response(200, empty, headers) if number else response(503)
@@ -260,7 +265,7 @@ async def test_a_cloud_connection_that_brings_only_errors_is_replaced(monkeypatc
 @pytest.mark.parametrize("kind", ["sqs", "azure"])
 @pytest.mark.parametrize(
     "reply",
-    [b"SECRET\r\n\r\n", response(200, b"SECRET", b"Content-Type: application/xml\r\n")],
+    [b"SECRET\r\n\r\n", response(200, b"SECRET", XML)],
     ids=["not HTTP", "not the service's"],
 )
 async def test_an_unreadable_reply_is_named_and_not_quoted(kind, reply):
@@ -268,6 +273,22 @@ async def test_an_unreadable_reply_is_named_and_not_quoted(kind, reply):
         with pytest.raises(QueueError, match="unreadable") as caught:
             await queue.channels()
     assert "SECRET" not in str(caught.value)
+
+
+async def test_azure_reads_the_systems_authorities_again(tmp_path, monkeypatch):
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    monkeypatch.setattr(sessions, "REREAD_SECONDS", 0)
+    monkeypatch.setattr(sessions.system_trust, "context", True)  # so that it is put back
+    async with (
+        answering(lambda _: response(200, NO_QUEUES, XML), tls) as port,
+        cloud_queue("azure", port, "https") as queue,
+    ):
+        with pytest.raises(QueueError, match="CERTIFICATE_VERIFY_FAILED"):
+            await queue.channels()
+        assert await queue.channels() == []
 
 
 async def test_azure_reads_its_variable_again_after_a_refusal(tmp_path, monkeypatch):

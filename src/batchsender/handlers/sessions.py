@@ -33,6 +33,8 @@ def adopt(session: aiohttp.ClientSession) -> aiohttp.ClientSession:
     options: dict[str, Any] = vars(session)
     options.update(
         _response_class=_Response,
+        # A load balancer's cookie would lead each new connection back to the same node.
+        _cookie_jar=aiohttp.DummyCookieJar(),
         _max_line_size=MOST_HEADER_BYTES,
         _max_field_size=MOST_HEADER_BYTES,
         _max_headers=MOST_HEADERS,

@@ -85,7 +85,6 @@ class HttpClient:
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(),
             headers=self._headers,
-            cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
         )
         return adopt(session)

@@ -46,9 +46,13 @@ class _LeaseIsOver(DestinationError):
 class _Transport(AioHttpTransport):  # type: ignore[misc]
     """Owns one event loop's aiohttp session, which outlives any one set of credentials."""
 
+    _is_adopted = False
+
     async def send(self, request: Any, **options: Any) -> Any:
-        await self.open()
-        adopt(self.session)
+        if not self._is_adopted:
+            await self.open()
+            adopt(self.session)
+            self._is_adopted = True
         try:
             return await super().send(request, ssl=system_trust.context, **options)
         except AzureError as error:
