@@ -317,6 +317,12 @@ async def test_a_ping_tells_only_the_type_of_an_error(site):
     assert [body["error"] for _, _, body in site.seen] == ["KeyError"]
 
 
+async def test_a_207_to_a_ping_is_a_failure(site, caplog):
+    site.status = 207
+    await run(after=[ping(site.url)])
+    assert "answered 207" in caplog.text
+
+
 async def test_a_ping_follows_no_redirect_and_logs_no_secret(site, caplog):
     site.status, [closed] = 307, free_ports(1)
     urls = [site.url, f"http://me:hunter2@127.0.0.1:{closed}"]
