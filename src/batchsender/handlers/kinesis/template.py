@@ -10,6 +10,7 @@ import re
 import time
 import uuid
 from hashlib import sha256
+from itertools import count
 from typing import Any, Self
 
 from botocore.auth import SIGV4_TIMESTAMP, SigV4Auth
@@ -32,6 +33,9 @@ class RequestTemplate:
         self._url = signed.url
         self._headers = dict(signed.headers)
         self._authorization_start = self._headers["Authorization"].rpartition("=")[0]
+        # Counting in a UUID's last group costs much less than a new UUID for each request.
+        id_start = str(uuid.uuid4())[:-12]
+        self._invocation_ids = (f"{id_start}{number:012x}" for number in count())
         self._day, region, service, _ = scope.split("/")
 
         key = f"AWS4{credentials.secret_key}".encode()
@@ -69,7 +73,7 @@ class RequestTemplate:
             **self._headers,
             "X-Amz-Date": timestamp,
             "Authorization": self._authorization(body, timestamp),
-            "amz-sdk-invocation-id": str(uuid.uuid4()),
+            "amz-sdk-invocation-id": next(self._invocation_ids),
             "Content-Length": str(len(body)),
         }
         return AWSPreparedRequest("POST", self._url, headers, body, stream_output=False)
