@@ -5,10 +5,12 @@ import sys
 import textwrap
 from contextlib import closing
 
+from batchsender import RetryPolicy
 from batchsender.testing import FakeHandler
 
 from ..support.helpers import make_sender
 
+QUICK = RetryPolicy(initial_delay=0.005, max_delay=0.02)
 PRELUDE = """
 import asyncio, os, signal, sys, time
 from batchsender import *

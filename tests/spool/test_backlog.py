@@ -8,16 +8,15 @@ import tracemalloc
 import anyio
 import pytest
 
-from batchsender import BufferFull, MessageTooLarge, RetryPolicy
+from batchsender import BufferFull, MessageTooLarge
 from batchsender.testing import FakeHandler
 
 from ..support.helpers import make_sender, real_time, until
-from .support import count_rows, leave_behind, outage, query, what_a_new_start_sends
+from .support import QUICK, count_rows, leave_behind, outage, query, what_a_new_start_sends
 
 pytestmark = pytest.mark.anyio
 
 MIB = 1024 * 1024
-QUICK = RetryPolicy(initial_delay=0.005, max_delay=0.02)
 
 
 def size_on_disk(spool):

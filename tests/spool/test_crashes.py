@@ -287,9 +287,25 @@ async def test_a_put_that_returns_vouches_for_earlier_enqueues_on_every_channel(
     assert count_rows(spool) == 10_001
 
 
-async def test_a_close_stops_early_with_more_silent_channels_than_workers(spool, sink):
+async def test_a_close_waits_for_a_slow_call_even_after_a_failure(spool):
+    calls = []
+
+    async def slow(messages, channel):
+        calls.append(messages)
+        if len(calls) == 1:
+            raise ConnectionError
+        await anyio.sleep(3.2)
+        return []
+
+    async with make_sender(slow, spool=spool) as sender:
+        sender.enqueue("a", "events")
+    assert (sender.sent_message_count, count_rows(spool)) == (1, 0)
+
+
+async def test_a_close_stops_early_when_calls_time_out_with_more_channels_than_workers(spool, sink):
     sink.hang(times=None)
-    async with make_sender(sink, spool=spool, shutdown_timeout=60, max_concurrency=1) as sender:
+    settings = {"shutdown_timeout": 60, "handler_timeout": 0.2, "max_concurrency": 1}
+    async with make_sender(sink, spool=spool, **settings) as sender:
         for channel in "abc":
             sender.enqueue("a", channel)
         stopwatch = Stopwatch()

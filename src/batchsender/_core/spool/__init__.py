@@ -36,7 +36,12 @@ holder, which is one row however many messages it has.
 A row is deleted only after its message is confirmed, or its `put` is withdrawn. So a crash can
 repeat a message, but cannot lose one that was committed.
 
+**Repairs.** After each insert, and about once a second, the writer checks that its files are still
+at their paths. If one is not, or if SQLite reports damage, `Repair` copies the rows to a new file,
+writes again what only memory has, and renumbers the messages. The cycle then starts over.
+
 Under the sender's lock: `state`, `admission`, `put_waiters`, `completion`, `pager`, `backlog` and
-`journal`. On the writer thread: `cycle`, `pending_changes` and `store`. `writer` joins the two
-sides. The SQLite queue driver shares `database`, `schema` and `owners`.
+`journal`. On the writer thread: `cycle`, `pending_changes`, `store`, `repair` and `salvage`, which
+reads damaged files through `pages` and `write_ahead_log`. `writer` joins the two sides. The SQLite
+queue driver shares `database`, `files`, `room`, `shrinking`, `schema` and `owners`.
 """

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from copy import copy
+from math import inf
+from typing import NamedTuple
 
 from .. import log_throttle
 from ..binding import HandlerBinding
@@ -10,6 +12,7 @@ from ..engine.channel import Channel
 from ..engine.registry import ChannelRegistry
 from ..engine.scheduler import Scheduler
 from ..errors import BatchSenderError
+from ..log_throttle import Line
 from ..message import Message, explain_giving_up, total_size
 from ..settings import MIB, SenderSettings
 from .backlog import Backlog, Segment
@@ -20,6 +23,16 @@ from .pager import Pager
 
 #: At least this much may wait in memory to be written, however small `max_total_bytes` is.
 LEAST_UNWRITTEN_BYTES = 64 * MIB
+ROWS_ARE_GONE = "their rows were deleted or damaged"
+
+
+class Abandoned(NamedTuple):
+    """What a close leaves of one channel."""
+
+    channel: Channel
+    in_memory: list[Message]
+    count_only_on_disk: int
+    why: str
 
 
 class SpoolAdmission(Admission):
@@ -43,8 +56,10 @@ class SpoolAdmission(Admission):
         self.pager = Pager(settings, scheduler, completions, journal, self.hurry_for_room)
         #: How many messages the latest close left in the file.
         self.left_behind: Counter[Channel] = Counter()
-        #: Those of them that had no row yet when the close abandoned them.
-        self._left_unwritten: list[tuple[Channel, list[Message]]] = []
+        #: What a close has abandoned, until its last commit has succeeded or failed.
+        self._abandoned: list[Abandoned] = []
+        #: The size of the latest offer, if the file had no room for it.
+        self._refused_bytes = 0
         self._most_unwritten_bytes = max(settings.max_total_bytes, LEAST_UNWRITTEN_BYTES)
 
     # Accepting and refusing.
@@ -68,16 +83,29 @@ class SpoolAdmission(Admission):
         journal = self.journal
         limit = self._settings.max_spool_bytes
         if journal.file_bytes + journal.unwritten_bytes + size > limit:
+            self._refused_bytes = size
             return f"the spool, with its failed messages, would pass max_spool_bytes={limit}"
+        self._refused_bytes = 0
         if journal.unwritten_bytes + size > self._most_unwritten_bytes:
             return "messages come faster than the spool's disk takes them"
         return self._why_swamped()
 
     @property
+    def is_full_of_given_up(self) -> bool:
+        """Whether the file is full, and sending would not empty it."""
+        journal = self.journal
+        limit = self._settings.max_spool_bytes
+        wanted = max(self._refused_bytes, limit // 100)
+        is_full = journal.file_bytes + journal.unwritten_bytes + wanted > limit
+        return is_full and journal.given_up_count > 0 and self._bytes < journal.file_bytes // 4
+
+    @property
     def needs_exact_file_size(self) -> bool:
         """Far from the limit an estimate will do, which keeps the writer's cycles short."""
-        used = self.journal.file_bytes + self.journal.unwritten_bytes
-        return used > self._settings.max_spool_bytes // 4
+        return self.is_filling_up(self.journal.file_bytes + self.journal.unwritten_bytes)
+
+    def is_filling_up(self, file_bytes: int) -> bool:
+        return file_bytes > self._settings.max_spool_bytes // 4
 
     # Taking room, and giving it back.
 
@@ -167,10 +195,28 @@ class SpoolAdmission(Admission):
     def _end_segment(self, channel: Channel, segment: Segment, now: float) -> None:
         backlog = Backlog.of(channel)
         backlog.remove(segment)
-        if missing := segment.count:  # Someone has deleted rows by hand.
+        if missing := segment.count:
             self.drain_all(now)  # A recount needs this, for the same reason as in `adopt`.
             self._finish_unread(channel, segment, backlog.take_awaited_in(segment))
-            self._completions.count_as_missing(channel, missing)
+            self._completions.count_as_missing(channel, missing, ROWS_ARE_GONE)
+
+    def _disown(self, channel: Channel, segment: Segment, now: float) -> None:
+        """Stop counting rows that are now another sender's to send."""
+        self.drain_all(now)  # A recount needs this, for the same reason as in `adopt`.
+        backlog = Backlog.of(channel)
+        backlog.remove(segment)
+        awaited = backlog.take_awaited_in(segment)
+        explain_giving_up(awaited, "another process took it over from the spool, and will send it")
+        self.count_as_enqueued(channel, -segment.count)
+        self._finish_unread(channel, segment, awaited)
+        self.note_change(channel)
+
+    def disown_adopted(self, now: float) -> None:
+        """For a start that failed, before any of those rows was read."""
+        for channel in list(self._registry.busy):
+            for segment in list(Backlog.of(channel).segments):
+                if segment.adopted_at < inf:
+                    self._disown(channel, segment, now)
 
     def _finish_unread(
         self, channel: Channel, segment: Segment, awaited: list[SpooledMessage]
@@ -185,6 +231,28 @@ class SpoolAdmission(Admission):
         self._completions.finish(list(awaited))
         self._completions.recount(len(awaited) - count, self.last_accepted_at)
 
+    # Repairs.
+
+    def messages_in_memory(self) -> list[SpooledMessage]:
+        messages: list[Message] = [*self.journal.ended()]
+        for channel in self._registry.busy:
+            backlog = Backlog.of(channel)
+            in_flight, waiting = channel.all_messages()
+            messages += [*in_flight, *waiting, *backlog.messages, *backlog.awaited.values()]
+        for abandoned in self._abandoned:
+            messages += abandoned.in_memory
+        return spooled(messages)
+
+    def renumber(self, shift: int, holders: dict[int, int], now: float) -> None:
+        """`holders` has the new id of each holder that no other sender has taken over."""
+        for channel in list(self._registry.busy):
+            backlog = Backlog.of(channel)
+            for segment in list(backlog.segments):
+                if segment.holder not in holders:
+                    self._disown(channel, segment, now)
+            backlog.renumber(shift, holders)
+            self.pager.advance(channel)
+
     # Closing.
 
     def abandon(self, channel: Channel, in_flight: list[Message], waiting: list[Message]) -> None:
@@ -192,13 +260,13 @@ class SpoolAdmission(Admission):
         backlog = Backlog.of(channel)
         self.left_behind[channel] += channel.pending
         why = channel.condition.last_error or "there was no time to send them"
-        self._completions.log.count(log_throttle.LEFT_BEHIND, channel, channel.pending, why)
         buffered = in_flight + waiting
         self.journal.add_left_behind([message for message in buffered if message.last_error])
         self.pager.charge(backlog.bytes)  # They never left the backlog, but `release` refunds them.
         in_memory = buffered + list(backlog.messages)
         awaited = list(backlog.awaited.values())
-        self._left_unwritten.append((channel, unwritten_among(in_memory)))
+        only_on_disk = backlog.count_on_disk - len(awaited)
+        self._abandoned.append(Abandoned(channel, [*in_memory, *awaited], only_on_disk, why))
         explain_giving_up(
             filter(self._completions.receipts.__contains__, [*in_memory, *awaited]),
             "the sender closed before it was confirmed; the spool keeps it for the next start",
@@ -210,12 +278,23 @@ class SpoolAdmission(Admission):
         channel.clear()
         self.release(channel, in_memory)
 
-    def give_up_the_unwritten(self, why: str) -> None:
-        """For after a close's last commit. What that missed would be lost with the process."""
-        while self._left_unwritten:
-            channel, messages = self._left_unwritten.pop(0)
+    def give_up_the_unwritten(self, why: str, rows_are_lost: bool = False) -> list[Line]:
+        """For after a close's last commit. What that missed would be lost with the process.
+
+        Return the log lines that say what the file does keep.
+        """
+        log = log_throttle.LogThrottle()
+        while self._abandoned:
+            channel, messages, on_disk, why_unsent = self._abandoned.pop(0)
             unwritten = unwritten_among(messages)
             explain_giving_up(unwritten, f"the sender closed, and the spool did not take it: {why}")
             self.left_behind[channel] -= len(unwritten)
             self._completions.recount(len(unwritten), self.last_accepted_at)
             self._completions.give_up(channel, unwritten, left_over=True)
+            missing = on_disk if rows_are_lost else 0
+            if missing:
+                self.left_behind[channel] -= missing
+                self._completions.count_as_missing(channel, missing, why)
+            if kept := len(messages) - len(unwritten) + on_disk - missing:
+                log.count(log_throttle.LEFT_BEHIND, channel, kept, why_unsent)
+        return log.take_lines(0, everything=True)

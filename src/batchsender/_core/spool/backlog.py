@@ -118,6 +118,14 @@ class Backlog(Buffer):
         self.count_on_disk += segment.count
         self.bytes_on_disk += segment.bytes
 
+    def renumber(self, shift: int, holders: dict[int, int]) -> None:
+        """For after a repair. The messages in memory have their new numbers already."""
+        for segment in self.segments:
+            segment.holder = holders[segment.holder]
+            segment.after += shift
+            segment.last += shift
+        self.awaited = {message._row: message for message in self.awaited.values()}
+
     def remove(self, segment: Segment) -> None:
         self.segments.remove(segment)
 

@@ -32,6 +32,8 @@ class SpooledMessage(Message):
     _body_format: Format = BINARY
     _packed_headers: bytes | None = None
     _row_size: int = 0
+    #: The holder of its row, so that a repair can write the row again in its place.
+    _holder: int = 0
 
 
 def spooled(messages: list[Message]) -> list[SpooledMessage]:
@@ -111,7 +113,9 @@ class SpoolBinding(HandlerBinding):
             row_size,
         )
 
-    def restore(self, rows: list[Row], channel: str, latest: float) -> list[SpooledMessage]:
+    def restore(
+        self, rows: list[Row], channel: str, holder: int, latest: float
+    ) -> list[SpooledMessage]:
         """Make a message of each row, and reject any that this handler cannot take.
 
         None counts as accepted after `latest`, since the clock of the sender that wrote it may
@@ -125,6 +129,10 @@ class SpoolBinding(HandlerBinding):
             message = SpooledMessage(
                 body, channel, key, None, body_format, len(body), moment, id_, None, seq
             )
+            message._body = body
+            message._body_format = body_format
+            message._packed_headers = headers
+            message._holder = holder
             try:
                 if headers is not None:
                     message.headers = unpack_headers(headers)

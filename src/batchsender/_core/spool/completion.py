@@ -44,8 +44,8 @@ class SpoolCompletions(Completions):
         super().reopen()
         self._without_a_row.clear()
 
-    def count_as_missing(self, channel: Channel, count: int) -> None:
-        """For rows that were deleted from outside. They fail, but `on_failure` cannot have them."""
+    def count_as_missing(self, channel: Channel, count: int, why: str) -> None:
+        """For rows that were deleted or damaged. They fail, but `on_failure` cannot have them."""
         for tally in channel.tallies:
             tally.failed += count
-        self.log.count(log_throttle.MISSING, channel, count, "their rows were deleted")
+        self.log.count(log_throttle.MISSING, channel, count, why)

@@ -2,7 +2,7 @@
 
 import errno
 import os
-import shutil
+import re
 import sqlite3
 import threading
 import time
@@ -12,33 +12,77 @@ from weakref import WeakSet
 
 from ..errors import ConfigurationError, DiskFull, SpoolError
 from ..forks import renew_after_fork
+from .files import SIDE_FILES, inode_of, locked, remove
+from .pages import open_pages
+from .room import file_size_limit, log_size, room_on_disk
 from .schema import APPLICATION_ID, SCHEMA, VERSION
 
 #: How long a statement waits while another connection has the file locked.
 BUSY_SECONDS = 10.0
-#: This much of the disk is left free, because deleting rows needs room too.
-RESERVED_BYTES = 16 * 1024 * 1024
+#: The write-ahead log keeps this size, so rows can be deleted on a disk that others have filled.
+KEPT_LOG_BYTES = 96 * 1024
+#: A larger file takes too long to check as a whole. Its damage is found when a read meets it.
+MOST_BYTES_TO_CHECK = 32 * 1024 * 1024
+_MOST_LOG_BYTES = 16 * 1024 * 1024
+_MOST_PAGES = 2**30 - 1
 #: SQLite takes a file of one byte for an empty database, and overwrites it.
 _SMALLEST_DATABASE = 512
+#: SQLite's errors for a page that a file has lost by being cut short, and that a disk has lost.
+_UNREADABLE_PAGE = ("SQLITE_IOERR_SHORT_READ", "SQLITE_IOERR_CORRUPTFS")
+#: The errors for garbled text and for a garbled schema, which have no code of their own.
+_GARBLED_ERROR = re.compile(
+    r"Could not decode to UTF-8|unsupported file format|no such column|table \w+ has no column"
+    r"|no such table: (messages|holders|owners|marks)"
+)
+_GARBLED = "some of its text is garbled"
 
 
 class WrongFile(SpoolError, ConfigurationError):
     """The file is not ours, or has another format version, so trying again cannot help."""
 
 
+class NeedsRepair(SpoolError):
+    """A file of the spool was deleted or replaced, or is damaged. A sender can repair that."""
+
+
+class Damaged(NeedsRepair):
+    def __init__(self, text: str, inode: int | None = None) -> None:
+        super().__init__(text)
+        #: Which file it is. Another process may have put a good one in its place since.
+        self.inode = inode
+
+
 class Database:
     """Owns the connection, which opens on first use. Any thread may use it, one at a time."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, lock: "threading.RLock | None" = None) -> None:
         self.path = path
+        #: By suffix, the files that the connection has opened.
+        self.inodes: dict[str, int | None] = {}
+        #: Set while rows are known by number. After a fork it then reconnects to no other file.
+        self.is_pinned = False
         self._connection: sqlite3.Connection | None = None
-        self._lock = threading.RLock()
-        #: An estimate of the bytes that may still be written to the disk.
+        self._lock = lock or threading.RLock()
+        self._is_alone = False
+        #: An estimate of the bytes that may still be written.
         self._room = 0
         self._room_known_until = 0.0
+        self._size_limit: int | None = None
         renew_after_fork(self._close_if_inherited)
         with _fork_lock:
             _databases.add(self)
+
+    def successor(self) -> "Database":
+        """For the next file at this path. They share a lock, so a fork cannot take only one."""
+        return Database(self.path, self._lock)
+
+    @property
+    def is_open(self) -> bool:
+        return self._connection is not None
+
+    def open(self) -> None:
+        with self.connected():
+            pass
 
     @contextmanager
     def connected(self) -> Iterator[sqlite3.Connection]:
@@ -48,6 +92,40 @@ class Database:
                 yield self._connection
             except (sqlite3.Error, OSError) as error:
                 raise self._explain(error) from error
+            except UnicodeDecodeError:  # SQLite's error has quoted a garbled schema.
+                raise self.damaged(_GARBLED) from None
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """For work on the files that needs no connection."""
+        try:
+            yield
+        except OSError as error:
+            raise self._explain(error) from error
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Keep everyone else from opening the file, which may be made or moved meanwhile."""
+        with self._lock, self.explained():
+            if self._is_alone:
+                yield
+                return
+            with locked(f"{self.path}-lock", BUSY_SECONDS):
+                self._is_alone = True
+                try:
+                    yield
+                finally:
+                    self._is_alone = False
+
+    @contextmanager
+    def without_waiting(self) -> Iterator[sqlite3.Connection]:
+        """For work that is optional, if another connection has the file locked."""
+        with self.connected() as connection:
+            connection.execute("PRAGMA busy_timeout = 0")
+            try:
+                yield connection
+            finally:
+                connection.execute(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000:.0f}")
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
@@ -59,8 +137,31 @@ class Database:
             query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
             return int(connection.execute(query).fetchone()[0])
 
+    # Faults that SQLite does not report by itself.
+
+    def is_in_place(self, suffixes: tuple[str, ...] = ("", *SIDE_FILES)) -> bool:
+        """SQLite goes on writing to files that are deleted, where nobody will find the rows."""
+        with self._lock, self.explained():
+            # SQLite deletes the side files itself, once no connection is open.
+            checked = suffixes if self.is_open else ("",)
+            return all(inode_of(self.path + each) == self.inodes.get(each) for each in checked)
+
+    def check_in_place(self, suffixes: tuple[str, ...] = ("", *SIDE_FILES)) -> None:
+        if not self.is_in_place(suffixes):
+            raise NeedsRepair(f"{self.path!r} or one of its side files was deleted or replaced")
+
+    def check_integrity(self, most_bytes: float = MOST_BYTES_TO_CHECK) -> None:
+        with self.connected() as connection:
+            connection.execute("PRAGMA shrink_memory")  # Cached pages would hide the damage.
+            if self.size() <= most_bytes:
+                [[verdict]] = connection.execute("PRAGMA integrity_check(1)")
+                if verdict != "ok":
+                    raise self.damaged("it fails SQLite's integrity check")
+
+    # Room.
+
     def check_room_for(self, size: int) -> None:
-        """Raise DiskFull early, since a file that filled its disk could never be emptied."""
+        """Raise DiskFull early, since a file that has no room left could never be emptied."""
         needed = 2 * size  # The data goes to the write-ahead log, and then to the file.
         self._room -= needed
         if self._room < 0 or time.monotonic() > self._room_known_until:
@@ -72,19 +173,53 @@ class Database:
                 raise self._disk_full()
 
     def _measure_room(self) -> int:
-        with self.connected():
-            disk = shutil.disk_usage(self.path)
-            log_bytes = os.path.getsize(f"{self.path}-wal")
-        return disk.free - log_bytes - min(RESERVED_BYTES, disk.total // 8)
+        with self.connected() as connection:
+            self._obey_the_size_limit(connection)
+            try:
+                room = room_on_disk(self.path)
+                if self._size_limit is None:
+                    return room
+                return min(room, self._size_limit - max(self.size(), log_size(self.path)))
+            except FileNotFoundError:
+                self.check_in_place()
+                raise
+
+    def _obey_the_size_limit(self, connection: sqlite3.Connection) -> None:
+        """A page past the limit could never leave the write-ahead log, which would then fill up."""
+        limit = file_size_limit()
+        if limit != self._size_limit:
+            [[page_size]] = connection.execute("PRAGMA page_size")
+            pages = _MOST_PAGES if limit is None else min(limit // page_size, _MOST_PAGES)
+            connection.execute(f"PRAGMA max_page_count = {pages}").fetchall()
+            self._size_limit = limit
+
+    def checkpoint(self) -> bool:
+        """Empty the write-ahead log, which cuts the file to size. False if others use it now."""
+        with self.without_waiting() as connection:
+            [[is_busy, _, _]] = connection.execute("PRAGMA wal_checkpoint(RESTART)")
+        return not is_busy
 
     def shrink(self) -> None:
-        """Empty the write-ahead log, which also cuts the file to size, unless others use it now."""
+        """Give back the room that the file and its log do not need, unless others use it now."""
+        if not self.checkpoint():
+            return
+        with self.without_waiting() as connection:
+            if log_size(self.path) > KEPT_LOG_BYTES:
+                connection.execute(f"PRAGMA journal_size_limit = {KEPT_LOG_BYTES}")
+                try:
+                    connection.execute(f"PRAGMA user_version = {VERSION}")  # A commit cuts the log.
+                except sqlite3.OperationalError as error:
+                    if _code_of(error) != sqlite3.SQLITE_BUSY:
+                        raise
+                finally:
+                    connection.execute(f"PRAGMA journal_size_limit = {_MOST_LOG_BYTES}")
+
+    def count_changes(self) -> int:
+        """It differs from the last count only if this connection has changed rows since."""
         with self.connected() as connection:
-            connection.execute("PRAGMA busy_timeout = 0")
-            try:
-                connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-            finally:
-                connection.execute(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000:.0f}")
+            return connection.total_changes
+
+    # Opening and closing.
 
     def close(self) -> None:
         with self._lock:
@@ -104,13 +239,26 @@ class Database:
             self._lock.release()
 
     def _connect(self) -> sqlite3.Connection:
+        if self.is_pinned:
+            self.check_in_place()
         self.path = os.path.realpath(self.path)
-        # Closing any descriptor of a file drops all of this process's POSIX locks on it. So only a
-        # new file is opened here, and no other thread can connect to it before it is closed again.
-        with _creating, suppress(FileExistsError):
-            os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
-        if not os.path.isfile(self.path) or 0 < os.path.getsize(self.path) < _SMALLEST_DATABASE:
-            raise self._not_ours()
+        with self.alone():
+            # Closing any descriptor of a file drops all of this process's POSIX locks on it. So
+            # only a new file is opened here.
+            with suppress(FileExistsError):
+                os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
+                for suffix in SIDE_FILES:  # They belong to a deleted file, which may be in use.
+                    remove(self.path + suffix)
+            self.inodes = dict.fromkeys(SIDE_FILES) | {"": inode_of(self.path)}
+            connection = self._open_and_check()
+            self.inodes |= {suffix: inode_of(self.path + suffix) for suffix in SIDE_FILES}
+        return connection
+
+    def _open_and_check(self) -> sqlite3.Connection:
+        if not os.path.isfile(self.path):
+            raise self.not_ours()
+        if 0 < os.path.getsize(self.path) < _SMALLEST_DATABASE:
+            raise self._unreadable()
         connection = sqlite3.connect(
             self.path,
             timeout=BUSY_SECONDS,
@@ -125,7 +273,9 @@ class Database:
             connection.execute("PRAGMA synchronous = NORMAL")
             # Overwriting every deleted page would need room in the write-ahead log.
             connection.execute("PRAGMA secure_delete = FAST")
-            connection.execute("PRAGMA journal_size_limit = 16777216")
+            connection.execute(f"PRAGMA journal_size_limit = {_MOST_LOG_BYTES}")
+            self._size_limit = None
+            self._obey_the_size_limit(connection)
         except BaseException:
             connection.close()
             raise
@@ -140,7 +290,7 @@ class Database:
         if not (application or version or tables):
             return True
         if application != APPLICATION_ID:
-            raise self._not_ours()
+            raise self.not_ours()
         if version != VERSION:
             raise WrongFile(
                 f"{self.path!r} has format version {version}, and this batchsender reads "
@@ -164,25 +314,52 @@ class Database:
             for statement in SCHEMA if self._is_blank(connection) else ():
                 connection.execute(statement)
 
-    def _not_ours(self) -> SpoolError:
+    # Errors.
+
+    def not_ours(self) -> SpoolError:
         return WrongFile(
             f"{self.path!r} is not a batchsender spool or queue, and was left as it is; "
             "name another file"
         )
 
+    def damaged(self, how: str) -> Damaged:
+        return Damaged(
+            f"{self.path!r} is damaged: {how}; a sender repairs its spool, and for a queue, move "
+            "the file aside and salvage it with sqlite3's .recover",
+            self.inodes.get(""),
+        )
+
+    def _unreadable(self) -> SpoolError:
+        """For a file with no valid header, which is either damaged or not ours."""
+        with suppress(OSError), open_pages(self.path) as pages:
+            if pages.is_a_spool():
+                return self.damaged("SQLite cannot read its header")
+        return self.not_ours()
+
     def _disk_full(self) -> DiskFull:
+        if (limit := file_size_limit()) is not None:
+            return DiskFull(
+                f"{self.path!r} cannot grow; raise this process's file size limit of {limit} bytes "
+                "(ulimit -f), and check that the disk is not full"
+            )
         return DiskFull(f"the disk that holds {self.path!r} is full; free some space on it")
 
     def _explain(self, error: sqlite3.Error | OSError) -> SpoolError:
         code = _code_of(error)
         number = getattr(error, "errno", None)
+        name = getattr(error, "sqlite_errorname", None)
         if code == sqlite3.SQLITE_NOTADB:
-            return self._not_ours()
+            return self.damaged(str(error)) if self.is_open else self._unreadable()
+        if code == sqlite3.SQLITE_CORRUPT or name in _UNREADABLE_PAGE:
+            return self.damaged(str(error))
+        if _GARBLED_ERROR.match(str(error)):
+            return self.damaged(_GARBLED)  # The error itself may quote a message's key.
         if code == sqlite3.SQLITE_FULL or number in (errno.ENOSPC, errno.EDQUOT):
+            return self._disk_full()
+        if name == "SQLITE_IOERR_WRITE" and file_size_limit() is not None:
             return self._disk_full()
         remedy = {
             sqlite3.SQLITE_BUSY: "another program keeps it locked, so end that one's transaction",
-            sqlite3.SQLITE_CORRUPT: "move it aside, and salvage it with sqlite3's .recover",
             sqlite3.SQLITE_IOERR: "check that its disk works and is not full, nor its quota",
         }.get(code, "check that its folder exists, and that this user may write there")
         return SpoolError(f"cannot use {self.path!r}: {error}; {remedy}")
@@ -205,7 +382,6 @@ def writing(connection: sqlite3.Connection) -> Iterator[None]:
 _databases: WeakSet[Database] = WeakSet()
 _held_for_fork: list[Database] = []
 _fork_lock = threading.RLock()
-_creating = threading.Lock()
 
 
 def _before_fork() -> None:

@@ -36,6 +36,10 @@ class Changes:
             theirs += ours
             ours.clear()
 
+    def ended(self) -> list[SpooledMessage]:
+        """The messages that have left their channels, and whose rows have yet to show it."""
+        return self.removed + [record[0] for record in self.given_up + self.left_behind]
+
     def _lists(self) -> list[list[Any]]:
         return [self.accepted, self.removed, self.given_up, self.left_behind, self.requests]
 
@@ -58,6 +62,8 @@ class Journal(Changes):
         self.file_bytes = 0
         #: The size in rows of all that is accepted and unwritten, here or with the writer.
         self.unwritten_bytes = 0
+        #: The given-up messages in the file. They are counted only while it is filling up.
+        self.given_up_count = 0
 
     # Adding changes.
 

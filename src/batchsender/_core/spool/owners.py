@@ -1,13 +1,19 @@
 """Which senders of a spool are alive. Each holds a lock that the kernel drops when it dies."""
 
 import fcntl
+import glob
 import os
 import sqlite3
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from ..forks import renew_after_fork
 from .database import Database
+from .files import inode_of
+
+#: The time that a sender gets to take back its holders, when it may be alive without a lock file.
+GRACE_SECONDS = 3.0
 
 
 class Owner:
@@ -17,21 +23,30 @@ class Owner:
     """
 
     def __init__(self, database: Database, connection: sqlite3.Connection) -> None:
-        self.id = connection.execute("INSERT INTO owners DEFAULT VALUES").lastrowid or 0
-        self._path = _lock_path(database, self.id)
-        self._descriptor: int | None = os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600)
+        self._descriptor: int | None = None
         # A child's copy of the descriptor would make its dead parent seem alive.
         renew_after_fork(self._close_lock_file)
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            self.resign()
-            raise
+        while self._descriptor is None:
+            self.id = connection.execute("INSERT INTO owners DEFAULT VALUES").lastrowid or 0
+            self._path = _lock_path(database, self.id)
+            self._descriptor = os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600)
+            try:
+                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:  # A sender had this number in the file that this one replaced.
+                self._close_lock_file()
+                connection.execute("DELETE FROM owners WHERE id = ?", [self.id])
+            except OSError:
+                self.resign()
+                raise
+
+    def has_its_lock_file(self) -> bool:
+        return self._descriptor is not None and inode_of(self._path) == inode_of(self._descriptor)
 
     def resign(self) -> None:
         """From here on it counts as dead. This writes nothing, so it works on a full disk."""
         with suppress(OSError):
-            self._path.unlink()
+            if self.has_its_lock_file():
+                self._path.unlink()
         self._close_lock_file()
 
     def _close_lock_file(self) -> None:
@@ -40,16 +55,36 @@ class Owner:
             os.close(descriptor)
 
 
-def reap_dead_owners(database: Database) -> None:
-    """Remove the dead owners. Their holders then have none, so any sender can take them over."""
+def reap_dead_owners(database: Database, *, with_grace: bool = False) -> None:
+    """Remove the dead owners. Their holders then have none, so any sender can take them over.
+
+    An owner with no lock file may be alive. `with_grace` gives it time to take its holders back.
+    """
     with database.connected() as connection:
         owners = [owner for [owner] in connection.execute("SELECT id FROM owners").fetchall()]
         dead = [owner for owner in owners if not _is_locked(_lock_path(database, owner))]
     for owner in dead:
         with database.transaction() as connection:
-            connection.execute("UPDATE holders SET owner = NULL WHERE owner = ?", [owner])
-            connection.execute("DELETE FROM owners WHERE id = ?", [owner])
-            _lock_path(database, owner).unlink(missing_ok=True)
+            path = _lock_path(database, owner)
+            remove_owner(connection, owner, with_grace=with_grace and not path.exists())
+            path.unlink(missing_ok=True)
+
+
+def remove_owner(connection: sqlite3.Connection, owner: int, *, with_grace: bool = False) -> None:
+    connection.execute(
+        "UPDATE holders SET owner = NULL, expires_at = ? WHERE owner = ?",
+        [end_of_grace() if with_grace else None, owner],
+    )
+    connection.execute("DELETE FROM owners WHERE id = ?", [owner])
+
+
+def end_of_grace() -> float:
+    """A holder with this `expires_at` counts as leased, so nobody takes it over until then."""
+    return time.time() + GRACE_SECONDS
+
+
+def has_live_owners(path: str) -> bool:
+    return any(map(_is_locked, map(Path, glob.glob(f"{glob.escape(path)}-owner[0-9]*"))))
 
 
 def _lock_path(database: Database, owner: int) -> Path:

@@ -1,10 +1,11 @@
 """Writes the changes that were taken from the journal, in the spool's write order."""
 
 from ..engine.put_waiters import PutRequest
-from ..errors import DiskFull
+from ..errors import DiskFull, SpoolError
 from ..message import count_within
 from ..settings import MIB
 from .binding import SKIPPED, UNWRITTEN, SpooledMessage, is_unwritten, size_in_rows
+from .database import NeedsRepair
 from .journal import Changes, FailureRecord
 from .schema import MOST_ROWS
 from .store import Store
@@ -31,18 +32,21 @@ class PendingChanges(Changes):
         return super().__bool__() or bool(self.undeleted)
 
     def write(self, *, everything: bool) -> None:
-        """Without `everything`, it inserts no more than one commit holds."""
-        self._sort_out_the_removed()
+        """Call `sort_out_the_removed` first. Without `everything`, it makes only one insert."""
         try:
             self._delete()  # This comes first because it makes room.
-        finally:
+        except NeedsRepair:
+            raise
+        except Exception:
             self._insert()
+            raise
+        self._insert()
         while everything and self.accepted:
             self._insert()
         self._record_failures(self.given_up, given_up=True)
         self._record_failures(self.left_behind, given_up=False)
 
-    def _sort_out_the_removed(self) -> None:
+    def sort_out_the_removed(self) -> None:
         """A removed message that has a row is to be deleted. One that has none is skipped."""
         rows = [message._row for message in self.removed]
         if UNWRITTEN in rows:
@@ -63,7 +67,7 @@ class PendingChanges(Changes):
             try:
                 self._store.delete(rows)
             except DiskFull:
-                if len(rows) == 1:
+                if len(rows) == 1 and disk_was_full:
                     raise
                 count = max(1, len(rows) // 4)  # Fewer rows need less room in the write-ahead log.
                 disk_was_full = True
@@ -71,14 +75,21 @@ class PendingChanges(Changes):
                 self.undeleted.difference_update(rows)
                 del remaining[:count]
             if disk_was_full:
-                self._store.database.shrink()
+                self._store.database.checkpoint()
 
     def _insert(self) -> None:
         if batch := self.accepted[:MOST_ROWS]:
             del batch[count_within(batch, MOST_BYTES_IN_A_COMMIT) :]
-            self._store.database.check_room_for(size_in_rows(batch))
-            for message, row in zip(batch, self._store.insert(batch), strict=True):
+            rows = self._store.insert(batch)
+            try:
+                self._store.database.check_in_place(("", "-wal"))
+            except SpoolError:  # The commit does not count, but a repair may have copied it.
+                self.undeleted.update(rows)
+                raise
+            holders = self._store.holders
+            for message, row in zip(batch, rows, strict=True):
                 message._row = row
+                message._holder = holders[message.channel]
             del self.accepted[: len(batch)]
             self._count_as_written(batch)
 
@@ -90,6 +101,20 @@ class PendingChanges(Changes):
 
     def _count_as_written(self, messages: list[SpooledMessage]) -> None:
         self._written_bytes += size_in_rows(messages)
+
+    def renumber(self, messages: list[SpooledMessage], shift: int, holders: dict[int, int]) -> None:
+        """For after a repair. A message whose holder is not in `holders` is written anew."""
+        unwritten = []
+        for message in messages:
+            if message._holder in holders:
+                message._row += shift
+                message._holder = holders[message._holder]
+            else:
+                message._row = UNWRITTEN
+                unwritten.append(message)
+        self.accepted[:0] = unwritten
+        self._written_bytes -= size_in_rows(unwritten)
+        self.undeleted = set()
 
     def discard(self) -> None:
         """For a close, which gives up the messages that could not be written."""

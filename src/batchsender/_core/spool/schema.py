@@ -19,6 +19,8 @@ DELAYED = -2
 
 #: For `IN`. Its one parameter is `as_json(values)`, so the list may have any length.
 JSON_LIST = "(SELECT value FROM json_each(?))"
+#: For `WHERE`. A sender that was taken for dead must not change rows that another may now hold.
+OWNER_EXISTS = "EXISTS (SELECT 1 FROM owners WHERE id = ?)"
 
 SCHEMA = (
     """CREATE TABLE messages (
@@ -79,11 +81,15 @@ def channels_of(connection: sqlite3.Connection, holder: int | None = None) -> li
     return [bytes.fromhex(name).decode() for name in msgspec.json.decode(names)]
 
 
-def insert_messages(connection: sqlite3.Connection, columns: Mapping[str, Sequence[Any]]) -> range:
+def insert_messages(
+    connection: sqlite3.Connection, columns: Mapping[str, Sequence[Any]], owner: int | None = None
+) -> range:
     """Insert a row for each place in the columns, up to MOST_ROWS, and return their `seq` numbers.
 
     It is one statement, because each statement releases the GIL, and getting that back takes 5 ms
     if another thread is busy. A column whose values are all the same is bound only once.
+
+    With `owner`, it inserts nothing and returns no numbers unless that owner still exists.
     """
     count = len(columns["id"])
     varying = {
@@ -95,15 +101,17 @@ def insert_messages(connection: sqlite3.Connection, columns: Mapping[str, Sequen
     # The rows are padded to one of a few counts, so that compiled statements can be reused.
     padding = -count % (1 << max(0, count.bit_length() - 3))
     row = f"({', '.join('?' * len(varying))})"
+    condition = "" if owner is None else f"WHERE {OWNER_EXISTS}"
     cursor = connection.execute(
         f"INSERT INTO messages ({', '.join([*same, *varying])}) SELECT {'?, ' * len(same)}* "
-        f"FROM (VALUES {', '.join([row] * (count + padding))}) LIMIT ?",
+        f"FROM (VALUES {', '.join([row] * (count + padding))}) {condition} LIMIT ?",
         [
             *same.values(),
             *chain.from_iterable(zip(*varying.values(), strict=True)),
             *[0] * (padding * len(varying)),
+            *([] if owner is None else [owner]),
             count,
         ],
     )
     end = (cursor.lastrowid or 0) + 1
-    return range(end - count, end)
+    return range(end - cursor.rowcount, end)

@@ -2,8 +2,10 @@
 
 import logging
 import os
+import shlex
 from collections.abc import Callable, Mapping
 from copy import copy
+from math import inf
 from os.path import realpath
 from typing import Any
 
@@ -26,8 +28,10 @@ from .writer import Writer
 
 #: How long a close waits for a channel whose calls fail.
 FAILING_SECONDS = 0.5
-#: How long a close waits for a channel that does not answer, beyond twice its usual time.
-SILENT_SECONDS = 3.0
+#: How long it waits for a channel that works, but has messages that fail.
+RETRYING_SECONDS = 3.0
+#: How long a start that has failed waits for the writer to let go of the file.
+RELEASE_SECONDS = 1.0
 
 
 class SpoolState(State):
@@ -58,7 +62,6 @@ class SpoolState(State):
         super().__init__(settings, on_failure)
         self._logger = logger
         self._path = os.path.abspath(path)
-        self._is_running = False
         self._request_step: Callable[[], object] = lambda: None
         self._writer = Writer(
             self._path, self, self.admission, self.put_waiters, self._after_each_cycle, logger
@@ -97,6 +100,13 @@ class SpoolState(State):
 
     @property
     def spool_error(self) -> SpoolError | None:
+        if not self._journal.error and self.admission.is_full_of_given_up:
+            url = shlex.quote(f"sqlite:///{self._path}")
+            return SpoolError(
+                f"the spool is full, and keeps {self._journal.given_up_count} message(s) that were "
+                f"given up; run `batchsender retry --all --url {url}` or "
+                f"`batchsender purge --failed --url {url}`, or raise max_spool_bytes"
+            )
         return copy(self._journal.error)
 
     @property
@@ -111,38 +121,39 @@ class SpoolState(State):
         self._request_step = request_step
         try:
             is_done = await self._wait_for_the_writer(COMMIT_SECONDS, self._writer.take_over)
-            if not (for_a_close or (is_done and not self.spool_error)):
-                raise self.spool_error or SpoolError(
-                    f"{self._path!r} did not open in {COMMIT_SECONDS:g} s; check its disk"
-                )
         except BaseException:
             self.lock.run_when_safe(self._stop_opening)
             raise
+        error = copy(self._journal.error)
+        if error or not is_done:
+            if for_a_close:
+                return
+            await self._wait_for_the_writer(RELEASE_SECONDS, self._stop_opening)
+            raise error or SpoolError(
+                f"{self._path!r} did not open in {COMMIT_SECONDS:g} s; check its disk"
+            )
 
     def _stop_opening(self) -> None:
-        if not self._is_running:  # Another start() may have succeeded meanwhile.
-            self._writer.stop_sending()
+        if not self._writer.is_running:  # Another start() may have succeeded meanwhile.
+            self._writer.release()
             if self.admission.is_closed:
                 self.abandon_all()
 
     def open_admission(self) -> None:
         super().open_admission()
-        self._is_running = True
-        if not self._writer.is_sending:
-            self._writer.take_over()
+        self._writer.run()
 
     async def drain(self, idle: Waiter) -> None:
-        """Stop early in an outage, when the file is the better place for the messages."""
+        """Stop early in an outage, when the file is the better place for the messages.
+
+        A slow call is waited for. If it were cut off, the next start would only repeat it.
+        """
         began_at = self.clock()
 
         def may_get_through(channel: Channel) -> bool:
-            condition = channel.condition
-            now = self.clock()
-            if condition.is_failing:
-                return now - max(began_at, condition.answered_at) < FAILING_SECONDS
-            asked_at = channel.attempts[0].started_at if channel.attempts else began_at
-            silence = now - max(asked_at, condition.answered_at)
-            return silence < SILENT_SECONDS + 2 * condition.usual_seconds
+            last_chance_at = max(began_at, channel.condition.answered_at) + _patience_for(channel)
+            asked_at = channel.attempts[0].started_at if channel.attempts else self.clock()
+            return asked_at < last_chance_at
 
         while not await idle.wait(0.05):
             if not self.lock.run(lambda: any(map(may_get_through, self.registry.busy))):
@@ -150,12 +161,13 @@ class SpoolState(State):
 
     def abandon_all(self) -> None:
         super().abandon_all()
-        self._is_running = False
         self._writer.close()
 
     async def save(self) -> None:
-        if not await self._wait_for_the_writer(self.most_seconds_to_save):
-            self.lock.run(self.admission.give_up_the_unwritten, "its disk did not answer")
+        await self._wait_for_the_writer(self.most_seconds_to_save)
+        # The writer has done this already, unless it hangs or its thread did not start.
+        why = str(self._journal.error or "its disk did not answer")
+        self.lock.run(self._writer.give_up_the_unwritten, why)
 
     async def _wait_for_the_writer(
         self, timeout: float, request: Callable[[], None] = lambda: None
@@ -169,3 +181,11 @@ class SpoolState(State):
 
         self.lock.run(request_and_watch)
         return await waiter.wait(timeout)
+
+
+def _patience_for(channel: Channel) -> float:
+    """How long after a channel's last delivery a close still waits for a new call."""
+    destination = channel.destination
+    if channel.condition.is_failing or destination.circuit.is_open or destination.open_error:
+        return FAILING_SECONDS
+    return RETRYING_SECONDS if channel.retries.waiting and not channel.throttles else inf

@@ -1,18 +1,34 @@
 """The SQL for one sender's rows in the file."""
 
 import sqlite3
+import time
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from time import monotonic
+from typing import Any
 
+from ..errors import SpoolError
 from .backlog import Segment
-from .binding import Row, SpooledMessage
-from .database import Database
+from .binding import Row, SpooledMessage, size_in_rows
+from .database import Database, NeedsRepair, writing
 from .journal import FailureRecord
-from .owners import Owner, reap_dead_owners
-from .schema import FAILED, JSON_LIST, READY, VERSION, as_json, channels_of, insert_messages
+from .owners import Owner, reap_dead_owners, remove_owner
+from .salvage import Shift, inspect
+from .schema import (
+    FAILED,
+    JSON_LIST,
+    OWNER_EXISTS,
+    READY,
+    VERSION,
+    as_json,
+    channels_of,
+    insert_messages,
+)
 
 PROBE_BYTES = 64 * 1024
+#: The least time between two integrity checks that missing rows have prompted.
+INTEGRITY_SECONDS = 10.0
 #: The most ready rows of a channel to take in one transaction, which keeps other processes waiting.
 MOST_READY_ROWS = 50_000
 
@@ -24,49 +40,153 @@ class Store:
         self.database = Database(path)
         #: By channel, the holder of the messages that this sender accepts.
         self.holders: dict[str, int] = {}
+        #: The channel of each holder that it has, including those that it took over.
+        self.held: dict[int, str] = {}
+        #: The highest `seq` that it has written or taken over.
+        self.highest_row = 0
+        self._check_integrity_at = 0.0
         self._owner: Owner | None = None
-        #: The holders that were taken over, with their channels. If measuring them fails, they
-        #: stay here for the next takeover.
-        self._unmeasured: list[tuple[int, str]] = []
+        #: The holders that were taken over. If measuring them fails, they stay here for the next
+        #: takeover.
+        self._unmeasured: list[int] = []
+
+    # Being an owner.
+
+    @property
+    def is_owner(self) -> bool:
+        return self._owner is not None
 
     def _owner_id(self) -> int:
         """Become an owner, if this sender is not one yet."""
         if self._owner is None:
-            owner = None
-            try:
-                with self.database.transaction() as connection:
-                    owner = Owner(self.database, connection)
-            except BaseException:
-                if owner is not None:
-                    owner.resign()
-                raise
-            self._owner = owner
+            inspect(self.database)
+            with self._new_owner(self.database) as (_, owner):
+                return owner
         return self._owner.id
+
+    @contextmanager
+    def _new_owner(self, database: Database) -> Iterator[tuple[sqlite3.Connection, int]]:
+        """A transaction, whose commit makes this sender a new owner in the database."""
+        owner = None
+        try:
+            with database.transaction() as connection:
+                owner = Owner(database, connection)
+                yield connection, owner.id
+        except BaseException:
+            if owner is not None:
+                owner.resign()
+            raise
+        if self._owner is not None:
+            self._owner.resign()
+        self._owner = owner
+        self.database = database
+        database.is_pinned = True
+
+    def check_files(self) -> None:
+        """Raise NeedsRepair if a file was deleted or replaced."""
+        if self._owner is not None:
+            self.database.check_in_place()
+            with self.database.connected() as connection:
+                self._check_owner(connection)
+                if not self._owner.has_its_lock_file():
+                    raise NeedsRepair("the sender's lock file was deleted or replaced")
+
+    def _check_owner(self, connection: sqlite3.Connection) -> None:
+        [[exists]] = connection.execute(f"SELECT {OWNER_EXISTS}", [self._owner_id()])
+        if not exists:
+            raise NeedsRepair("another process took this sender for dead")
+
+    def rejoin(
+        self,
+        database: Database,
+        shift: Shift,
+        messages: list[SpooledMessage],
+        undeleted: Collection[int],
+    ) -> dict[int, int]:
+        """Take this sender's holders back, and make its rows agree with what it has in memory.
+
+        Return the new id of each holder, except those that another sender has taken over.
+        """
+        holders = {}
+        with self._new_owner(database) as (connection, owner):
+            if database is not self.database:  # A holder with no rows left was not copied.
+                connection.executemany(
+                    "INSERT OR IGNORE INTO holders (id, channel) VALUES (?, ?)",
+                    [(holder + shift.holders, name) for holder, name in self.held.items()],
+                )
+            elif self._owner is not None:
+                remove_owner(connection, self._owner.id)
+            for holder, name in self.held.items():
+                if _take(connection, holder + shift.holders, name, owner):
+                    holders[holder] = holder + shift.holders
+            kept = [message for message in messages if message._holder in holders]
+            columns = _columns_of(kept)
+            columns["seq"] = [message._row + shift.rows for message in kept]
+            columns["holder"] = [holders[message._holder] for message in kept]
+            connection.executemany(
+                f"INSERT OR IGNORE INTO messages ({', '.join(columns)}) "
+                f"VALUES ({', '.join('?' * len(columns))})",
+                zip(*columns.values(), strict=True),
+            )
+            connection.execute(
+                f"DELETE FROM messages WHERE seq IN {JSON_LIST} AND +holder IN {JSON_LIST}",
+                [as_json([row + shift.rows for row in undeleted]), as_json([*holders.values()])],
+            )
+        self.held = {new: self.held[old] for old, new in holders.items()}
+        self.holders = {name: holders[old] for name, old in self.holders.items() if old in holders}
+        self._unmeasured = [holders[old] for old in self._unmeasured if old in holders]
+        self.highest_row += shift.rows
+        return holders
+
+    def release_adopted(self) -> None:
+        """Leave what was taken over to other senders. With no rows of its own, it resigns."""
+        if not self.holders:
+            self.resign()
+        elif adopted := list(self.held.keys() - self.holders.values()):
+            with self.database.connected() as connection:
+                connection.execute(
+                    f"UPDATE holders SET owner = NULL WHERE owner = ? AND id IN {JSON_LIST}",
+                    [self._owner_id(), as_json(adopted)],
+                )
+            self.held = {holder: name for name, holder in self.holders.items()}
+            self._unmeasured = []
+
+    def resign(self) -> None:
+        """Leave the rows to whoever comes next."""
+        if self._owner is not None:
+            # If this fails, running senders take over only after the grace period.
+            with suppress(SpoolError):
+                self.database.check_in_place()
+                with self.database.without_waiting() as connection, writing(connection):
+                    remove_owner(connection, self._owner.id)
+            self._owner.resign()
+        self._owner = None
+        self.database.is_pinned = False
+        self.holders = {}
+        self.held = {}
+        self.highest_row = 0
+        self._unmeasured = []
+
+    # Rows.
 
     def insert(self, messages: list[SpooledMessage]) -> range:
         """Return the `seq` of each new row."""
-        channels = [message.channel for message in messages]
-        formats = [message._body_format for message in messages]
-        if names := set(channels).difference(self.holders):
-            owner = self._owner_id()
+        owner = self._owner_id()
+        self.database.check_room_for(size_in_rows(messages))
+        columns = _columns_of(messages)
+        if names := set(columns["channel"]).difference(self.holders):
             with self.database.transaction() as connection:
+                self._check_owner(connection)
                 holders = {name: _new_holder(connection, name, owner) for name in names}
             self.holders |= holders
+            self.held |= {holder: name for name, holder in holders.items()}
+        columns["holder"] = list(map(self.holders.__getitem__, columns["channel"]))
         with self.database.connected() as connection:
-            return insert_messages(
-                connection,
-                {
-                    "channel": channels,
-                    "holder": list(map(self.holders.__getitem__, channels)),
-                    "id": [message._id for message in messages],
-                    "key": [message.key for message in messages],
-                    "headers": [message._packed_headers for message in messages],
-                    "content_type": [each.content_type for each in formats],
-                    "content_encoding": [each.content_encoding for each in formats],
-                    "accepted_at": [message._accepted_at for message in messages],
-                    "body": [message._body for message in messages],
-                },
-            )
+            rows = insert_messages(connection, columns, owner)
+            if not rows:
+                self._check_owner(connection)
+        self.highest_row = rows[-1]
+        return rows
 
     def probe(self) -> None:
         """Raise unless a commit would succeed."""
@@ -76,7 +196,15 @@ class Store:
 
     def delete(self, rows: list[int]) -> None:
         with self.database.connected() as connection:
-            connection.execute(f"DELETE FROM messages WHERE seq IN {JSON_LIST}", [as_json(rows)])
+            delete = f"DELETE FROM messages WHERE seq IN {JSON_LIST} AND {OWNER_EXISTS}"
+            if not connection.execute(delete, [as_json(rows), self._owner_id()]).rowcount:
+                self._check_owner(connection)
+
+    def count_given_up(self) -> int:
+        with self.database.connected() as connection:
+            query = f"SELECT count(*) FROM messages WHERE holder = {FAILED} AND channel = ?"
+            channels = channels_of(connection, FAILED)
+            return sum(connection.execute(query, [name]).fetchone()[0] for name in channels)
 
     def record_failures(self, records: Iterable[FailureRecord], *, given_up: bool) -> None:
         groups: defaultdict[tuple[int, str | None], list[int]] = defaultdict(list)
@@ -86,6 +214,7 @@ class Store:
         if given_up:
             change = f"holder = {FAILED}, {change}"
         with self.database.transaction() as connection:
+            self._check_owner(connection)
             connection.executemany(
                 f"UPDATE messages SET {change} WHERE seq IN {JSON_LIST}",
                 [(attempts, error, as_json(rows)) for (attempts, error), rows in groups.items()],
@@ -110,28 +239,48 @@ class Store:
                     if len(rows) == room or room_bytes <= 0 or monotonic() > deadline:
                         break
             cursor.close()
+            if not rows and segment.count:  # Find out why, before they are counted as missing.
+                self.check_files()
+                if monotonic() >= self._check_integrity_at:
+                    self._check_integrity_at = monotonic() + INTEGRITY_SECONDS
+                    self.database.check_integrity()
         return rows
 
-    def take_over(self, can_send: Callable[[str], bool]) -> tuple[list[Segment], set[str]]:
+    # Taking over.
+
+    def take_over(
+        self, can_send: Callable[[str], bool], *, with_grace: bool
+    ) -> tuple[list[Segment], set[str]]:
         """Take what no live sender holds. Return it, and the channels that it cannot send."""
         owner = self._owner_id()
-        reap_dead_owners(self.database)
+        reap_dead_owners(self.database, with_grace=with_grace)
         self._drop_empty_holders()
         with self.database.connected() as connection:
-            unowned = "SELECT id, channel FROM holders WHERE owner IS NULL AND expires_at IS NULL"
-            orphans = connection.execute(f"{unowned} ORDER BY id").fetchall()
+            orphans = connection.execute(
+                "SELECT id, channel FROM holders "
+                "WHERE owner IS NULL AND ifnull(expires_at, 0) <= ? ORDER BY id",
+                [time.time()],
+            ).fetchall()
             orphans += [(READY, name) for name in channels_of(connection, READY)]
         # It is one transaction. Otherwise two senders could split a channel, and lose its order.
         if wanted := [(holder, name) for holder, name in orphans if can_send(name)]:
             with self.database.transaction() as connection:
+                self._check_owner(connection)
                 taken = [(_take(connection, holder, name, owner), name) for holder, name in wanted]
-            self._unmeasured += [(holder, name) for holder, name in taken if holder is not None]
+            held = {holder: name for holder, name in taken if holder is not None}
+            self.held |= held
+            self._unmeasured += held
         # Measuring is slow, so it is outside the transaction, where it holds up nobody else.
         with self.database.connected() as connection:
-            segments = [_measure(connection, holder, name) for holder, name in self._unmeasured]
+            segments = [_measure(connection, each, self.held[each]) for each in self._unmeasured]
         self._unmeasured = []
+        self.highest_row = max([self.highest_row, *(each.last or 0 for each in segments)])
         unsendable = {name for _, name in orphans if not can_send(name)}
         return [segment for segment in segments if segment.count], unsendable
+
+    def measure_again(self, segments: list[Segment]) -> None:
+        """Have the next takeover return them again."""
+        self._unmeasured += [segment.holder for segment in segments]
 
     def _drop_empty_holders(self) -> None:
         """Only this sender's own, and those that have neither an owner nor a worker's lease."""
@@ -146,20 +295,25 @@ class Store:
                 numbers = as_json([holder for holder, _ in empty])
                 connection.execute(f"DELETE FROM holders WHERE id IN {JSON_LIST}", [numbers])
         for holder, name in empty:
+            self.held.pop(holder, None)
+            if holder in self._unmeasured:
+                self._unmeasured.remove(holder)
             if self.holders.get(name) == holder:
                 del self.holders[name]
 
-    @property
-    def is_owner(self) -> bool:
-        return self._owner is not None
 
-    def resign(self) -> None:
-        """Leave the rows to whoever comes next."""
-        if self._owner is not None:
-            self._owner.resign()
-        self._owner = None
-        self.holders = {}
-        self._unmeasured = []
+def _columns_of(messages: list[SpooledMessage]) -> dict[str, list[Any]]:
+    formats = [message._body_format for message in messages]
+    return {
+        "channel": [message.channel for message in messages],
+        "id": [message._id for message in messages],
+        "key": [message.key for message in messages],
+        "headers": [message._packed_headers for message in messages],
+        "content_type": [each.content_type for each in formats],
+        "content_encoding": [each.content_encoding for each in formats],
+        "accepted_at": [message._accepted_at for message in messages],
+        "body": [message._body for message in messages],
+    }
 
 
 def _new_holder(connection: sqlite3.Connection, channel: str, owner: int) -> int:
@@ -170,7 +324,13 @@ def _new_holder(connection: sqlite3.Connection, channel: str, owner: int) -> int
 def _take(connection: sqlite3.Connection, holder: int, channel: str, owner: int) -> int | None:
     """Return the holder that now has the rows, or None if another sender was quicker."""
     if holder != READY:
-        take = "UPDATE holders SET owner = ? WHERE id = ? AND owner IS NULL"
+        # A worker's lease that has ended may hold rows with a priority, which a read would miss.
+        connection.execute(
+            "UPDATE messages SET priority = 0 WHERE channel = :channel AND holder = :holder "
+            "AND priority != 0 AND (SELECT expires_at FROM holders WHERE id = :holder)",
+            {"channel": channel, "holder": holder},
+        )
+        take = "UPDATE holders SET owner = ?, expires_at = NULL WHERE id = ? AND owner IS NULL"
         return holder if connection.execute(take, [owner, holder]).rowcount else None
     holder = _new_holder(connection, channel, owner)
     connection.execute(

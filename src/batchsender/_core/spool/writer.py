@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from .. import log_throttle
 from ..engine.completion import Wake
 from ..errors import SpoolError
 from ..forks import renew_after_fork
@@ -47,12 +48,17 @@ class Writer:
         self._pager = admission.pager
         self._put_waiters = put_waiters
         self._after_each_cycle = after_each_cycle
-        self._runner = CycleRunner(path, state.registry, admission, lambda: self.is_sending, logger)
+        self._runner = CycleRunner(path, state, admission, lambda: self.is_sending, logger)
+        self._logger = logger
         self._store = self._runner.store
         self._changes = self._runner.changes
         #: From a takeover until the close. Only then does it look for other senders' messages.
         self.is_sending = False
+        #: From the end of a start until the close. Only then are rows read back.
+        self.is_running = False
         self._is_alive = False
+        self._is_taking_over = False
+        self._must_release = False
         self._must_take_over = False
         self._must_close = False
         self._waiters: list[Wake] = []
@@ -87,17 +93,39 @@ class Writer:
         """Adopt the rows that no live sender holds. New messages wait, so that these go first."""
         self._pager.pause()
         self._must_take_over = True
+        self._is_taking_over = True
         self.is_sending = True
         self.wake(is_urgent=True)
 
-    def stop_sending(self) -> None:
+    def run(self) -> None:
+        """For the end of a start."""
+        self.is_running = True
+        if not self.is_sending:
+            self.take_over()
+        self._resume_paging()
+
+    def release(self) -> None:
+        """For a start that failed. What it took over is left to other senders."""
+        self._must_take_over = False
         self.is_sending = False
+        if self._is_alive:
+            self._must_release = True
+            self.wake(is_urgent=True)
+
+    def give_up_the_unwritten(self, why: str, rows_are_lost: bool = False) -> None:
+        lines = self._admission.give_up_the_unwritten(why, rows_are_lost)
+        self._state.lock.wake_later(partial(log_throttle.write, self._logger, lines))
+
+    def _resume_paging(self) -> None:
+        if self.is_running and self._pager.is_paused and not self._is_taking_over:
+            self._pager.resume(list(self._state.registry.busy))
 
     def close(self) -> None:
         """Write what is left, and then leave this sender's rows to whoever comes next."""
         self._pager.pause()
         self._must_take_over = False
         self.is_sending = False
+        self.is_running = False
         if self._is_alive:
             self._must_close = True
             self.wake(is_urgent=True)
@@ -166,8 +194,14 @@ class Writer:
     def _plan_cycle(self) -> CyclePlan:
         self._admission.drain_all(self._state.clock())
         self._journal.move_to(self._changes)
+        releases = self._must_release and not self.is_sending
+        if releases:
+            self._admission.disown_adopted(self._state.clock())
         reads, passed_over = self._pager.plan_reads()
-        plan = CyclePlan(self._must_take_over, self._must_close, self._waiters, reads, passed_over)
+        plan = CyclePlan(
+            self._must_take_over, releases, self._must_close, self._waiters, reads, passed_over
+        )
+        self._must_release = False
         self._must_take_over = False
         self._must_close = False
         self._waiters = []
@@ -177,20 +211,24 @@ class Writer:
     def _end_cycle(self, plan: CyclePlan, result: CycleResult) -> bool:
         """Return whether the thread goes on."""
         now = self._state.clock()
-        self._journal.record_error(result.error)
+        if result.error or not plan.releases:  # Letting go of a file does not show that it works.
+            self._journal.record_error(result.error)
         self._journal.record_written(self._changes.take_written_bytes(), result.file_bytes)
+        if result.given_up_count is not None:
+            self._journal.given_up_count = result.given_up_count
         if result.error:
             self._admission.drain_all(now)  # An open reservation would go on accepting messages.
         for request in self._changes.take_answered_requests(failed=bool(result.error)):
             self._put_waiters.stop_awaiting_commit(request)
+        if plan.closes:
+            self.give_up_the_unwritten(str(result.error), result.rows_are_lost)
         for wake in plan.waiters:
             self._state.lock.wake_later(wake)
-        if plan.closes:
-            self._admission.give_up_the_unwritten(str(result.error))
         if not self._must_close:
             self._fill_buffers(plan, result, now)
+        holders = {} if self._runner.repair.fault else self._store.holders
         for channel in list(self._pager.needs_eviction):
-            self._pager.evict(channel, self._store.holders.get(channel.name))
+            self._pager.evict(channel, holders.get(channel.name))
         self._put_waiters.serve(now)
         if self._changes.accepted and not result.error:
             self.wake(is_urgent=True)
@@ -207,5 +245,5 @@ class Writer:
             self._pager.advance(channel)
         for request, page in zip(plan.reads, result.pages, strict=False):
             self._admission.load(request.channel, request.segment, page, now)
-        if self.is_sending and self._pager.is_paused and not self._must_take_over:
-            self._pager.resume(list(self._state.registry.busy))
+        self._is_taking_over = self._must_take_over
+        self._resume_paging()

@@ -28,6 +28,7 @@ from ..._core.spool.schema import (
     channels_of,
     insert_messages,
 )
+from ..._core.spool.shrinking import IdleShrinker
 from ..driver import Driver, Length, Refusal, State
 from ..envelope import ABANDONED, Envelope
 
@@ -73,11 +74,13 @@ class SQLiteDriver(Driver):
         driver = super().for_a_loop()
         driver._database, driver._turn = Database(self.sqlite_file), anyio.CapacityLimiter(1)
         driver._chores_at = 0.0
+        driver._shrinker = IdleShrinker()
         return driver
 
     _database: Database
     _turn: anyio.CapacityLimiter
     _chores_at: float
+    _shrinker: IdleShrinker
 
     async def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
         def connect_and_work() -> T:
@@ -139,7 +142,7 @@ class SQLiteDriver(Driver):
             self._chores_at = time.monotonic() + CHORE_SECONDS
             reap_dead_owners(self._database)
             if is_idle:
-                self._database.shrink()
+                self._shrinker.look(self._database)
 
     async def extend(self, channel: str, envelopes: list[Envelope], seconds: float) -> None:
         holders = as_json(list(_rows_by_holder(envelopes)))
