@@ -1,5 +1,6 @@
 """A file with damaged pages is kept aside, and what can be read of it is sent."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -7,7 +8,7 @@ import sys
 
 import pytest
 
-from batchsender import SpoolError
+from batchsender import JsonCodec, SpoolError
 from batchsender.testing import FakeHandler
 
 from ..support.helpers import make_sender, until
@@ -80,11 +81,17 @@ async def test_an_empty_spool_with_no_header_is_made_again(spool):
     assert (await what_a_new_start_sends(spool)).payloads == ["new"]
 
 
-async def test_a_message_with_a_damaged_overflow_page_is_not_sent_in_part(spool):
-    large = [bytes([letter]) * 20_000 for letter in b"abc"]
-    await leave_behind(spool, large)
-    overwrite(spool, spool.read_bytes().index(b"b" * (PAGE - 4)) // PAGE * PAGE)
-    assert (await what_a_new_start_sends(spool)).payloads == [large[0], large[2]]
+@pytest.mark.parametrize("is_last", [False, True])
+async def test_a_message_with_a_damaged_overflow_page_is_not_sent_in_part(spool, is_last):
+    await leave_behind(spool, [[letter * 20_000] for letter in "abc"], codec=JsonCodec())
+    data = spool.read_bytes()
+    pages = [data[start : start + PAGE] for start in range(0, len(data), PAGE)]
+    page = next(p for p in pages if p[4:99] == b"b" * 95 and (p[:4] == bytes(4)) == is_last)
+    overwrite(spool, pages.index(page) * PAGE)
+    sink = FakeHandler(codec=JsonCodec())
+    async with make_sender(sink, spool=spool, ordered=True):
+        pass
+    assert [json.loads(each) for each in sink.payloads] == [["a" * 20_000], ["c" * 20_000]]
 
 
 async def test_a_file_that_was_cut_short_gives_what_is_left(spool):

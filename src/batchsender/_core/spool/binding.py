@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from ..binding import HandlerBinding, encoding_failed
-from ..codec import BINARY, DEFAULT_CODEC, decode, format_of, pack_headers, unpack_headers
+from ..codec import BINARY, DEFAULT_CODEC, JSON, decode, format_of, pack_headers, unpack_headers
 from ..errors import BatchSenderError, InvalidMessage
 from ..handler import describe
 from ..message import Format, Message, is_unicode
@@ -134,6 +134,9 @@ class SpoolBinding(HandlerBinding):
             message._packed_headers = headers
             message._holder = holder
             try:
+                # SQLite cannot tell that the last page of a large body was zeroed.
+                if body[-1:] == b"\0" and body_format == JSON:
+                    raise ValueError("its JSON ends in a zero byte, so the file has damaged it")
                 if headers is not None:
                     message.headers = unpack_headers(headers)
                 if not is_encoded:

@@ -29,6 +29,8 @@ MAINTENANCE_SECONDS = 1.0
 #: The time that one cycle may spend on reading. It is short because commits wait meanwhile.
 READ_SECONDS = 0.015
 MOST_CHANNELS_IN_A_WARNING = 10
+#: Files are deleted one by one, so one may go just after a repair has made it.
+REPAIRS_IN_A_CYCLE = 3
 #: Counting the given-up messages takes at most this share of the writer's time.
 COUNTING_SHARE = 0.02
 
@@ -94,8 +96,9 @@ class CycleRunner:
     def run(self, plan: CyclePlan) -> CycleResult:
         self.changes.sort_out_the_removed()
         result = CycleResult() if self.repair.fault else self._run_steps(plan)
-        if self.repair.fault:
-            result = self._repair_and_run_again(plan, result)
+        for _ in range(REPAIRS_IN_A_CYCLE):
+            if self.repair.fault:
+                result = self._repair_and_run_again(plan, result)
         if plan.closes:
             self._close(result)
         if not self.store.is_owner:

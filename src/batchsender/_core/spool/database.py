@@ -144,7 +144,8 @@ class Database:
         with self._lock, self.explained():
             # SQLite deletes the side files itself, once no connection is open.
             checked = suffixes if self.is_open else ("",)
-            return all(inode_of(self.path + each) == self.inodes.get(each) for each in checked)
+            found = {suffix: inode_of(self.path + suffix) for suffix in checked}
+        return None not in found.values() and found.items() <= self.inodes.items()
 
     def check_in_place(self, suffixes: tuple[str, ...] = ("", *SIDE_FILES)) -> None:
         if not self.is_in_place(suffixes):
@@ -313,6 +314,7 @@ class Database:
         with writing(connection):
             for statement in SCHEMA if self._is_blank(connection) else ():
                 connection.execute(statement)
+        connection.execute("PRAGMA wal_checkpoint")  # The file is then ours even without its log.
 
     # Errors.
 

@@ -57,7 +57,7 @@ class Repair:
     ) -> tuple[Shift, dict[int, int]]:
         store = self._store
         new = old.successor()
-        highest = Shift(store.highest_row, max(store.held, default=0))
+        highest = Shift(store.highest_row, max(store.held, default=0)) if store.is_owner else None
         damaged_inode = self.fault.inode if isinstance(self.fault, Damaged) else None
         try:
             with new.explained():

@@ -11,6 +11,7 @@ whoever comes next finishes a repair that a crash has cut short.
 import logging
 import os
 import sqlite3
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -19,7 +20,7 @@ from typing import Any, NamedTuple
 from ..errors import SpoolError
 from .database import Damaged, Database
 from .files import SIDE_FILES, inode_of, move_database, remove
-from .owners import end_of_grace, has_live_owners
+from .owners import GRACE_SECONDS, end_of_grace, has_live_owners
 from .pages import Pages, log_has_a_gap, open_pages
 from .schema import READY
 
@@ -44,12 +45,22 @@ def inspect(database: Database) -> None:
         if any(os.path.exists(path + suffix) for suffix in (_DAMAGED, _DETACHED)):
             raise Damaged(f"a repair of {path!r} was cut short")
         if has_live_owners(path):
+            _wait_for_a_lost_side_file(path)
             return
         inode = inode_of(path)
         # A log that someone is writing can seem to have a gap, but not twice.
         if inode and log_has_a_gap(path) and log_has_a_gap(path):
             raise Damaged(f"the write-ahead log of {path!r} is damaged", inode)
     database.check_integrity()
+
+
+def _wait_for_a_lost_side_file(path: str) -> None:
+    """A new side file would not match the other, so the senders that have both must repair it."""
+    deadline = time.monotonic() + GRACE_SECONDS
+    while sum(os.path.exists(path + each) for each in SIDE_FILES) == 1:
+        if time.monotonic() > deadline:
+            return
+        time.sleep(0.01)
 
 
 def can_be_salvaged_later(database: Database) -> bool:
@@ -64,14 +75,15 @@ class Salvage:
     """One attempt to get from the `old` database to the `new`. It can fail, and be made again."""
 
     def __init__(
-        self, old: Database, new: Database, highest: Shift, log: Callable[[int, str], None]
+        self, old: Database, new: Database, highest: Shift | None, log: Callable[[int, str], None]
     ) -> None:
         self._old = old
         self._new = new
         self._path = os.path.realpath(old.path)
-        #: The highest numbers that this sender uses, which it may write back.
+        #: The highest numbers that this sender uses, which it may write back. None at a start.
         self._highest = highest
         self._log = log
+        self._read_only_a_part = False
 
     def run(self, damaged_inode: int | None) -> Shift | None:
         """Return None if this sender was not using a file. The caller holds the new one's lock."""
@@ -86,6 +98,8 @@ class Salvage:
         if not (self._old.is_open and inode_of(detached) == self._old.inodes.get("")):
             self._salvage_pages(detached)
         shift = self._find_shift() or self._copy_from_the_connection()
+        if self._read_only_a_part and os.path.exists(detached):
+            self._keep_aside(detached, "only a part of it could be copied")
         for suffix in ("-wal", ""):
             remove(detached + suffix)
         return shift
@@ -121,11 +135,15 @@ class Salvage:
         if inode is None:
             return
         counts = "its messages were salvaged earlier"
-        if self._read_mark(_mark(inode)) is None:
+        if self._read_mark(_mark(inode, "*")) is None:
             self._new.check_room_for(os.path.getsize(interim))
             with open_pages(interim) as pages:
-                _, count = self._copy(pages.messages(), _mark(inode))
+                mark = _mark(inode, inode_of(f"{interim}-wal"), "pages")
+                _, count = self._copy(pages.messages(), mark, {})
                 counts = _describe_counts(count, pages)
+        self._keep_aside(interim, counts)
+
+    def _keep_aside(self, interim: str, counts: str) -> None:
         kept = f"{self._path}{_DAMAGED}-{datetime.now(UTC):%Y%m%dT%H%M%S.%f}"
         move_database(interim, kept)
         self._log(logging.ERROR, f"the spool was damaged, and is kept as {kept!r}; {counts}")
@@ -134,22 +152,29 @@ class Salvage:
         inodes = self._old.inodes
         if not inodes:
             return None
-        return self._read_mark(_mark(inodes[""], inodes["-shm"])) or self._read_mark(
-            _mark(inodes[""])
-        )
+        if not self._old.is_open:
+            return self._read_mark(_mark(inodes[""], "*"))
+        # A copy that was made with other side files may lack rows that this connection can see.
+        own = self._read_mark(_mark(inodes[""], inodes["-wal"], inodes["-shm"]))
+        return own or self._read_mark(_mark(inodes[""], inodes["-wal"], "pages"))
 
-    def _read_mark(self, name: str) -> Shift | None:
-        with self._new.connected() as connection:
-            rows = connection.execute("SELECT value FROM marks WHERE name = ?", [name]).fetchall()
-        return Shift(*map(int, rows[0][0].split())) if rows else None
+    def _read_mark(self, pattern: str) -> Shift | None:
+        return next(iter(_read_marks(self._new, pattern).values()), None)
 
     def _copy_from_the_connection(self) -> Shift | None:
         """An open connection can still read a file that has been deleted."""
         inodes = self._old.inodes
         if not inodes:
             return None
-        # Connections with different side files have seen different rows, so each makes its copy.
-        shift, count = self._copy(self._rows_of_the_connection(), _mark(inodes[""], inodes["-shm"]))
+        # A process may still be using the file before the old one, so its mark is passed on.
+        earlier = {}
+        if self._old.is_open:
+            with suppress(SpoolError):
+                earlier = _read_marks(self._old, _mark("*"))
+        same_number = _mark(inodes[""], "")  # That file is gone, since its number was used again.
+        earlier = {name: each for name, each in earlier.items() if not name.startswith(same_number)}
+        mark = _mark(inodes[""], inodes["-wal"], inodes["-shm"])
+        shift, count = self._copy(self._rows_of_the_connection(), mark, earlier)
         self._log(
             logging.WARNING,
             f"a file of the spool {self._path!r} was deleted or replaced; "
@@ -163,9 +188,13 @@ class Salvage:
                 with self._old.connected() as connection:
                     yield from connection.execute("SELECT * FROM messages")
             except SpoolError as error:
+                self._read_only_a_part = True
                 self._log(logging.ERROR, f"the spool's old file was read only in part: {error}")
 
-    def _copy(self, rows: Iterable[Sequence[Any]], mark: str) -> tuple[Shift, int]:
+    def _copy(
+        self, rows: Iterable[Sequence[Any]], mark: str, earlier_marks: dict[str, Shift]
+    ) -> tuple[Shift, int]:
+        highest = self._highest or Shift(0, 0)
         with self._new.transaction() as connection:
             shift = Shift(_sequence(connection, "messages"), _sequence(connection, "holders"))
             channels: dict[int, str] = {}
@@ -179,16 +208,17 @@ class Salvage:
                 "id = (SELECT id FROM messages WHERE seq = own.seq + :shift)",
                 {"shift": shift.rows},
             )
-            is_in_use = any(self._highest) or has_live_owners(self._path)
+            is_in_use = self._highest is not None or has_live_owners(self._path)
             claim_by = end_of_grace() if is_in_use else None
             connection.executemany(
                 "INSERT INTO holders (id, channel, expires_at) VALUES (?, ?, ?)",
                 [(holder, channel, claim_by) for holder, channel in channels.items()],
             )
-            _leave_spare_numbers(connection, "messages", shift.rows + self._highest.rows)
-            _leave_spare_numbers(connection, "holders", shift.holders + self._highest.holders)
-            value = f"{shift.rows} {shift.holders}"
-            connection.execute("REPLACE INTO marks VALUES (?, ?)", [mark, value])
+            _leave_spare_numbers(connection, "messages", shift.rows + highest.rows)
+            _leave_spare_numbers(connection, "holders", shift.holders + highest.holders)
+            for name, earlier in (earlier_marks | {mark: Shift(0, 0)}).items():
+                value = f"{earlier.rows + shift.rows} {earlier.holders + shift.holders}"
+                connection.execute("REPLACE INTO marks VALUES (?, ?)", [name, value])
         return shift, count
 
 
@@ -204,8 +234,15 @@ def _describe_counts(salvaged: int, pages: Pages) -> str:
     return f"{salvaged} message(s) were salvaged, and {rest}"
 
 
-def _mark(*inodes: int | None) -> str:
-    return " ".join(["copied from", *map(str, inodes)])
+def _mark(*parts: int | str | None) -> str:
+    """It names the inodes of a file, of its log, and of the log's index if that was used."""
+    return " ".join(["copied from", *map(str, parts)])
+
+
+def _read_marks(database: Database, pattern: str) -> dict[str, Shift]:
+    with database.connected() as connection:
+        rows = connection.execute("SELECT name, value FROM marks WHERE name GLOB ?", [pattern])
+        return {name: Shift(*map(int, value.split())) for name, value in rows}
 
 
 def _shifted(
