@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable
 
 from ..runtime.state import State
@@ -11,6 +12,9 @@ from .database import Damaged, Database, NeedsRepair
 from .pending_changes import PendingChanges
 from .salvage import Salvage, Shift, can_be_salvaged_later
 from .store import Store
+
+#: A pause before a new file is made, so that whoever is deleting the old ones can finish.
+SETTLE_SECONDS = 0.05
 
 
 class Repair:
@@ -55,6 +59,7 @@ class Repair:
     def _move_to_a_new_file(
         self, old: Database, messages: list[SpooledMessage]
     ) -> tuple[Shift, dict[int, int]]:
+        time.sleep(SETTLE_SECONDS)
         store = self._store
         new = old.successor()
         highest = Shift(store.highest_row, max(store.held, default=0)) if store.is_owner else None

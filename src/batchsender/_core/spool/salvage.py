@@ -202,11 +202,13 @@ class Salvage:
                 f"INSERT OR IGNORE INTO messages VALUES ({', '.join('?' * 15)})",
                 _shifted(rows, shift, channels),
             ).rowcount
-            # The new file may be a backup of the old one.
+            # The new file may be a backup of the old one. But rows that another repair has put
+            # there may be pending in another process, so they stay.
             connection.execute(
-                "DELETE FROM messages AS own WHERE seq <= :shift AND "
-                "id = (SELECT id FROM messages WHERE seq = own.seq + :shift)",
-                {"shift": shift.rows},
+                "DELETE FROM messages AS own WHERE seq <= :shift "
+                "AND id = (SELECT id FROM messages WHERE seq = own.seq + :shift) "
+                "AND NOT EXISTS (SELECT 1 FROM marks WHERE name GLOB :any_copy)",
+                {"shift": shift.rows, "any_copy": _mark("*")},
             )
             is_in_use = self._highest is not None or has_live_owners(self._path)
             claim_by = end_of_grace() if is_in_use else None
@@ -218,7 +220,7 @@ class Salvage:
             _leave_spare_numbers(connection, "holders", shift.holders + highest.holders)
             for name, earlier in (earlier_marks | {mark: Shift(0, 0)}).items():
                 value = f"{earlier.rows + shift.rows} {earlier.holders + shift.holders}"
-                connection.execute("REPLACE INTO marks VALUES (?, ?)", [name, value])
+                connection.execute("INSERT OR IGNORE INTO marks VALUES (?, ?)", [name, value])
         return shift, count
 
 
