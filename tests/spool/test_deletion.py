@@ -157,6 +157,23 @@ async def test_a_close_hands_back_what_is_in_memory_if_no_file_can_be_made(spool
     assert "wait in the spool" not in caplog.text
 
 
+async def test_a_close_hands_back_a_given_up_message_that_no_file_could_keep(spool):
+    async def refuse(messages, channel):
+        shutil.rmtree(spool.parent)
+        spool.parent.touch()
+        with pytest.raises(SpoolError):
+            await sender.put("refused", "events")
+        return [message.reject("no good") for message in messages]
+
+    sender = make_sender(refuse, spool=spool)
+    await sender.start()
+    await sender.put("bad", "events")
+    await until(lambda: sender.failed_message_count)
+    with pytest.raises(UndeliveredError) as raised:
+        await sender.aclose()
+    assert payloads(raised.value.messages) == ["bad"]
+
+
 async def test_a_foreign_file_in_its_place_is_left_alone_until_it_is_moved(spool, tmp_path):
     async with make_sender(outage(), spool=spool, max_pending=5, shutdown_timeout=0) as sender:
         await fill(sender, range(20))

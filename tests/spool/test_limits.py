@@ -111,7 +111,7 @@ async def test_an_idle_sender_and_an_idle_queue_stop_making_checkpoints(spool, s
 
     def traced(path, **options):
         connection = connect(path, **options)
-        connection.set_trace_callback(lambda sql: "checkpoint" in sql and checkpoints.append(path))
+        connection.set_trace_callback(lambda sql: "RESTART" in sql and checkpoints.append(path))
         return connection
 
     monkeypatch.setattr(sqlite3, "connect", traced)

@@ -43,5 +43,5 @@ writes again what only memory has, and renumbers the messages. The cycle then st
 Under the sender's lock: `state`, `admission`, `put_waiters`, `completion`, `pager`, `backlog` and
 `journal`. On the writer thread: `cycle`, `pending_changes`, `store`, `repair` and `salvage`, which
 reads damaged files through `pages` and `write_ahead_log`. `writer` joins the two sides. The SQLite
-queue driver shares `database`, `files`, `room`, `shrinking`, `schema` and `owners`.
+queue driver shares `database`, `faults`, `files`, `room`, `shrinking`, `schema` and `owners`.
 """

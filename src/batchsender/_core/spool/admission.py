@@ -278,6 +278,9 @@ class SpoolAdmission(Admission):
         channel.clear()
         self.release(channel, in_memory)
 
+    def hand_back_given_up(self, messages: list[Message]) -> None:
+        self._completions.hand_back_given_up(messages)
+
     def give_up_the_unwritten(self, why: str, rows_are_lost: bool = False) -> list[Line]:
         """For after a close's last commit. What that missed would be lost with the process.
 

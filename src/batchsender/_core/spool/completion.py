@@ -37,6 +37,12 @@ class SpoolCompletions(Completions):
             self._journal.add_given_up(messages)
         super().give_up(channel, messages, left_over=left_over)
 
+    def hand_back_given_up(self, messages: list[Message]) -> None:
+        """For those that were given up earlier, and that the close's last commit has missed."""
+        self._without_a_row.update(messages)
+        if self.failures is None:
+            self.leftovers += messages
+
     def not_kept(self, given_up: list[Message]) -> list[Message]:
         return [message for message in given_up if message in self._without_a_row]
 

@@ -13,11 +13,12 @@ from ..engine.completion import Wake
 from ..errors import DiskFull, SpoolError
 from ..handler import describe
 from ..log_throttle import INTERVAL_SECONDS, log_safely
+from ..message import Message
 from ..runtime.state import State
 from .admission import SpoolAdmission
 from .backlog import Segment
-from .binding import SpoolBinding, SpooledMessage
-from .database import NeedsRepair
+from .binding import SpoolBinding, SpooledMessage, unwritten_among
+from .faults import NeedsRepair
 from .pager import PageRequest
 from .pending_changes import PendingChanges
 from .repair import Repair
@@ -63,6 +64,8 @@ class CycleResult:
     given_up_count: int | None = None
     #: The sender has closed, and the file with its rows is gone.
     rows_are_lost: bool = False
+    #: The sender has closed, and these messages that it gave up have no row.
+    given_up_unwritten: list[Message] = field(default_factory=list)
 
 
 class CycleRunner:
@@ -197,6 +200,7 @@ class CycleRunner:
     def _close(self, result: CycleResult) -> None:
         if self.repair.fault:
             result.rows_are_lost = self.repair.give_up()
+        result.given_up_unwritten = unwritten_among([each[0] for each in self.changes.given_up])
         self._log_what_the_close_missed()
         self.changes.discard()
         self.store.resign()

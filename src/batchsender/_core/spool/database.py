@@ -1,8 +1,6 @@
-"""The SQLite file behind a spool or a queue: its one connection, its room, and its errors."""
+"""The SQLite file behind a spool or a queue: its one connection and its room."""
 
-import errno
 import os
-import re
 import sqlite3
 import threading
 import time
@@ -10,10 +8,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from weakref import WeakSet
 
-from ..errors import ConfigurationError, DiskFull, SpoolError
+from ..errors import SpoolError
 from ..forks import renew_after_fork
+from .faults import (
+    Damaged,
+    NeedsRepair,
+    WrongFile,
+    code_of,
+    damaged,
+    disk_full,
+    explain,
+    not_ours,
+    without_a_header,
+)
 from .files import SIDE_FILES, inode_of, locked, remove
-from .pages import open_pages
 from .room import file_size_limit, log_size, room_on_disk
 from .schema import APPLICATION_ID, SCHEMA, VERSION
 
@@ -27,29 +35,6 @@ _MOST_LOG_BYTES = 16 * 1024 * 1024
 _MOST_PAGES = 2**30 - 1
 #: SQLite takes a file of one byte for an empty database, and overwrites it.
 _SMALLEST_DATABASE = 512
-#: SQLite's errors for a page that a file has lost by being cut short, and that a disk has lost.
-_UNREADABLE_PAGE = ("SQLITE_IOERR_SHORT_READ", "SQLITE_IOERR_CORRUPTFS")
-#: The errors for garbled text and for a garbled schema, which have no code of their own.
-_GARBLED_ERROR = re.compile(
-    r"Could not decode to UTF-8|unsupported file format|no such column|table \w+ has no column"
-    r"|no such table: (messages|holders|owners|marks)"
-)
-_GARBLED = "some of its text is garbled"
-
-
-class WrongFile(SpoolError, ConfigurationError):
-    """The file is not ours, or has another format version, so trying again cannot help."""
-
-
-class NeedsRepair(SpoolError):
-    """A file of the spool was deleted or replaced, or is damaged. A sender can repair that."""
-
-
-class Damaged(NeedsRepair):
-    def __init__(self, text: str, inode: int | None = None) -> None:
-        super().__init__(text)
-        #: Which file it is. Another process may have put a good one in its place since.
-        self.inode = inode
 
 
 class Database:
@@ -90,10 +75,8 @@ class Database:
             try:
                 self._connection = self._connection or self._connect()
                 yield self._connection
-            except (sqlite3.Error, OSError) as error:
+            except (sqlite3.Error, OSError, UnicodeDecodeError) as error:
                 raise self._explain(error) from error
-            except UnicodeDecodeError:  # SQLite's error has quoted a garbled schema.
-                raise self.damaged(_GARBLED) from None
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -171,7 +154,7 @@ class Database:
             self._room = self._measure_room() - needed
             self._room_known_until = time.monotonic() + 1
             if self._room < 0:
-                raise self._disk_full()
+                raise disk_full(self.path)
 
     def _measure_room(self) -> int:
         with self.connected() as connection:
@@ -210,7 +193,7 @@ class Database:
                 try:
                     connection.execute(f"PRAGMA user_version = {VERSION}")  # A commit cuts the log.
                 except sqlite3.OperationalError as error:
-                    if _code_of(error) != sqlite3.SQLITE_BUSY:
+                    if code_of(error) != sqlite3.SQLITE_BUSY:
                         raise
                 finally:
                     connection.execute(f"PRAGMA journal_size_limit = {_MOST_LOG_BYTES}")
@@ -257,9 +240,9 @@ class Database:
 
     def _open_and_check(self) -> sqlite3.Connection:
         if not os.path.isfile(self.path):
-            raise self.not_ours()
+            raise not_ours(self.path)
         if 0 < os.path.getsize(self.path) < _SMALLEST_DATABASE:
-            raise self._unreadable()
+            raise without_a_header(self.path, self.inodes[""])
         connection = sqlite3.connect(
             self.path,
             timeout=BUSY_SECONDS,
@@ -291,7 +274,7 @@ class Database:
         if not (application or version or tables):
             return True
         if application != APPLICATION_ID:
-            raise self.not_ours()
+            raise not_ours(self.path)
         if version != VERSION:
             raise WrongFile(
                 f"{self.path!r} has format version {version}, and this batchsender reads "
@@ -308,7 +291,7 @@ class Database:
                 connection.execute("PRAGMA journal_mode = WAL")
                 break
             except sqlite3.OperationalError as error:  # These pragmas ignore the busy timeout.
-                if _code_of(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                if code_of(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise
                 time.sleep(0.01)
         with writing(connection):
@@ -318,58 +301,13 @@ class Database:
 
     # Errors.
 
-    def not_ours(self) -> SpoolError:
-        return WrongFile(
-            f"{self.path!r} is not a batchsender spool or queue, and was left as it is; "
-            "name another file"
-        )
-
     def damaged(self, how: str) -> Damaged:
-        return Damaged(
-            f"{self.path!r} is damaged: {how}; a sender repairs its spool, and for a queue, move "
-            "the file aside and salvage it with sqlite3's .recover",
-            self.inodes.get(""),
-        )
+        return damaged(self.path, self.inodes.get(""), how)
 
-    def _unreadable(self) -> SpoolError:
-        """For a file with no valid header, which is either damaged or not ours."""
-        with suppress(OSError), open_pages(self.path) as pages:
-            if pages.is_a_spool():
-                return self.damaged("SQLite cannot read its header")
-        return self.not_ours()
-
-    def _disk_full(self) -> DiskFull:
-        if (limit := file_size_limit()) is not None:
-            return DiskFull(
-                f"{self.path!r} cannot grow; raise this process's file size limit of {limit} bytes "
-                "(ulimit -f), and check that the disk is not full"
-            )
-        return DiskFull(f"the disk that holds {self.path!r} is full; free some space on it")
-
-    def _explain(self, error: sqlite3.Error | OSError) -> SpoolError:
-        code = _code_of(error)
-        number = getattr(error, "errno", None)
-        name = getattr(error, "sqlite_errorname", None)
-        if code == sqlite3.SQLITE_NOTADB:
-            return self.damaged(str(error)) if self.is_open else self._unreadable()
-        if code == sqlite3.SQLITE_CORRUPT or name in _UNREADABLE_PAGE:
-            return self.damaged(str(error))
-        if _GARBLED_ERROR.match(str(error)):
-            return self.damaged(_GARBLED)  # The error itself may quote a message's key.
-        if code == sqlite3.SQLITE_FULL or number in (errno.ENOSPC, errno.EDQUOT):
-            return self._disk_full()
-        if name == "SQLITE_IOERR_WRITE" and file_size_limit() is not None:
-            return self._disk_full()
-        remedy = {
-            sqlite3.SQLITE_BUSY: "another program keeps it locked, so end that one's transaction",
-            sqlite3.SQLITE_IOERR: "check that its disk works and is not full, nor its quota",
-        }.get(code, "check that its folder exists, and that this user may write there")
-        return SpoolError(f"cannot use {self.path!r}: {error}; {remedy}")
-
-
-def _code_of(error: Exception) -> int:
-    """SQLite's primary result code, or 0 for an error that is not SQLite's."""
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+    def _explain(self, error: Exception) -> SpoolError:
+        if code_of(error) == sqlite3.SQLITE_NOTADB and not self.is_open:
+            return without_a_header(self.path, self.inodes.get(""))
+        return explain(error, self.path, self.inodes.get(""))
 
 
 @contextmanager

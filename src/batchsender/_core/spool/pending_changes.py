@@ -5,7 +5,7 @@ from ..errors import DiskFull, SpoolError
 from ..message import count_within
 from ..settings import MIB
 from .binding import SKIPPED, UNWRITTEN, SpooledMessage, is_unwritten, size_in_rows
-from .database import NeedsRepair
+from .faults import NeedsRepair
 from .journal import Changes, FailureRecord
 from .schema import MOST_ROWS
 from .store import Store

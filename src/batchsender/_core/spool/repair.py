@@ -8,7 +8,8 @@ from collections.abc import Callable
 from ..runtime.state import State
 from .admission import SpoolAdmission
 from .binding import SpooledMessage
-from .database import Damaged, Database, NeedsRepair
+from .database import Database
+from .faults import Damaged, NeedsRepair
 from .pending_changes import PendingChanges
 from .salvage import Salvage, Shift, can_be_salvaged_later
 from .store import Store

@@ -18,7 +18,8 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from ..errors import SpoolError
-from .database import Damaged, Database
+from .database import Database
+from .faults import Damaged, not_ours
 from .files import SIDE_FILES, inode_of, move_database, remove
 from .owners import GRACE_SECONDS, end_of_grace, has_live_owners
 from .pages import Pages, log_has_a_gap, open_pages
@@ -112,7 +113,7 @@ class Salvage:
         if inode is not None and inode == damaged_inode:
             with open_pages(path) as pages:
                 if not pages.is_a_spool():
-                    raise self._old.not_ours()
+                    raise not_ours(path)
             move_database(path, path + _DAMAGED)
         elif inode is not None and inode == inodes.get(""):
             if self._old.is_open:  # Another connection would not see what this one has written.

@@ -11,7 +11,8 @@ from typing import Any
 from ..errors import SpoolError
 from .backlog import Segment
 from .binding import Row, SpooledMessage, size_in_rows
-from .database import Database, NeedsRepair, writing
+from .database import Database, writing
+from .faults import NeedsRepair
 from .journal import FailureRecord
 from .owners import Owner, reap_dead_owners, remove_owner
 from .salvage import Shift, inspect

@@ -221,6 +221,7 @@ class Writer:
         for request in self._changes.take_answered_requests(failed=bool(result.error)):
             self._put_waiters.stop_awaiting_commit(request)
         if plan.closes:
+            self._admission.hand_back_given_up(result.given_up_unwritten)
             self.give_up_the_unwritten(str(result.error), result.rows_are_lost)
         for wake in plan.waiters:
             self._state.lock.wake_later(wake)
