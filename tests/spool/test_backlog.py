@@ -130,7 +130,7 @@ async def test_rows_deleted_by_hand_are_reported_and_hang_nothing(spool, caplog)
         await until(lambda: sink.batches)
         query(spool, "DELETE FROM messages WHERE seq > 60")
         sink.recover()
-        assert await sender.flush(timeout=20)
+        assert not await sender.flush(timeout=20)
     assert (sender.sent_message_count, sender.failed_message_count) == (60, 40)
     assert "40 message(s) are missing from the spool" in caplog.text
 
@@ -195,3 +195,33 @@ async def test_many_backlogs_together_stay_within_max_total_bytes(spool):
 async def test_rows_count_toward_the_size_even_with_tiny_payloads(spool, sink):
     with pytest.raises(BufferFull, match="max_spool_bytes"):
         make_sender(sink, spool=spool, max_spool_bytes=MIB).enqueue_many(range(50_000), "events")
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        lambda number: {"payload": [{"n": number} for _ in range(200)]},
+        lambda number: {"payload": b"x", "headers": {"note": f"{number:020000}"}},
+    ],
+    ids=["decoded JSON", "headers"],
+)
+async def test_memory_is_bounded_by_all_that_a_message_holds(spool, parts):
+    async def ship(messages, channel):
+        if not is_up:
+            raise ConnectionError
+        peaks.append(tracemalloc.get_traced_memory()[0])
+        return []
+
+    is_up, peaks = False, []
+    tracemalloc.start()
+    try:
+        async with make_sender(ship, spool=spool, max_pending_bytes=MIB, retry=QUICK) as sender:
+            for number in range(400):
+                await sender.put(channel="events", **parts(number))
+            peaks.append(tracemalloc.get_traced_memory()[0])
+            is_up = True
+            assert await sender.wait_for_idle(30)
+            assert sender.stats().pending_bytes == 0
+    finally:
+        tracemalloc.stop()
+    assert max(peaks) < 4 * MIB

@@ -67,7 +67,7 @@ class Admission:
         name, count = messages[0].channel, len(messages)
         size = messages[0]._size if count == 1 else total_size(messages)
         channel = self.prepare(binding, name, count, size, now, force)
-        if why_full := self.why_full(channel, count, size):
+        if why_full := self._why_no_room_for(channel, messages, size):
             self.hurry_for_room(channel, size, count)
             if self._may_drop():
                 if not self._drop_oldest(channel, count, size):
@@ -155,6 +155,9 @@ class Admission:
                 "use fewer channel names, or raise max_channels"
             )
         return None
+
+    def _why_no_room_for(self, channel: Channel, messages: list[Message], size: int) -> str | None:
+        return self.why_full(channel, len(messages), size)
 
     def why_full(self, channel: Channel | None, count: int, size: int) -> str | None:
         """Room that a `put` is waiting for counts as taken."""

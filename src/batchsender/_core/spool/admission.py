@@ -14,15 +14,22 @@ from ..engine.scheduler import Scheduler
 from ..errors import BatchSenderError
 from ..log_throttle import Line
 from ..message import Message, explain_giving_up, total_size
-from ..settings import MIB, SenderSettings
+from ..settings import SenderSettings
 from .backlog import Backlog, Segment
-from .binding import ROW_BYTES, SpooledMessage, size_in_rows, spooled, unwritten_among
+from .binding import (
+    ROW_BYTES,
+    SpooledMessage,
+    size_in_rows,
+    size_of_bodies,
+    spooled,
+    unwritten_among,
+)
 from .completion import SpoolCompletions
 from .journal import Journal
 from .pager import Pager
 
-#: At least this much may wait in memory to be written, however small `max_total_bytes` is.
-LEAST_UNWRITTEN_BYTES = 64 * MIB
+#: Buffers may fill the pager's budget. What waits to be written may bring it to this multiple.
+MOST_BUDGETS = 1.6
 ROWS_ARE_GONE = "their rows were deleted or damaged"
 
 
@@ -60,7 +67,6 @@ class SpoolAdmission(Admission):
         self._abandoned: list[Abandoned] = []
         #: The size of the latest offer, if the file had no room for it.
         self._refused_bytes = 0
-        self._most_unwritten_bytes = max(settings.max_total_bytes, LEAST_UNWRITTEN_BYTES)
 
     # Accepting and refusing.
 
@@ -76,6 +82,9 @@ class SpoolAdmission(Admission):
     def why_full(self, channel: Channel | None, count: int, size: int) -> str | None:
         return super().why_full(channel, count, size + ROW_BYTES * count)
 
+    def _why_no_room_for(self, channel: Channel, messages: list[Message], size: int) -> str | None:
+        return self.why_full(channel, 0, size_in_rows(spooled(messages)))
+
     def why_channel_is_full(self, channel: Channel | None, count: int, size: int) -> str | None:
         return None  # What passes a channel's limits waits on disk.
 
@@ -86,7 +95,7 @@ class SpoolAdmission(Admission):
             self._refused_bytes = size
             return f"the spool, with its failed messages, would pass max_spool_bytes={limit}"
         self._refused_bytes = 0
-        if journal.unwritten_bytes + size > self._most_unwritten_bytes:
+        if size > self._free_memory():
             return "messages come faster than the spool's disk takes them"
         return self._why_swamped()
 
@@ -123,6 +132,8 @@ class SpoolAdmission(Admission):
             if channel.pending != pending_before:
                 self.journal.accepted += entries
                 self.journal.unwritten_bytes += row_bytes
+                self.pager.count_in_memory += channel.pending - pending_before
+                self.pager.bytes_in_memory += size
                 self.pager.needs_eviction[channel] = None
 
     def give_up_a_place(self, channel: Channel, message: Message) -> None:
@@ -133,6 +144,8 @@ class SpoolAdmission(Admission):
     def release(self, channel: Channel, messages: list[Message], size: int | None = None) -> None:
         size = total_size(messages) if size is None else size
         self.pager.refund(size)
+        self.pager.count_in_memory -= len(messages)
+        self.pager.bytes_in_memory -= size
         super().release(channel, messages, size)
         self.pager.advance(channel)
 
@@ -146,9 +159,12 @@ class SpoolAdmission(Admission):
         return self._free_bytes() // len(self._registry.busy) // (slot_size + ROW_BYTES)
 
     def _free_bytes(self) -> int:
-        room_in_file = self._settings.max_spool_bytes - self.journal.file_bytes
-        room = min(room_in_file, self._most_unwritten_bytes)
-        return room - self.journal.unwritten_bytes - self._reserved_bytes
+        journal = self.journal
+        in_file = self._settings.max_spool_bytes - journal.file_bytes - journal.unwritten_bytes
+        return min(in_file, self._free_memory()) - self._reserved_bytes
+
+    def _free_memory(self) -> int:
+        return int(MOST_BUDGETS * self.pager.memory_budget) - self.pager.memory_used
 
     def reclaim_reserved_room(self, size: int, now: float, count: int = 1) -> None:
         if size > self._free_bytes():
@@ -186,19 +202,35 @@ class SpoolAdmission(Admission):
         """Put the next rows of the segment in the buffer. An empty page means that it has ended."""
         if segment not in Backlog.of(channel).segments:
             return  # The sender closed during the read.
-        rejected = self.pager.load(channel, segment, page)
+        page = Backlog.of(channel).take_page(segment, page)
+        self._count_as_moved(channel, page, into_memory=True)
+        rejected = self.pager.load(channel, page)
         if not page or segment.after == segment.last:
             self._end_segment(channel, segment, now)
         self._completions.give_up(channel, rejected)
         self.release(channel, rejected)
+
+    def evict(self, channel: Channel, holder: int | None) -> None:
+        self._count_as_moved(channel, self.pager.evict(channel, holder), into_memory=False)
+        self.pager.advance(channel)
+
+    def _count_as_moved(
+        self, channel: Channel, messages: list[SpooledMessage], *, into_memory: bool
+    ) -> None:
+        sign, size = 1 if into_memory else -1, total_size(messages)
+        self.pager.count_in_memory += sign * len(messages)
+        self.pager.bytes_in_memory += sign * size
+        growth = sign * (size - size_of_bodies(messages))
+        channel.pending_bytes += growth
+        self._bytes += growth
 
     def _end_segment(self, channel: Channel, segment: Segment, now: float) -> None:
         backlog = Backlog.of(channel)
         backlog.remove(segment)
         if missing := segment.count:
             self.drain_all(now)  # A recount needs this, for the same reason as in `adopt`.
-            self._finish_unread(channel, segment, backlog.take_awaited_in(segment))
             self._completions.count_as_missing(channel, missing, ROWS_ARE_GONE)
+            self._finish_unread(channel, segment, backlog.take_awaited_in(segment))
 
     def _disown(self, channel: Channel, segment: Segment, now: float) -> None:
         """Stop counting rows that are now another sender's to send."""

@@ -10,7 +10,7 @@ from typing import cast
 from ..engine.buffer import Buffer
 from ..engine.channel import Channel
 from ..message import Message, total_size
-from .binding import SpooledMessage
+from .binding import SpooledMessage, size_of_bodies
 
 
 @dataclass(eq=False, slots=True)
@@ -78,7 +78,7 @@ class Backlog(Buffer):
         """Remove the segment's first rows, which were read as `page`. Return their messages."""
         if self.awaited:
             page = [self.awaited.pop(message._row, message) for message in page]
-        self._resize(segment, -len(page), -total_size(page))
+        self._resize(segment, -len(page), -size_of_bodies(page))
         if page:
             segment.after = page[-1]._row
         return page
@@ -96,10 +96,9 @@ class Backlog(Buffer):
                 after = evicted[0]._row - 1
                 self.segments.append(Segment(channel, holder, after, last=0, count=0, bytes=0))
             segment = self.segments[-1]
-            size = total_size(evicted)
             segment.last = evicted[-1]._row
-            self._resize(segment, len(evicted), size)
-            self.bytes -= size
+            self._resize(segment, len(evicted), size_of_bodies(evicted))
+            self.bytes -= total_size(evicted)
         return evicted
 
     def keep_awaited(self, evicted: list[SpooledMessage], receipts: Collection[Message]) -> None:

@@ -9,7 +9,7 @@ from ..errors import BatchSenderError, InvalidMessage
 from ..handler import describe
 from ..message import Format, Message, is_unicode
 from ..settings import SenderSettings
-from ..sizes import SizeSampler
+from ..sizes import SizeSampler, deep_size
 
 #: The `_row` of a message that waits to be written.
 UNWRITTEN = 0
@@ -47,6 +47,11 @@ def is_unwritten(message: Message) -> bool:
 
 def unwritten_among(messages: list[Message]) -> list[Message]:
     return [message for message in spooled(messages) if message._row == UNWRITTEN]
+
+
+def size_of_bodies(messages: list[SpooledMessage]) -> int:
+    """This is what a message counts as while it is only on disk."""
+    return sum([len(message._body) for message in messages])
 
 
 def size_in_rows(messages: list[SpooledMessage]) -> int:
@@ -96,13 +101,14 @@ class SpoolBinding(HandlerBinding):
         headers = message.headers
         packed = None if headers is None else pack_headers(headers)
         row_size = ROW_BYTES + len(body) + 2 * len(channel) + len(key or "") + len(packed or "")
+        size = message._size + len(packed or "") + (0 if body is payload else len(body))
         return SpooledMessage(
             payload,
             channel,
             key,
             headers,
             message.format,
-            len(body),
+            size,
             0.0,
             message.id,
             None,
@@ -114,15 +120,16 @@ class SpoolBinding(HandlerBinding):
         )
 
     def restore(
-        self, rows: list[Row], channel: str, holder: int, latest: float
+        self, rows: list[Row], channel: str, holder: int, latest: float, room: int
     ) -> list[SpooledMessage]:
         """Make a message of each row, and reject any that this handler cannot take.
 
         None counts as accepted after `latest`, since the clock of the sender that wrote it may
-        have been ahead.
+        have been ahead. It stops once the messages fill `room`, since decoding makes them larger.
         """
         messages = []
         is_encoded = self.handler.codec is not None
+        sampler = SizeSampler(self._buffer_bytes)
         for seq, id_, key, headers, content_type, encoding, accepted_at, body in rows:
             body_format = format_of(content_type, encoding)
             moment = accepted_at if accepted_at < latest else latest
@@ -143,7 +150,17 @@ class SpoolBinding(HandlerBinding):
                     message.payload = decode(body, body_format)
                     message.format = None
                 self.recheck(message)
+                # The limits were for the body. From here on the size is that in memory.
+                if message.payload is not body:
+                    message._size += sampler.estimate(message.payload)
+                if key is not None:
+                    message._size += len(key)
+                if headers is not None:
+                    message._size += len(headers) + deep_size(message.headers, self._buffer_bytes)
             except Exception as error:
                 message.reject(f"it could not be taken from the spool: {describe(error)}")
             messages.append(message)
+            room -= message._size
+            if room <= 0:
+                break
         return messages

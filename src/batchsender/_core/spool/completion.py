@@ -1,6 +1,7 @@
 """With a spool, the end of each message is also a change for the file."""
 
 from collections.abc import Callable
+from math import inf
 
 from .. import log_throttle
 from ..engine.channel import Channel
@@ -42,6 +43,8 @@ class SpoolCompletions(Completions):
         self._without_a_row.update(messages)
         if self.failures is None:
             self.leftovers += messages
+            if messages:
+                self.note_loss_between(-inf, -inf)
 
     def not_kept(self, given_up: list[Message]) -> list[Message]:
         return [message for message in given_up if message in self._without_a_row]
@@ -54,4 +57,5 @@ class SpoolCompletions(Completions):
         """For rows that were deleted or damaged. They fail, but `on_failure` cannot have them."""
         for tally in channel.tallies:
             tally.failed += count
+        self.note_loss_between(-inf, -inf)  # Their times were in their rows.
         self.log.count(log_throttle.MISSING, channel, count, why)

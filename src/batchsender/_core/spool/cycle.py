@@ -167,7 +167,9 @@ class CycleRunner:
             skip = self.changes.undeleted
             try:
                 rows = self.store.read(segment, most_rows, most_bytes, skip, deadline)
-                page = binding.restore(rows, channel.name, segment.holder, segment.adopted_at)
+                page = binding.restore(
+                    rows, channel.name, segment.holder, segment.adopted_at, most_bytes
+                )
             except TypeError:
                 raise self.store.database.damaged("a row has a value of the wrong type") from None
             result.pages.append(page)

@@ -7,12 +7,18 @@ from ..engine.channel import Channel
 from ..engine.completion import Completions
 from ..engine.scheduler import Scheduler
 from ..message import Message, total_size
-from ..settings import SenderSettings
+from ..settings import MIB, SenderSettings
 from .backlog import Backlog, Segment
 from .binding import SpooledMessage
 from .journal import Journal
 
 MOST_ROWS_IN_A_PAGE = 5000
+#: About how much larger than its body a message is in memory, once its JSON is decoded.
+GROWTH_IN_MEMORY = 8
+#: What each message takes in memory beyond its size: its own object, its id and its row's number.
+MESSAGE_BYTES = 300
+#: At least this much may be in memory, however small `max_total_bytes` is.
+LEAST_MEMORY_BYTES = 64 * MIB
 
 
 class PageRequest(NamedTuple):
@@ -53,6 +59,11 @@ class Pager:
         self.needs_eviction: dict[Channel, None] = {}
         #: The size of the messages that have left a backlog and are still pending.
         self._buffered_bytes = 0
+        #: All pending messages that are in memory, in a backlog or past it. SpoolAdmission counts
+        #: them in and out.
+        self.count_in_memory = 0
+        self.bytes_in_memory = 0
+        self.memory_budget = max(settings.max_total_bytes, LEAST_MEMORY_BYTES)
 
     def pause(self) -> None:
         self.is_paused = True
@@ -70,6 +81,10 @@ class Pager:
     def refund(self, size: int) -> None:
         self._buffered_bytes -= size
 
+    @property
+    def memory_used(self) -> int:
+        return self.bytes_in_memory + MESSAGE_BYTES * self.count_in_memory
+
     def _room_in_memory(self, channel: Channel, promised_bytes: int = 0) -> tuple[int, int]:
         """How many more messages, and how many more bytes, the channel's buffer may take."""
         settings = self._settings
@@ -77,9 +92,16 @@ class Pager:
         count = channel.pending - backlog.count_on_disk - len(backlog.messages)
         size = channel.pending_bytes - backlog.bytes_on_disk - backlog.bytes
         # Each channel is guaranteed a little. Otherwise those that are down could stop the others.
-        guaranteed = max(1, settings.max_total_bytes // settings.max_channels) - size
-        shared = max(settings.max_total_bytes - self._buffered_bytes - promised_bytes, guaranteed)
-        return settings.max_pending - count, min(settings.max_pending_bytes - size, shared)
+        own_count = max(1, settings.max_total_pending // settings.max_channels) - count
+        own_bytes = max(1, settings.max_total_bytes // settings.max_channels) - size
+        shared_count = settings.max_total_pending - self.count_in_memory + len(backlog.messages)
+        shared_bytes = min(
+            settings.max_total_bytes - self._buffered_bytes, self.memory_budget - self.memory_used
+        )
+        return (
+            min(settings.max_pending - count, max(shared_count, own_count)),
+            min(settings.max_pending_bytes - size, max(shared_bytes - promised_bytes, own_bytes)),
+        )
 
     # New messages.
 
@@ -106,13 +128,13 @@ class Pager:
             self._scheduler.review_later(channel)
             self._buffered_bytes += backlog.move_to(channel.buffer, room, room_bytes)
 
-    def evict(self, channel: Channel, holder: int | None) -> None:
+    def evict(self, channel: Channel, holder: int | None) -> list[SpooledMessage]:
         """Leave on disk what is written and finds no room. With no holder, nothing is written."""
         self.advance(channel)
         backlog = Backlog.of(channel)
         evicted = [] if holder is None else backlog.evict(channel.name, holder)
         backlog.keep_awaited(evicted, self._completions.receipts)
-        self.advance(channel)
+        return evicted
 
     # Messages on disk.
 
@@ -129,17 +151,17 @@ class Pager:
             if segments and room > 0 and room_bytes > 0 and not self._completions.is_swamped:
                 most_rows = min(room, MOST_ROWS_IN_A_PAGE)
                 requests.append(PageRequest(channel, segments[0], most_rows, room_bytes))
-                promised_bytes += min(room_bytes, segments[0].bytes)
+                expected = segments[0].bytes + MESSAGE_BYTES * segments[0].count
+                promised_bytes += min(room_bytes, GROWTH_IN_MEMORY * expected)
             else:
                 passed_over.append(channel)
         return requests, passed_over
 
-    def load(self, channel: Channel, segment: Segment, page: list[SpooledMessage]) -> list[Message]:
+    def load(self, channel: Channel, page: list[SpooledMessage]) -> list[Message]:
         """Put the page in the buffer, except for the messages that `restore` rejected.
 
         Return those. They are charged too, so the caller releases them like any others.
         """
-        page = Backlog.of(channel).take_page(segment, page)
         size = total_size(page)
         self._buffered_bytes += size
         rejected: list[Message] = [message for message in page if message._history]

@@ -236,7 +236,7 @@ class Store:
             for row in cursor:
                 if row[0] not in skip:
                     rows.append(row)
-                    room_bytes -= len(row[-1])
+                    room_bytes -= len(row[-1]) + len(row[2] or "") + len(row[3] or "")
                     if len(rows) == room or room_bytes <= 0 or monotonic() > deadline:
                         break
             cursor.close()

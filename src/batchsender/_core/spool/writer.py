@@ -229,7 +229,7 @@ class Writer:
             self._fill_buffers(plan, result, now)
         holders = {} if self._runner.repair.fault else self._store.holders
         for channel in list(self._pager.needs_eviction):
-            self._pager.evict(channel, holders.get(channel.name))
+            self._admission.evict(channel, holders.get(channel.name))
         self._put_waiters.serve(now)
         if self._changes.accepted and not result.error:
             self.wake(is_urgent=True)
