@@ -38,4 +38,6 @@ def read_url(url: str) -> tuple[dict[str, Any], bool]:
         )
     if query and parts.scheme != "rediss":
         raise ConfigurationError("redis:// has no TLS, so it uses no certificate; write rediss://")
+    if parts.scheme == "rediss":
+        arguments["ssl_check_hostname"] = True  # It is off by default before redis-py 6.
     return arguments | query, allow_eviction == "true"
