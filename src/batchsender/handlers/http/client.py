@@ -105,6 +105,8 @@ async def _discard_body(response: aiohttp.ClientResponse) -> None:
 
 
 def _cause(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return describe(error.certificate_error)  # In older aiohttp, `os_error` raises for it.
     if isinstance(error, aiohttp.ClientConnectorError):
         return describe(error.os_error)
     if isinstance(error, aiohttp.ClientError):
