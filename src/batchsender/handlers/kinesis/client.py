@@ -4,6 +4,8 @@ from base64 import b64encode
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from ... import BatchSenderError, BatchTooLarge
 from ..aws import AwsClient, AwsError
 from . import wire
@@ -20,6 +22,14 @@ class RequestRefused(BatchSenderError):
     """Kinesis called the request invalid. A record may be the cause, but need not be."""
 
 
+def _keep_every_field(
+    response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: object
+) -> None:
+    """An older botocore does not know `RecordDistributionStrategy`, and would drop it."""
+    if response_dict["status_code"] < 300:
+        customized_response_dict.update(msgspec.json.decode(response_dict["body"]))
+
+
 class KinesisClient(AwsClient):
     """Owns the botocore client that a handler's streams in one region share."""
 
@@ -27,6 +37,7 @@ class KinesisClient(AwsClient):
 
     def _prepare(self, client: Any) -> None:
         self._transport = PutRecordsTransport(client)
+        client.meta.events.register("before-parse.kinesis.DescribeStreamSummary", _keep_every_field)
 
     async def put_records(
         self, stream: str, bodies: list[bytes], keys: list[str]
