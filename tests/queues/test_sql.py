@@ -229,6 +229,8 @@ async def test_a_database_that_locks_no_rows_still_gives_each_message_once(tmp_p
             while (await queue.length("events")).pending:
                 taken.extend(await queue.lease("events", 2, seconds=600))
 
+    async with open_queue(url) as queue:
+        await queue.migrate()  # On SQLAlchemy 2.0, those that race to make it can find it locked.
     await asyncio.gather(*(compete() for _ in range(4)))
     assert len(taken) == len({each.id for each in taken}) == 40
 
@@ -378,6 +380,16 @@ def test_a_bad_url_is_refused_without_its_password(url, reason):
 async def test_a_channel_too_long_for_the_index_is_refused(url):
     with pytest.raises(InvalidMessage, match="1000 bytes"):
         await open_queue(url, prefix="é" * 500 + "-").publish(["a"], "events")
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+async def test_postgresql_is_told_to_vacuum_the_table_often(server, url, name, by_hand):
+    async with open_queue(url, schema=name, table="My-queue") as queue:
+        await (server.run(queue.ddl()) if by_hand else queue.migrate())
+    [(options,)] = await server.query(
+        f"""SELECT reloptions FROM pg_class WHERE oid = '{name}."My-queue"'::regclass"""
+    )
+    assert "autovacuum_vacuum_scale_factor=0" in options
 
 
 def test_the_ddl_needs_no_server_and_suits_the_database():

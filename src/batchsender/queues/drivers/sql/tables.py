@@ -27,12 +27,12 @@ _MYSQL = ("mysql", "mariadb")
 _TRANSACTIONAL: dict[str, Any] = {f"{name}_engine": "InnoDB" for name in _MYSQL}
 # A lease steps over the index entries of dead rows. By default they stay until they are a fifth of
 # the table, so the cost of a message would grow with the backlog.
-_VACUUM_OFTEN = {
-    "autovacuum_vacuum_scale_factor": 0,
-    "autovacuum_vacuum_threshold": 5000,
-    "autovacuum_vacuum_cost_delay": 0,
-    "vacuum_index_cleanup": "on",
-}
+# It is a statement of its own because SQLAlchemy 2.0 has no option for a table's parameters.
+_VACUUM_OFTEN = (
+    "ALTER TABLE %(fullname)s SET (autovacuum_vacuum_scale_factor = 0, "
+    "autovacuum_vacuum_threshold = 5000, autovacuum_vacuum_cost_delay = 0, "
+    "vacuum_index_cleanup = on)"
+)
 
 
 class _ExactName(sa.TypeDecorator[str]):
@@ -99,8 +99,11 @@ class Tables:
             Column("headers", _BYTES),
             Column("body", _BYTES, nullable=False),
             Column(f"{_MARKER}{VERSION}", sa.SmallInteger),
-            postgresql_with=_VACUUM_OFTEN,
             **_TRANSACTIONAL,
+        )
+        self._vacuum_often = sa.DDL(_VACUUM_OFTEN).against(self.messages)  # type: ignore[no-untyped-call]
+        sa.event.listen(
+            self.messages, "after_create", self._vacuum_often.execute_if(dialect="postgresql")
         )
         column = self.messages.c
         #: Within a channel and a state. `due` is 0 when ready, and tells when one failed.
@@ -128,6 +131,7 @@ class Tables:
         statements: list[ExecutableDDLElement] = [
             *([CreateSchema(self._schema, if_not_exists=True)] if self._schema else []),
             CreateTable(self.messages),
+            *([self._vacuum_often] if dialect.name == "postgresql" else []),
             CreateIndex(self.index),
             CreateTable(self.marks),
             CreateTable(self.groups),
