@@ -2,6 +2,7 @@ import asyncio
 import gzip
 import logging
 import ssl
+from importlib.metadata import version
 
 import anyio
 import anyio.to_thread
@@ -54,6 +55,13 @@ async def test_the_body_is_bare_and_the_rest_travels_as_properties(rabbitmq, que
     assert first.message_id and first.message_id != second.message_id
 
 
+async def test_an_integer_header_keeps_its_sign(rabbitmq, queue):
+    headers = {"numbers": [-129, -128, -1, 0, 127, 128]}
+    async with make_sender(RabbitMQHandler(rabbitmq.url)) as sender:
+        sender.enqueue(1, queue, headers=headers)
+    assert rabbitmq.drain(queue)[0][0].headers == headers
+
+
 async def test_a_float_header_keeps_every_digit(rabbitmq, queue):
     async with make_sender(RabbitMQHandler(rabbitmq.url)) as sender:
         sender.enqueue(1, queue, headers={"at": 1517966773.84})
@@ -73,10 +81,21 @@ def test_a_queue_name_that_cannot_be_declared_is_refused_at_enqueue():
 
 
 async def test_declare_makes_the_durable_queue(rabbitmq):
-    queue = unique_name() + " -_.:@#,/+"
+    queue = unique_name() + " -_.:@#,/"
     async with make_sender(RabbitMQHandler(rabbitmq.url, declare=True)) as sender:
         sender.enqueue(1, queue)
     assert rabbitmq.bodies(rabbitmq.declare(queue)) == [b"1"]  # refused unless it is durable
+
+
+async def test_a_plus_in_a_name_works_or_is_refused_at_once_as_pamqp_decides(rabbitmq):
+    queue = unique_name() + "+"
+    async with make_sender(RabbitMQHandler(rabbitmq.url, declare=True)) as sender:
+        if version("pamqp").startswith("3."):
+            with pytest.raises(InvalidMessage, match=r"any of -_\.:@#,/$"):
+                sender.enqueue(1, queue)
+        else:
+            await sender.send(1, queue)
+            assert rabbitmq.bodies(queue) == [b"1"]
 
 
 async def test_declare_makes_a_queue_again_after_it_is_deleted(rabbitmq, queue):

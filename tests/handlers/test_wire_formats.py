@@ -15,7 +15,7 @@ NAMES = st.text(max_size=30)
 SCALARS = st.one_of(
     st.none(),
     st.booleans(),
-    st.integers(-(2**63), 2**63 - 1),
+    st.integers(-(2**63), -129) | st.integers(0, 2**63 - 1),  # pamqp 3 cannot write the rest
     st.floats(width=32, allow_nan=False, allow_infinity=False),  # all that pamqp writes exactly
     st.text(),
     st.binary().map(bytearray),

@@ -1,12 +1,13 @@
 """One connection to the broker, with a pool of AMQP channels. It is replaced, never repaired."""
 
 import asyncio
+import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from ssl import SSLContext
 from typing import Any
 
-import aio_pika
+import aiormq
 from aiormq.connection import TCPTransportFactory, TLSTransportFactory, TransportFactory
 from aiormq.exceptions import ChannelPreconditionFailed
 from yarl import URL
@@ -15,6 +16,9 @@ from .wire import BlockWatch, ConfirmChannel
 
 CONNECT_SECONDS = 10
 GOODBYE_SECONDS = 0.5
+#: A connection is replaced when this long has passed since a failure, with no success in between.
+FAILING_SECONDS = 3
+UNUSED_CHECK_SECONDS = 0.25
 
 
 class Socket(TransportFactory):
@@ -41,41 +45,81 @@ class BrokerConnection:
 
     def __init__(self, url: URL, ssl_context: SSLContext | None) -> None:
         self._socket = self._socket_type()
-        self._aio_pika = aio_pika.Connection(url, ssl_context=ssl_context)
-        self._aio_pika.kwargs["transport_factory"] = self._socket
-        self._amqp: Any = None  # This is the aiormq connection under aio-pika's.
-        self._block: BlockWatch | None = None
+        self._amqp: Any = aiormq.Connection(
+            url, context=ssl_context, transport_factory=self._socket
+        )
+        self._block = BlockWatch(self._amqp)
+        self._has_connected = False
         self._idle: list[ConfirmChannel] = []
         self._tasks: set[asyncio.Task[Any]] = set()
         self._is_stalled = False
+        self._failing_since: float | None = None
+        #: How many callers are waiting for the broker's answer.
+        self.calls_in_progress = 0
         #: The exchanges and queues that are known to exist.
         self.declared: set[str] = set()
         # It connects in a task of its own, so that all callers share one attempt.
         self._connecting = self._in_background(self._connect())
 
     async def _connect(self) -> None:
-        async with asyncio.timeout(CONNECT_SECONDS):
-            await self._aio_pika.connect()
-        assert self._aio_pika.transport is not None
-        self._amqp = self._aio_pika.transport.connection
-        self._block = BlockWatch(self._amqp)
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                await self._amqp.connect()
+            self._has_connected = True
+        except TimeoutError:
+            raise TimeoutError(f"not connected within {CONNECT_SECONDS} s") from None
+        except Exception as error:
+            # aiormq drops the broker's reason, and says only which answer it had expected.
+            if "Connection.OpenOk" not in str(error):
+                raise
+            raise ConnectionError(
+                f"the broker refused the virtual host {self._amqp.vhost!r}; check that it exists, "
+                "that the user has permissions in it, and its limit on connections"
+            ) from None
+        finally:
+            if not self._has_connected:
+                self.abort()
 
     @property
     def is_broken(self) -> bool:
-        if not self._connecting.done():
-            return False
-        return self._amqp is None or not self._amqp.is_opened or self._is_stalled
+        if not self._has_connected:
+            return self._connecting.done()
+        return self._is_stalled or not self._amqp.is_opened
+
+    @property
+    def brings_only_errors(self) -> bool:
+        """A node that was cut off or has been replaced may stay connected, and refuse everything.
+
+        A blocked connection is kept, since a new one would only publish more duplicates.
+        """
+        return (
+            self._failing_since is not None
+            and time.monotonic() - self._failing_since >= FAILING_SECONDS
+            and self.why_blocked is None
+        )
+
+    def note_failure(self) -> None:
+        if self._failing_since is None:
+            self._failing_since = time.monotonic()
+
+    def note_success(self) -> None:
+        """Only real work counts. A node that takes no message may still answer a declaration."""
+        self._failing_since = None
+
+    @property
+    def is_in_use(self) -> bool:
+        return self.calls_in_progress > 0
 
     @property
     def why_blocked(self) -> str | None:
-        return self._block.reason if self._block and not self.is_broken else None
+        return None if self.is_broken else self._block.reason
 
     async def ready(self) -> None:
         """Wait until connected, and while the broker blocks publishers.
 
         To publish into a blocked connection would add a duplicate for each timeout.
         """
-        if self._block is not None and self._block.reason is None:
+        if self._has_connected and self._block.reason is None:
             return
         await asyncio.shield(self._connecting)
         # aiormq fails its own tasks when the connection is lost, which ends this wait.
@@ -95,12 +139,14 @@ class BrokerConnection:
     def give_back(self, channel: ConfirmChannel, *, failed: bool) -> None:
         self._idle.append(channel)
         if failed:
+            self.note_failure()
             # Close the channel, or its late answers would be read as the next batch's. Close the
             # idle ones too, so that the next batch opens one and learns if the broker answers.
             while self._idle:
                 self._in_background(self._idle.pop().channel.close())
 
     async def _open_channel(self) -> Any:
+        self.calls_in_progress += 1
         try:
             return await asyncio.shield(self._in_background(self._amqp.channel()))
         except asyncio.CancelledError:
@@ -109,6 +155,11 @@ class BrokerConnection:
             if self.why_blocked is None:
                 self._is_stalled = True
             raise
+        except Exception:
+            self.note_failure()
+            raise
+        finally:
+            self.calls_in_progress -= 1
 
     async def declare(self, exchange: str, queue: str) -> None:
         """Make the exchange or, for the default exchange, the queue."""
@@ -116,8 +167,8 @@ class BrokerConnection:
         if name in self.declared:
             return
         # The broker refuses to declare what exists with other arguments, such as a quorum queue.
-        with suppress(ChannelPreconditionFailed):
-            async with self.borrow_channel() as borrowed:
+        async with self.borrow_channel() as borrowed:
+            with suppress(ChannelPreconditionFailed):
                 if exchange:
                     await borrowed.channel.exchange_declare(
                         exchange, exchange_type="topic", durable=True
@@ -126,18 +177,27 @@ class BrokerConnection:
                     await borrowed.channel.queue_declare(queue, durable=True)
         self.declared.add(name)
 
+    async def close_when_unused(self) -> None:
+        """To close under a batch or a lease that may still succeed would make duplicates."""
+        while self.is_in_use and not self.is_broken:
+            await asyncio.sleep(UNUSED_CHECK_SECONDS)
+        await self.aclose()
+
     async def aclose(self) -> None:
         for task in self._tasks:
             task.cancel()
         try:
-            await asyncio.wait(
-                [self._in_background(self._aio_pika.close())], timeout=GOODBYE_SECONDS
-            )
+            if self._has_connected:
+                goodbye = self._amqp.close(ConnectionError("the connection was closed"))
+                await asyncio.wait([self._in_background(goodbye)], timeout=GOODBYE_SECONDS)
         finally:
-            if self._socket.transport is not None:
-                self._socket.transport.abort()
+            self.abort()
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=GOODBYE_SECONDS)
+
+    def abort(self) -> None:
+        if self._socket.transport is not None:
+            self._socket.transport.abort()
 
     def _in_background(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         def forget(task: asyncio.Task[Any]) -> None:
@@ -162,7 +222,9 @@ class ChannelLoan:
 
     async def __aenter__(self) -> ConfirmChannel:
         self._channel = await self._connection.take_channel()
+        self._connection.calls_in_progress += 1
         return self._channel
 
     async def __aexit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._connection.calls_in_progress -= 1
         self._connection.give_back(self._channel, failed=error_type is not None)

@@ -12,7 +12,7 @@ from aiormq.exceptions import (
     ConnectionInternalError,
     ConnectionSyntaxError,
 )
-from yarl import URL
+from pamqp.constants import DOMAIN_REGEX
 
 from ... import (
     Codec,
@@ -34,7 +34,9 @@ from ...toolkit import (
     renew_after_fork,
 )
 from . import wire
+from .address import parse_url
 from .connection import BrokerConnection
+from .connector import Connector
 
 DEFAULT_FRAME_MAX = 128 * 1024
 
@@ -47,8 +49,10 @@ _BAD_MESSAGE_ERRORS = (
 # The broker does not announce its size limit, and its code 406 has other causes too. Only the text
 # that closes the channel says that a message was too large, and what the limit is.
 _SIZE_LIMIT = re.compile(r"larger than (?:configured )?max size (\d+)")
-_NAME = re.compile(r"[a-zA-Z0-9_.:@#,/+ -]{0,127}")  # what pamqp lets through
-_NAME_RULE = "use up to 127 ASCII letters, digits, spaces and any of -_.:@#,/+"
+# A name may have what pamqp lets through, and pamqp 3 refuses "+".
+_PUNCTUATION = "".join(filter(DOMAIN_REGEX["queue-name"].fullmatch, "-_.:@#,/+"))
+_NAME = re.compile(rf"[a-zA-Z0-9 {re.escape(_PUNCTUATION)}]{{0,127}}")
+_NAME_RULE = f"use up to 127 ASCII letters, digits, spaces and any of {_PUNCTUATION}"
 
 
 class RabbitMQHandler(MessageHandler):
@@ -56,7 +60,7 @@ class RabbitMQHandler(MessageHandler):
 
     The routing key is by default the channel's name. `declare=True` makes the durable queue or, if
     an exchange is named, the durable topic exchange. `max_message_bytes` is the broker's limit.
-    The handler owns one connection, and replaces it when it breaks.
+    The handler owns one connection, and replaces it when it breaks or brings only errors.
     """
 
     messaging_system = "rabbitmq"
@@ -84,22 +88,20 @@ class RabbitMQHandler(MessageHandler):
             raise ConfigurationError(
                 "an empty routing_key reaches no queue; name one, or pass None"
             )
-        self._url = _parse_url(url)
-        if ssl_context is not None and self._url.scheme != "amqps":
-            raise ConfigurationError("ssl_context has no effect on an amqp:// URL; use amqps://")
+        self._url = parse_url(url, ssl_context)
         self.exchange = exchange
         self.routing_key = routing_key
         self.codec = codec or DEFAULT_CODEC
         self.max_message_bytes = max_message_bytes
         self._declare = declare
         self._ssl_context = ssl_context
-        self._connection: BrokerConnection | None = None
+        self._connector = Connector(self._connection_type, self._url, ssl_context)
         self._last_valid_channel = ""
         renew_after_fork(self._after_fork)
 
     def _after_fork(self) -> None:
-        keep_inherited(self._connection)
-        self._connection = None
+        keep_inherited(self._connector)
+        self._connector = Connector(self._connection_type, self._url, self._ssl_context)
 
     def check(self, message: Message) -> None:
         if self.routing_key is None and message.channel != self._last_valid_channel:
@@ -118,16 +120,13 @@ class RabbitMQHandler(MessageHandler):
 
     async def open(self) -> None:
         with self._blaming_the_broker():
-            await self._ready_connection()
+            await self._connector.connection()
 
     async def aclose(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            await connection.aclose()
+        await self._connector.aclose()
 
     def why_blocked(self) -> str | None:
-        connection = self._connection  # Read it once, since this may run on another thread.
-        reason = connection.why_blocked if connection else None
+        reason = self._connector.why_blocked
         return reason and f"RabbitMQ at {self._url.host} blocks publishers: {reason}"
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
@@ -145,7 +144,7 @@ class RabbitMQHandler(MessageHandler):
     ) -> None:
         """Mark each message that the broker has not taken."""
         try:
-            connection = await self._ready_connection()
+            connection = await self._connector.connection()
             if self._declare:
                 await connection.declare(exchange, routing_key)
             async with connection.borrow_channel() as channel:
@@ -154,22 +153,17 @@ class RabbitMQHandler(MessageHandler):
                 answers = await channel.publish(messages, exchange, routing_key)
         except Exception as error:
             raise self._as_destination_error(error) from None
-        is_unroutable = needs_a_queue and answers.returned
-        if answers.states.count(wire.ACKED) == len(messages) and not is_unroutable:
+        taken = answers.states.count(wire.ACKED)
+        if needs_a_queue:
+            taken -= len(answers.returned)
+        if taken > 0:
+            connection.note_success()
+        else:
+            connection.note_failure()
+        if taken == len(messages):
             return
         connection.declared.discard(exchange or routing_key)  # Someone may have deleted it.
         self._mark_failures(messages, answers, routing_key)
-
-    async def _ready_connection(self) -> BrokerConnection:
-        broken = None
-        if self._connection is None or self._connection.is_broken:
-            broken = self._connection
-            self._connection = self._connection_type(self._url, self._ssl_context)
-        connection = self._connection
-        if broken is not None:
-            await broken.aclose()
-        await connection.ready()
-        return connection
 
     def _mark_failures(
         self, messages: list[Message], answers: wire.Answers, routing_key: str
@@ -203,20 +197,6 @@ class RabbitMQHandler(MessageHandler):
 
     def __repr__(self) -> str:
         return f"<RabbitMQHandler for {self._url.host}, exchange={self.exchange!r}>"
-
-
-def _parse_url(text: str) -> URL:
-    try:
-        url = URL(text)
-        # An "@" past the host means that a password with "/", "?" or "#" in it was cut in two.
-        if url.scheme in ("amqp", "amqps") and url.host and "@" not in str(url.relative()):
-            return url
-    except (TypeError, ValueError):
-        pass  # The parser's own error may quote the password.
-    raise ConfigurationError(
-        "the URL is not valid; write amqp://user:password@host:5672/vhost or amqps://..., "
-        "with any special characters percent-encoded"
-    )
 
 
 def _is_short_string(text: str) -> bool:

@@ -1,6 +1,6 @@
-"""Publishes a whole batch in one write on aio-pika's connection, and reads the broker's answers.
+"""Publishes a whole batch in one write on aiormq's connection, and reads the broker's answers.
 
-aio-pika spends a task, two futures and several frame objects on each message. Here a message is a
+aiormq spends a task, two futures and several frame objects on each message. Here a message is a
 few byte strings, and a batch has one future.
 """
 
@@ -116,6 +116,8 @@ def _encode_value(value: Any) -> bytes:
         if not math.isfinite(value):
             raise ValueError("the broker drops a connection that sends NaN or infinity")
         return b"d" + encode.double(value)
+    if isinstance(value, int) and -128 <= value < 0:
+        return b"b" + value.to_bytes(1, signed=True)  # pamqp 3 raises for these.
     if isinstance(value, Mapping):
         return b"F" + encode_table(value)
     if isinstance(value, list | tuple):
@@ -195,7 +197,10 @@ class ConfirmChannel:
 
 
 class BlockWatch:
-    """Owns the reason that the broker gives for blocking publishers, which aiormq only logs."""
+    """Owns the reason that the broker gives for blocking publishers, which aiormq only logs.
+
+    Make it before connecting, which is when aiormq 6 looks up the methods that it replaces.
+    """
 
     def __init__(self, connection: Any) -> None:
         self.reason: str | None = None

@@ -40,7 +40,7 @@ class _Line(RabbitMQHandler):
 
     async def link(self) -> ReadingLink:
         with self._blaming_the_broker():
-            return cast(ReadingLink, await self._ready_connection())
+            return cast(ReadingLink, await self._connector.connection())
 
 
 class AmqpDriver(Driver):
@@ -105,6 +105,7 @@ class AmqpDriver(Driver):
         while True:
             found = await reader.take(channel + AGAIN, count, seconds)
             found = found or await reader.take(channel, count, seconds)
+            link.note_success()
             leased = await self._count_attempts(channel, found)
             if leased or not found:
                 return leased

@@ -21,7 +21,7 @@ class Inbox:
         self._mark: str | None = None
 
     async def latest(self, link: ReadingLink) -> str | None:
-        if self._reading is None or self._reading[1].why_closed:
+        if self._reading is None or self._reading[0] is not link or self._reading[1].why_closed:
             await link.declare(self._exchange, "")
             async with link.borrow_channel() as publisher:
                 channel = publisher.channel

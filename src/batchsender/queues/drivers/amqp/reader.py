@@ -53,7 +53,8 @@ class Reader:
     lease, even one whose caller was cancelled and never saw it.
     """
 
-    def __init__(self, channel: Any, socket: asyncio.WriteTransport) -> None:
+    def __init__(self, link: "ReadingLink", channel: Any, socket: asyncio.WriteTransport) -> None:
+        self._link = link
         self._number, self._socket, self._frames = channel.number, socket, channel.frames
         self.get, self.task_done = self._frames.get, self._frames.task_done
         channel.frames = self
@@ -104,8 +105,16 @@ class Reader:
             # Straight to the socket, so that no cancellation can part a request from its note.
             self._requests.append(request)
             self._socket.write(frames)
-            await request.complete.wait()
+            self._link.calls_in_progress += 1
+            try:
+                await request.complete.wait()
+            except asyncio.CancelledError:  # This is how a timeout arrives.
+                self._link.note_failure()
+                raise
+            finally:
+                self._link.calls_in_progress -= 1
         if self.why_closed is not None:
+            self._link.note_failure()
             raise DestinationError(self.why_closed)
         return request
 
@@ -204,6 +213,10 @@ class ReadingLink(BrokerConnection):
         self._readers: dict[str, Reader] = {}
         self._opening = asyncio.Lock()
 
+    @property
+    def is_in_use(self) -> bool:
+        return super().is_in_use or any(reader.deadlines for reader in self._readers.values())
+
     async def reader(self, *queues: str) -> Reader:
         """One for these queues alone, so that an error ends no other's leases."""
         async with self._opening:
@@ -217,4 +230,4 @@ class ReadingLink(BrokerConnection):
 
     async def new_reader(self) -> Reader:
         assert self._socket.transport is not None
-        return Reader(await self._open_channel(), self._socket.transport)
+        return Reader(self, await self._open_channel(), self._socket.transport)

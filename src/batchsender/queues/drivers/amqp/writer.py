@@ -54,7 +54,7 @@ class AmqpWriter(RabbitMQHandler):
         messages = list(map(as_message, envelopes))
         if any(each.receipt and each.headers for each in envelopes):
             with self._blaming_the_broker():
-                async with (await self._ready_connection()).borrow_channel() as publisher:
+                async with (await self._connector.connection()).borrow_channel() as publisher:
                     frame_max = publisher.frame_max
             for position, envelope in enumerate(envelopes):
                 try:
@@ -65,7 +65,7 @@ class AmqpWriter(RabbitMQHandler):
 
     async def _build_ladder(self, queue: str, height: int) -> None:
         """From the bottom, so that whatever is there is whole."""
-        link = await self._ready_connection()
+        link = await self._connector.connection()
         await link.declare("", queue)
         for rung in range(height):
             name, below = f"{queue}{WAIT}{rung}", f"{queue}{WAIT}{rung - 1}" if rung else ""
