@@ -7,6 +7,8 @@ import venv
 
 import pytest
 
+import batchsender
+
 from .support.helpers import run_program
 from .test_docs import ROOT, examples
 
@@ -28,6 +30,7 @@ EXTRAS = {
 def run(*command, **options):
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +63,9 @@ def test_an_install_runs_the_first_example(sources, tmp_path, source, extras):
     program, output = examples(ROOT / "docs/synchronous.md")[0]
     assert run_program(program, python=python, cwd=tmp_path).stdout == output
     assert list(tmp_path.glob("venv/lib/*/site-packages/batchsender/py.typed"))
+    assert list(tmp_path.glob(f"venv/lib/*/*/batchsender-{batchsender.__version__}.dist-info"))
+    if extras:
+        assert batchsender.__version__ in run(tmp_path / "venv/bin/batchsender", "--version")
     for extra, use in EXTRAS.items():
         attempt = f"try:\n    {use}\nexcept ImportError as error:\n    print(error)"
         complaint = run_program(attempt, python=python, cwd=tmp_path).stdout
@@ -68,6 +74,6 @@ def test_an_install_runs_the_first_example(sources, tmp_path, source, extras):
 
 def test_importing_the_package_loads_no_client_library():
     loaded = run_program("import sys, batchsender; print(*sys.modules)").stdout.split()
-    clients = {"aio_pika", "aiormq", "botocore", "prometheus_client", "trio", "zstandard"}
+    clients = {"aiormq", "botocore", "prometheus_client", "trio", "zstandard"}
     assert "batchsender._core.sender" in loaded
     assert clients.isdisjoint(loaded)

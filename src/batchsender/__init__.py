@@ -36,6 +36,8 @@ from ._core.sender import QueueMessageSender
 from ._core.settings import RetryPolicy, SenderSettings
 from ._core.stats import ChannelStats, Stats
 
+__version__ = "0.3.0"
+
 __all__ = [
     "BatchRefused",
     "BatchSenderError",
