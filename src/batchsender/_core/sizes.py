@@ -79,6 +79,8 @@ def deep_size(payload: object, limit: float) -> int:
 
 def _own_size(value: Any) -> int:
     kind = type(value)
+    if kind is msgspec.Raw:  # `getsizeof` leaves out its bytes, and on msgspec 0.21 is garbage.
+        return NUMBER_BYTES + len(value)
     try:
         size = getsizeof(value)
         if issubclass(kind, dict):  # Keys may or may not be shared, so their overhead counts half.
