@@ -10,6 +10,8 @@ ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / f".venv-{sys.version_info.major}.{sys.version_info.minor}"
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = BIN / "python"
+# These are pytest's options. Most tests wait for a server, so more workers than cores pay off.
+IN_PARALLEL = ["-n", "4", "--dist", "loadfile", "--no-loadscope-reorder"]
 
 
 def run(*command, **options):

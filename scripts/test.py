@@ -7,6 +7,5 @@ import servers
 
 environment.prepare("test")
 servers.install()
-# Most tests wait for a server or a process, so more workers than cores pay off.
-arguments = sys.argv[1:] or ["-n", "4", "--dist", "loadfile", "--no-loadscope-reorder"]
+arguments = sys.argv[1:] or environment.IN_PARALLEL
 environment.run(environment.PYTHON, "-m", "pytest", *arguments, cwd=environment.ROOT)
