@@ -106,7 +106,13 @@ class Slot:
 
     def _file(self, kind: str) -> MmapedDict:
         if kind not in self._files:
-            self._files[kind] = MmapedDict(self._path(kind, self._number))
+            path = self._path(kind, self._number)
+            if not path.exists():
+                # A new file is empty at first, which fails a scrape on an older prometheus-client.
+                draft = path.with_suffix(".new")
+                MmapedDict(draft).close()
+                draft.replace(path)
+            self._files[kind] = MmapedDict(path)
         return self._files[kind]
 
 
