@@ -1,6 +1,8 @@
 """A handler as one channel uses it: the checking and the encoding of each message."""
 
 from collections.abc import Mapping
+from copy import copy
+from functools import cached_property
 from typing import Any
 
 from .codec import decode
@@ -116,13 +118,20 @@ class HandlerBinding:
     def adopt(self, message: Message) -> Message:
         """Make another handler's message fit this one, without encoding anything twice."""
         if self._encode is not None and message.format is None:
-            adopted = self.wrap(message.payload, message.channel, message.key, message.headers)
-            adopted._id = message.id
-            adopted._accepted_at = message._accepted_at
-            adopted._history = message._history
-            return adopted
+            old = message
+            message = self._unchecked.wrap(old.payload, old.channel, old.key, old.headers)
+            # The handler's check comes after these, so that it can tell a dead letter.
+            message._id = old.id
+            message._accepted_at = old._accepted_at
+            message._history = old._history
         self.recheck(message)
         return message
+
+    @cached_property
+    def _unchecked(self) -> "HandlerBinding":
+        twin = copy(self)
+        twin._check = None
+        return twin
 
     def recheck(self, message: Message) -> None:
         """For one that was accepted elsewhere. Trace context is left out where it cannot go."""
@@ -169,10 +178,10 @@ def _copy_headers(headers: Mapping[str, Any], limit: int) -> tuple[dict[str, Any
     if not isinstance(headers, Mapping) or not all(isinstance(name, str) for name in headers):
         raise InvalidMessage("headers must be a mapping whose keys are str")
     try:
-        copy = _copy_data(headers)
+        copied = _copy_data(headers)
     except RecursionError:
         raise InvalidMessage("the headers contain themselves, or are nested too deeply") from None
-    return (copy, deep_size(copy, limit)) if copy else (None, 0)
+    return (copied, deep_size(copied, limit)) if copied else (None, 0)
 
 
 def _copy_data(value: Any) -> Any:

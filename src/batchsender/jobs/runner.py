@@ -10,6 +10,7 @@ import anyio
 import msgspec
 
 from .._core.codec import DEFAULT_CODEC, decompress
+from .._core.delivery_headers import DELIVERY_HEADERS
 from .._core.errors import (
     BatchSenderError,
     BufferFull,
@@ -21,7 +22,6 @@ from .._core.errors import (
 from .._core.handler import MessageHandler, describe
 from .._core.message import Message, as_last_error
 from ..queues import Envelope, QueueError
-from ..queues.delivery import NAMES
 from ..queues.worker.poller import Advisor
 from .arguments import to_json
 from .attempt import attempt
@@ -96,7 +96,9 @@ class Runner(MessageHandler, Advisor):
         while waiting:
             message = waiting.popleft()
             if message.headers:
-                message.headers = {n: v for n, v in message.headers.items() if n not in NAMES}
+                message.headers = {
+                    n: v for n, v in message.headers.items() if n not in DELIVERY_HEADERS
+                }
             stored = read_job(message.payload)
             try:
                 job, run = self._prepare(stored, message)

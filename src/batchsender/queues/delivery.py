@@ -6,15 +6,13 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
+from .._core.delivery_headers import DELAY, DELIVERY_HEADERS, DUE_AT, EXPIRES_AT, PRIORITY, TTL
 from .._core.errors import InvalidMessage
 from .._core.message import Message
 from .envelope import Envelope
 
-DELAY, TTL, PRIORITY = "batchsender-delay", "batchsender-ttl", "batchsender-priority"
-DUE_AT, EXPIRES_AT = "batchsender-due-at", "batchsender-expires-at"
 #: Marks a dead letter whose body a user's codec has made for its destination already.
 ENCODED = "batchsender-encoded"
-NAMES = frozenset({DELAY, TTL, PRIORITY, DUE_AT, EXPIRES_AT})
 
 HIGHEST_PRIORITY = 100
 LONGEST_SECONDS = 10 * 365 * 86400
@@ -58,7 +56,7 @@ def _check(headers: Mapping[str, Any]) -> None:
 
 def fix_the_times(message: Message) -> None:
     """At `enqueue`, so that time in a buffer or a spool counts."""
-    if message.headers and not NAMES.isdisjoint(message.headers):
+    if message.headers and not DELIVERY_HEADERS.isdisjoint(message.headers):
         _check(message.headers)
         headers = message.headers = dict(message.headers)
         for span, moment in (DELAY, DUE_AT), (TTL, EXPIRES_AT):
@@ -70,7 +68,9 @@ def envelope_of(message: Message) -> Envelope:
     assert message.format is not None
     envelope = Envelope(id=message.id, body=message.payload, format=message.format, key=message.key)
     if headers := message.headers:
-        envelope.headers = {n: value for n, value in headers.items() if n not in NAMES} or None
+        envelope.headers = {
+            n: value for n, value in headers.items() if n not in DELIVERY_HEADERS
+        } or None
         envelope.priority = headers.get(PRIORITY, 0)
         envelope.due_at, envelope.expires_at = headers.get(DUE_AT), headers.get(EXPIRES_AT)
     return envelope
