@@ -18,7 +18,7 @@ PROGRAMS = {
     "npm": "npm",
     "git": "git",
 }
-NPM_PACKAGES = {"kinesalite": "3.3.3", "azurite": "3.35.0"}
+NPM_PACKAGES = {"kinesalite": "3.3.3", "azurite": "3.35.0", "pyright": "1.1.414"}
 
 
 def install():

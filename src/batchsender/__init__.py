@@ -22,6 +22,7 @@ from ._core.errors import (
     UndeliveredError,
     WouldDeadlock,
 )
+from ._core.failover import Failover
 from ._core.handler import MessageHandler
 from ._core.health import ChannelHealth, Health
 from ._core.message import Format, Message
@@ -35,6 +36,7 @@ from ._core.runtime.wrapper import HandlerWrapper
 from ._core.sender import QueueMessageSender
 from ._core.settings import RetryPolicy, SenderSettings
 from ._core.stats import ChannelStats, Stats
+from ._core.typed_channel import BlockingTypedChannel, TypedChannel
 
 __version__ = "0.3.0"
 
@@ -43,6 +45,7 @@ __all__ = [
     "BatchSenderError",
     "BatchTooLarge",
     "BlockingSender",
+    "BlockingTypedChannel",
     "BufferFull",
     "ChannelHealth",
     "ChannelSpecificMessageHandler",
@@ -55,6 +58,7 @@ __all__ = [
     "DestinationError",
     "DiskFull",
     "EncodeError",
+    "Failover",
     "Format",
     "GlobalMessageHandler",
     "GzipCodec",
@@ -74,6 +78,7 @@ __all__ = [
     "SenderSettings",
     "SpoolError",
     "Stats",
+    "TypedChannel",
     "UndeliveredError",
     "WouldDeadlock",
     "ZstdCodec",

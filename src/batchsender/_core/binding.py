@@ -1,6 +1,6 @@
 """A handler as one channel uses it: the checking and the encoding of each message."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,8 @@ from .errors import (
     MessageTooLarge,
 )
 from .handler import NO_LIMIT, MessageHandler
-from .message import SIZED, FlatMessage, Message
+from .message import SIZED, FlatMessage, Format, Message
+from .payload_types import PayloadType
 from .settings import SenderSettings
 from .sizes import SizeSampler, deep_size, size_if_all_text, text_size
 
@@ -26,17 +27,24 @@ _TRACE_HEADERS = {"traceparent", "tracestate", "baggage"}
 class HandlerBinding:
     """Makes messages that suit one handler. It never changes, so any thread may use it.
 
-    `buffer_bytes` is the size of the largest message that the buffer could hold.
+    `buffer_bytes` is the size of the largest message that the buffer could hold. `type_of` gives
+    the type of a channel's payloads, if it has one.
     """
 
     is_spooled = False
 
     def __init__(
-        self, handler: MessageHandler, *, ordered: bool = False, buffer_bytes: int = NO_LIMIT
+        self,
+        handler: MessageHandler,
+        *,
+        ordered: bool = False,
+        buffer_bytes: int = NO_LIMIT,
+        type_of: Callable[[str], PayloadType | None] = lambda channel: None,
     ) -> None:
         check_handler(handler)
         self.handler = handler
         self.ordered = ordered
+        self.type_of = type_of
         self.ordering = handler.ordering
         largest = handler.max_message_bytes
         self.max_size = min(
@@ -99,6 +107,15 @@ class HandlerBinding:
             check(message)
         return message
 
+    def decode(self, body: bytes, body_format: Format, channel: str) -> Any:
+        """A stored body as a value: of the channel's type, or else as plain data."""
+        payload_type = self.type_of(channel)
+        return (decode if payload_type is None else payload_type.decode)(body, body_format)
+
+    def ready_for_a_call(self, messages: list[Message]) -> list[Message]:
+        """Any message that is left out has been rejected."""
+        return messages
+
     def renew(self, old: Message) -> Message:
         """A message to send in place of one that was given up. Nothing is encoded twice."""
         payload, body_format = old.payload, old.format
@@ -108,7 +125,10 @@ class HandlerBinding:
             self.recheck(message)
         else:
             try:
-                payload = payload if body_format is None else decode(payload, body_format)
+                if body_format is not None:
+                    payload = self.decode(payload, body_format, old.channel)
+            except InvalidMessage:
+                raise
             except Exception as error:
                 raise InvalidMessage("the payload is not what its format says") from error
             message = HandlerBinding.wrap(self, payload, old.channel, old.key, old.headers)

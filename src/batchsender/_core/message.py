@@ -7,9 +7,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self
 
 import msgspec
+
+if TYPE_CHECKING:  # The default makes a bare `Message` mean `Message[Any]`.
+    from typing_extensions import TypeVar
+
+    T = TypeVar("T", default=Any)
+else:
+    from typing import TypeVar
+
+    T = TypeVar("T")
 
 MAX_ERROR_LENGTH = 500
 #: The payloads that have a size without being encoded.
@@ -80,14 +89,15 @@ class History(msgspec.Struct, gc=False):
 _KEEP: Any = object()
 
 
-class Message(msgspec.Struct, eq=False):
+class Message(msgspec.Struct, Generic[T], eq=False):
     """One payload on its way. Messages compare by identity.
 
     Under a handler with a codec, `payload` is the encoded bytes and `format` says what they are.
-    Otherwise `payload` is the caller's own object and `format` is None.
+    Otherwise `payload` is the caller's own object and `format` is None. `Message[Click]` names its
+    type.
     """
 
-    payload: Any
+    payload: T
     channel: str
     key: str | None = None
     headers: Mapping[str, Any] | None = None
@@ -176,7 +186,7 @@ class Message(msgspec.Struct, eq=False):
         else:
             size = len(payload) if isinstance(payload, SIZED) else 0
         headers = None if self.headers is None else dict(self.headers)
-        twin = Message(payload, self.channel, self.key, headers, self.format, size)
+        twin: Message = Message(payload, self.channel, self.key, headers, self.format, size)
         twin._accepted_at = self._accepted_at
         twin._id = self.id
         if self._history is not None:

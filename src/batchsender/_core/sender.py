@@ -8,7 +8,7 @@ from functools import partial
 from math import inf
 from threading import get_ident
 from types import TracebackType
-from typing import Any, Self, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 import anyio
 import anyio.lowlevel
@@ -27,6 +27,7 @@ from .forks import renew_after_fork
 from .handler import MessageHandler
 from .health import Health
 from .message import FlatMessage, Message
+from .payload_types import declare
 from .runtime import accepting
 from .runtime.dead_letters import OnFailure, as_letter_handler
 from .runtime.lifecycle import Lifecycle
@@ -35,7 +36,9 @@ from .runtime.state import State
 from .settings import DestinationOptions, SenderSettings, check_channel, check_weight
 from .sizes import SizeSampler
 from .stats import Stats
+from .typed_channel import TypedChannel
 
+T = TypeVar("T")
 Headers = Mapping[str, Any] | None
 
 
@@ -125,6 +128,14 @@ class QueueMessageSender:
         """
         check_weight(channel, weight)
         self._lifecycle.change_when_safe(self._state.set_weight, channel, weight)
+
+    def channel(self, name: str, payload_type: type[T]) -> TypedChannel[T]:
+        """A view that sends only this type to the channel. A spool gives it back as this type.
+
+        Raises:
+            ConfigurationError: The channel has another type, or `payload_type` is no type.
+        """
+        return TypedChannel(self, name, declare(self._state.payload_types, name, payload_type))
 
     # Starting and closing.
 
@@ -314,6 +325,16 @@ class QueueMessageSender:
         """
         binding, message = self._wrap(payload, channel, key, headers)
         await accepting.send(self._lifecycle, binding, message, timeout)
+
+    def broadcast(
+        self, payload: Any, channels: Iterable[str], key: str | None = None, headers: Headers = None
+    ) -> None:
+        """As `enqueue`, on every one of the channels or on none. It raises the same errors."""
+        names = [] if isinstance(channels, str) else list(dict.fromkeys(channels))
+        if not names:
+            raise InvalidMessage("channels must be a list of one or more names")
+        wrapped = [self._wrap(payload, name, key, headers) for name in names]
+        accepting.offer_together(self._lifecycle, [(binding, [each]) for binding, each in wrapped])
 
     def resubmit(self, messages: Iterable[Message]) -> None:
         """Accept messages that were given up, all or none, as `enqueue_many` does.

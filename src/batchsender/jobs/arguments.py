@@ -1,7 +1,6 @@
 """A function's arguments to JSON, and back to their annotated types."""
 
 import inspect
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from functools import cached_property
@@ -11,9 +10,9 @@ from typing import Any, get_origin, get_type_hints
 import msgspec
 
 from .._core.errors import ConfigurationError, InvalidMessage
+from .._core.payload_types import to_model, without_values
 
 _MANY = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-_QUOTED_VALUE = re.compile(r"(?<=Invalid enum value) .*?(?= - at `\$[^`]*`$|$)")  # by msgspec
 
 
 class Arguments:
@@ -53,7 +52,7 @@ class Arguments:
         decoders: dict[str, Callable[[msgspec.Raw], Any]] = {}
         for name, kind in self.types.items():
             try:
-                decoders[name] = msgspec.json.Decoder(kind, dec_hook=_to_model).decode
+                decoders[name] = msgspec.json.Decoder(kind, dec_hook=to_model).decode
             except TypeError as error:
                 raise ConfigurationError(
                     f"job {self._job!r}: parameter {name!r} could not be read from JSON: {error}"
@@ -88,7 +87,7 @@ class Arguments:
         try:
             return self._decoders[name](data)
         except (ValueError, RecursionError) as error:
-            reason = _QUOTED_VALUE.sub("", str(error))
+            reason = without_values(error)
             raise InvalidMessage(f"job {self._job!r}: argument {name!r}: {reason}") from None
 
     def decode(self, stored: Mapping[str, msgspec.Raw]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -119,16 +118,6 @@ def to_json(value: Any, what: str) -> msgspec.Raw:
 
 def _from_model(value: Any) -> Any:
     return value.model_dump(mode="json", by_alias=True, round_trip=True)
-
-
-def _to_model(kind: Any, data: Any) -> Any:
-    if not hasattr(kind, "model_validate_json"):
-        raise TypeError(f"a {getattr(kind, '__name__', kind)} cannot be made from JSON")
-    try:
-        return kind.model_validate_json(_encode(data))
-    except ValueError as error:  # pydantic's own words quote the values
-        problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()]  # type: ignore[attr-defined]
-        raise ValueError("; ".join(problems)) from None
 
 
 _encode = msgspec.json.Encoder(enc_hook=_from_model).encode

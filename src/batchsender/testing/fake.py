@@ -1,23 +1,53 @@
 """A handler for tests: it records what it is sent, and fails when told to."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from math import inf
-from typing import Any
+from typing import Any, Self
 
 import anyio
 
-from .._core.codec import Codec
+from .._core.binding import check_handler
+from .._core.blocking.sender import BlockingSender
+from .._core.codec import Codec, decode
+from .._core.errors import ConfigurationError
 from .._core.handler import MessageHandler, clear_marks
 from .._core.message import Message
+from .._core.sender import QueueMessageSender
+from .replacing import standing_in
+
+_BORROWED = (
+    "codec",
+    "check",
+    "ordering",
+    "max_batch_messages",
+    "max_batch_bytes",
+    "max_message_bytes",
+    "messaging_system",
+    "destination_name",
+)
 
 
 class FakeHandler(MessageHandler):
-    """Each call takes `delay` seconds. Calls to `raise_error` and `hang` queue up, in order."""
+    """Each call takes `delay` seconds. Calls to `raise_error` and `hang` queue up, in order.
 
-    def __init__(self, *, delay: float = 0, codec: Codec | None = None) -> None:
+    With `like`, it has that handler's codec and limits, and refuses what that one refuses. It never
+    opens or calls that handler.
+
+    Raises:
+        ConfigurationError: `like` is no handler, or comes with a `codec`.
+    """
+
+    def __init__(
+        self, *, delay: float = 0, codec: Codec | None = None, like: MessageHandler | None = None
+    ) -> None:
         self.delay = delay
         self.codec = codec
+        if like is not None:
+            self._become_like(like)
+        #: Those that may have encoded what it gets.
+        self._codecs = [self.codec]
         #: The payloads of every call, whatever its outcome.
         self.batches: list[list[Any]] = []
         #: The messages that it confirmed.
@@ -27,6 +57,34 @@ class FakeHandler(MessageHandler):
         self._failing: list[tuple[Any, float]] = []
         self._rejected: list[Any] = []
         self._hanging: list[anyio.Event] = []
+
+    def _become_like(self, real: MessageHandler) -> None:
+        check_handler(real)
+        if self.codec is not None:
+            raise ConfigurationError("like= brings that handler's codec; leave codec= out")
+        for name in _BORROWED:
+            setattr(self, name, getattr(real, name))
+
+    @contextmanager
+    def replacing(
+        self, sender: QueueMessageSender | BlockingSender, real: MessageHandler | None = None
+    ) -> Iterator[Self]:
+        """Within the block, get the calls of the sender's handler `real`, or of all its handlers.
+
+        Those handlers still encode and check each message, but are not opened or called. Whatever
+        the block leaves pending comes here too.
+
+        Raises:
+            ConfigurationError: The sender has no such handler.
+        """
+        with standing_in(self, sender, real, self.recover) as replaced:
+            self._codecs += [handler.codec for handler in replaced]
+            yield self
+
+    @property
+    def values(self) -> list[Any]:
+        """As `payloads`, with what a built-in codec has encoded turned back into plain data."""
+        return list(map(_value_of, self.messages))
 
     @property
     def payloads(self) -> list[Any]:
@@ -88,17 +146,34 @@ class FakeHandler(MessageHandler):
 
         failed = []
         for message in messages:
-            if message.payload in self._rejected:
+            if any(self._has(message, payload) for payload in self._rejected):
                 failed.append(message.reject("FakeHandler rejected it"))
-            elif self._use_up_a_failure(message.payload):
+            elif self._use_up_a_failure(message):
                 failed.append(message.fail("FakeHandler failed it"))
             else:
                 self.messages.append(message)
         return failed
 
-    def _use_up_a_failure(self, payload: Any) -> bool:
+    def _use_up_a_failure(self, message: Message) -> bool:
         for position, (failing, times) in enumerate(self._failing):
-            if times > 0 and failing == payload:
+            if times > 0 and self._has(message, failing):
                 self._failing[position] = (failing, times - 1)
                 return True
         return False
+
+    def _has(self, message: Message, payload: Any) -> bool:
+        """A script names a payload as it was enqueued, or as its bytes."""
+        if message.payload == payload or _value_of(message) == payload:
+            return True
+        for codec in filter(None, self._codecs):
+            with suppress(Exception):  # The payload may be meant for another channel's codec.
+                if codec.encode(payload, message.headers)[0] == message.payload:
+                    return True
+        return False
+
+
+def _value_of(message: Message) -> Any:
+    with suppress(ValueError):  # A codec of the user's own has made something else of it.
+        if message.format is not None:
+            return decode(message.payload, message.format)
+    return message.payload

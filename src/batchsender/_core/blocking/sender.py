@@ -6,16 +6,20 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from os import getpid
 from types import TracebackType
-from typing import Any, Self, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 from ..errors import UndeliveredError, WouldDeadlock
 from ..handler import MessageHandler
 from ..health import Health
 from ..message import Message
-from ..sender import Headers, QueueMessageSender
+from ..payload_types import declare
+from ..sender import Headers, QueueMessageSender, lifecycle_of
 from ..settings import DestinationOptions, SenderSettings
 from ..stats import Stats
+from ..typed_channel import BlockingTypedChannel
 from .lifecycle import BlockingLifecycle
+
+T = TypeVar("T")
 
 
 class BlockingSender:
@@ -78,6 +82,15 @@ class BlockingSender:
         """
         self._lifecycle.sender.set_channel_weight(channel, weight)
 
+    def channel(self, name: str, payload_type: type[T]) -> BlockingTypedChannel[T]:
+        """A view that sends only this type to the channel. A spool gives it back as this type.
+
+        Raises:
+            ConfigurationError: The channel has another type, or `payload_type` is no type.
+        """
+        types = lifecycle_of(self._lifecycle.sender).state.payload_types
+        return BlockingTypedChannel(self, name, declare(types, name, payload_type))
+
     # Sending.
 
     def enqueue(
@@ -106,6 +119,13 @@ class BlockingSender:
         else:
             with self._lifecycle.using():
                 self._sender.enqueue_many(payloads, channel)
+
+    def broadcast(
+        self, payload: Any, channels: Iterable[str], key: str | None = None, headers: Headers = None
+    ) -> None:
+        """As `enqueue`, on every one of the channels or on none. It raises the same errors."""
+        with self._lifecycle.using():
+            self._sender.broadcast(payload, channels, key, headers)
 
     def resubmit(self, messages: Iterable[Message]) -> None:
         """Accept messages that were given up, all or none. It raises as `enqueue` does."""

@@ -1,7 +1,7 @@
 """One handler, however many channels use it: how hard it may be pushed right now."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import inf
 from typing import Any
 
@@ -18,6 +18,14 @@ HUNG_SECONDS = 5.0
 LIMITED_POOLS = ("regular", "slow")
 #: After this many single messages have timed out beside other calls, one is tried all alone.
 MOST_CROWDED_TIMEOUTS = 8
+
+
+@dataclass(eq=False)
+class StandIn:
+    """A test's handler, which gets a destination's messages that were accepted up to `until`."""
+
+    handler: MessageHandler
+    until: float = inf
 
 
 class Destination:
@@ -40,6 +48,8 @@ class Destination:
         self._call_rate: RateCap | None = None
         self._message_rate: RateCap | None = None
         self.delivered_at = -inf
+        #: The newest first.
+        self.stand_ins: list[StandIn] = []
         self._apply(defaults)
         self.forget_trouble()
 
@@ -95,6 +105,21 @@ class Destination:
     def report_opening(self, error: str | None) -> None:
         """One assignment, so it needs no lock."""
         self.open_error = error
+
+    # Stand-ins. One outlasts its test, so that no message of the test reaches the real handler.
+
+    def add_stand_in(self, stand_in: StandIn, is_idle: bool) -> None:
+        earlier = [each for each in self.stand_ins if each.until == inf or not is_idle]
+        self.stand_ins = [stand_in, *earlier]
+        self.forget_trouble()
+
+    def stand_in_for(self, accepted_at: float) -> StandIn | None:
+        covering = (each for each in self.stand_ins if accepted_at <= each.until)
+        return min(covering, key=lambda each: each.until, default=None)
+
+    @property
+    def is_replaced(self) -> bool:
+        return any(each.until == inf for each in self.stand_ins)
 
     # Starting a call.
 

@@ -10,7 +10,9 @@ from ..codec import Codec
 from ..errors import ConfigurationError
 from ..handler import MessageHandler, all_undelivered, clear_marks, describe, messages_in
 from ..message import Message
+from ..payload_types import PayloadType, annotated_on
 from .tasks import as_async
+from .wrapper import HandlerWrapper
 
 #: Anything but messages in one of these is a mistake, such as payloads in place of messages.
 _MEANT_AS_AN_ANSWER = (list, tuple, set, frozenset, deque, GeneratorType, map, filter)
@@ -31,6 +33,7 @@ class FunctionHandler(MessageHandler):
         check_function("action", action)
         if on_error is not None:
             check_function("on_error", on_error)
+        self.action = action
         self._action = as_async(action)
         self._on_error = None if on_error is None else as_async(on_error)
         self.codec = codec
@@ -111,6 +114,22 @@ def send_function_of(handler: MessageHandler) -> Callable[..., Awaitable[object]
     if getattr(handler.send_batch, "__func__", None) is FunctionHandler.send_batch:
         return cast(FunctionHandler, handler).act
     return as_async(handler.send_batch)
+
+
+def payload_type_of(handler: MessageHandler) -> PayloadType | None:
+    """The type that the handler's own annotation asks for, as in `list[Message[Click]]`.
+
+    Raises:
+        ConfigurationError: The annotation names something that is not imported.
+    """
+    if handler.codec is not None:
+        return None
+    found = annotated_on(
+        handler.action if isinstance(handler, FunctionHandler) else handler.send_batch
+    )
+    if found is None and isinstance(handler, HandlerWrapper):
+        return payload_type_of(handler.inner)
+    return found
 
 
 def check_function(name: str, function: object) -> None:

@@ -7,11 +7,11 @@ from functools import partial
 
 import anyio
 
-from ..engine.destination import Destination
+from ..engine.destination import Destination, StandIn
 from ..errors import DestinationError
 from ..handler import MessageHandler, as_list, describe
 from ..log_throttle import log_safely
-from ..message import Message, as_last_error
+from ..message import Message, accepted_at, as_last_error
 from .adapters import send_function_of
 from .dead_letters import LettersToAHandler
 from .loop import Cancel
@@ -74,6 +74,12 @@ class HandlerInvoker:
 
     async def send(self, destination: Destination, messages: list[Message], channel: str) -> object:
         """Return the handler's answer, for `read_outcome`."""
+        if not messages:
+            return []
+        if destination.stand_ins and (
+            stand_in := destination.stand_in_for(min(map(accepted_at, messages)))
+        ):
+            return await _send_to_a_stand_in(stand_in, messages, channel)
         opening, send_batch = self._entries.get(destination) or self._add(destination)
         if not opening.is_ready:
             await opening.ensure()
@@ -92,7 +98,7 @@ class HandlerInvoker:
 
         Batches try too. But a readiness probe may keep them all away while the handler is not open.
         """
-        if destination not in self._entries:
+        if destination not in self._entries and not destination.is_replaced:
             opening, _ = self._add(destination)
             if len(opening.listeners) == 1:
                 self._try_to_open(opening, destination, 0)
@@ -111,7 +117,8 @@ class HandlerInvoker:
 
     def _open_later(self, opening: Opening, destination: Destination, failures: int) -> None:
         def try_again() -> None:
-            if opening.attempts == attempts and not destination.slots.running:
+            is_busy = destination.slots.running or destination.is_replaced
+            if opening.attempts == attempts and not is_busy:
                 self._try_to_open(opening, destination, failures)
             else:  # A batch has tried meanwhile, which is enough for a destination that is down.
                 self._open_later(opening, destination, failures + 1)
@@ -137,3 +144,11 @@ class HandlerInvoker:
     def _log_error(self, text: str, task: Task) -> None:
         if task.error is not None and not task.is_cancelled:
             log_safely(self._logger, logging.WARNING, "%s: %s", text, describe(task.error))
+
+
+async def _send_to_a_stand_in(stand_in: StandIn, messages: list[Message], channel: str) -> object:
+    for message in messages:
+        if message._accepted_at > stand_in.until:
+            message.postpone()
+    theirs = [message for message in messages if message.verdict is None]
+    return as_list(await stand_in.handler.send_batch(theirs, channel))

@@ -104,7 +104,8 @@ class SendLoop:
         self._attempts[current_task.get()] = attempt
         if not attempt.is_open:
             return None
-        return await self.invoker.send(destination, attempt.messages, attempt.channel.name)
+        messages = attempt.channel.binding.ready_for_a_call(attempt.messages)
+        return await self.invoker.send(destination, messages, attempt.channel.name)
 
     def _settle(self, task: Task) -> None:
         attempt = self._attempts.pop(task, None)

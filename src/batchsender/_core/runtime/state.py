@@ -19,6 +19,7 @@ from ..engine.stall import Stalls
 from ..errors import SpoolError
 from ..handler import MessageHandler, Outcome
 from ..health import Health
+from ..payload_types import PayloadType
 from ..settings import SenderSettings
 from ..stats import Stats, Tally
 from .dead_letters import LettersToAFunction
@@ -43,6 +44,8 @@ class State:
         self._born_at = self.clock()
         self.lock = StateLock()
         self.on_failure = on_failure
+        #: By channel name. Entries are only added, so it is read without the lock.
+        self.payload_types: dict[str, PayloadType] = {}
         self.failures = None
         if on_failure is not None:
             is_function = isinstance(on_failure, LettersToAFunction)
@@ -60,10 +63,12 @@ class State:
     def for_a_child(self, is_closed: bool) -> "State":
         """For a forked child: the same handlers, options and weights, and nothing else."""
         state = self._make_blank()
+        state.payload_types = self.payload_types  # The bindings read this very dict.
         for weighted, weight in self.registry.weights.items():
             state.registry.set_weight(weighted, weight)
         for name, binding in self.registry.bindings.items():
-            state.registry.add_binding(name, binding, self.registry.destination_of(binding).options)
+            old = self.registry.destination_of(binding)
+            state.registry.add_binding(name, binding, old.options).stand_ins = old.stand_ins
         if is_closed:
             state.admission.close()
         return state
@@ -197,7 +202,9 @@ class State:
 
     def make_binding(self, handler: MessageHandler, ordered: bool) -> HandlerBinding:
         largest = HandlerBinding.largest_in(self.settings)
-        return HandlerBinding(handler, ordered=ordered, buffer_bytes=largest)
+        return HandlerBinding(
+            handler, ordered=ordered, buffer_bytes=largest, type_of=self.payload_types.get
+        )
 
     @property
     def spool_error(self) -> SpoolError | None:

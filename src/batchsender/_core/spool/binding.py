@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from ..binding import HandlerBinding, encoding_failed
-from ..codec import BINARY, DEFAULT_CODEC, JSON, decode, format_of, pack_headers, unpack_headers
-from ..errors import BatchSenderError, InvalidMessage
+from ..codec import BINARY, DEFAULT_CODEC, JSON, format_of, pack_headers, unpack_headers
+from ..errors import BatchSenderError, EncodeError, InvalidMessage
 from ..handler import describe
 from ..message import Format, Message, is_unicode
+from ..payload_types import PayloadType
 from ..settings import SenderSettings
 from ..sizes import SizeSampler, deep_size
 
@@ -34,6 +35,8 @@ class SpooledMessage(Message):
     _row_size: int = 0
     #: The holder of its row, so that a repair can write the row again in its place.
     _holder: int = 0
+    #: The type as which its body was decoded.
+    _decoded_as: PayloadType | None = None
 
 
 def spooled(messages: list[Message]) -> list[SpooledMessage]:
@@ -83,17 +86,20 @@ class SpoolBinding(HandlerBinding):
     def _with_a_row(self, message: Message) -> SpooledMessage:
         payload, channel, key = message.payload, message.channel, message.key
         body = payload
+        payload_type = self.type_of(channel)
         body_format = message.format
         if body_format is None:
             # A plain function gets the same value now as it would after a restart.
             try:
                 body, body_format = DEFAULT_CODEC.encode(payload, None)
                 if body is not payload:
-                    payload = decode(body, body_format)
+                    payload = self.decode(body, body_format, channel)
             except BatchSenderError:
                 raise
             except Exception as error:
                 raise encoding_failed(error, payload, channel) from error
+            if payload_type is not None:
+                _check_its_class(message.payload, payload, channel)
             if len(body) > self.max_size:
                 self._check_size(len(body), len(body), channel)
         if not is_unicode(channel if key is None else channel + key):
@@ -117,7 +123,24 @@ class SpoolBinding(HandlerBinding):
             body_format,
             packed,
             row_size,
+            0,
+            payload_type,
         )
+
+    def ready_for_a_call(self, messages: list[Message]) -> list[Message]:
+        """A channel may get its type after the start, when its stored messages are in memory."""
+        channel = messages[0].channel
+        payload_type = self.type_of(channel)
+        if payload_type is None or self.handler.codec is not None:
+            return messages
+        for message in spooled(messages):
+            if message._decoded_as is not payload_type:
+                try:
+                    message.payload = payload_type.decode(message._body, message._body_format)
+                    message._decoded_as = payload_type
+                except Exception as error:
+                    message.reject(f"it could not be taken from the spool: {describe(error)}")
+        return [message for message in messages if message.verdict is None]
 
     def restore(
         self, rows: list[Row], channel: str, holder: int, latest: float, room: int
@@ -130,6 +153,7 @@ class SpoolBinding(HandlerBinding):
         messages = []
         is_encoded = self.handler.codec is not None
         sampler = SizeSampler(self._buffer_bytes)
+        payload_type = self.type_of(channel)
         for seq, id_, key, headers, content_type, encoding, accepted_at, body in rows:
             body_format = format_of(content_type, encoding)
             moment = accepted_at if accepted_at < latest else latest
@@ -140,6 +164,7 @@ class SpoolBinding(HandlerBinding):
             message._body_format = body_format
             message._packed_headers = headers
             message._holder = holder
+            message._decoded_as = payload_type
             try:
                 # SQLite cannot tell that the last page of a large body was zeroed.
                 if body[-1:] == b"\0" and body_format == JSON:
@@ -147,7 +172,7 @@ class SpoolBinding(HandlerBinding):
                 if headers is not None:
                     message.headers = unpack_headers(headers)
                 if not is_encoded:
-                    message.payload = decode(body, body_format)
+                    message.payload = self.decode(body, body_format, channel)
                     message.format = None
                 self.recheck(message)
                 # The limits were for the body. From here on the size is that in memory.
@@ -164,3 +189,13 @@ class SpoolBinding(HandlerBinding):
             if room <= 0:
                 break
         return messages
+
+
+def _check_its_class(given: object, decoded: object, channel: str) -> None:
+    """An instance of a subclass would lose its own fields without a word."""
+    kind = type(decoded)
+    if type(given) is not kind and isinstance(given, kind) and kind.__module__ != "builtins":
+        raise EncodeError(
+            f"a {type(given).__name__} would come back from the spool as a {kind.__name__}; "
+            f"give channel {channel!r} a union of tagged types, or use a channel for each class"
+        )

@@ -15,6 +15,7 @@ from ..engine.destination import Destination
 from ..engine.put_waiters import COMMIT_SECONDS
 from ..errors import ConfigurationError, SpoolError
 from ..handler import MessageHandler
+from ..runtime.adapters import payload_type_of
 from ..runtime.loop import Waiter
 from ..runtime.state import State
 from ..settings import SenderSettings
@@ -88,7 +89,13 @@ class SpoolState(State):
                 "a sender would empty a queue that is its spool; use two files"
             )
         largest = SpoolBinding.largest_in(self.settings)
-        return SpoolBinding(handler, ordered=ordered, buffer_bytes=largest)
+        declared, annotated = self.payload_types, payload_type_of(handler)
+        return SpoolBinding(
+            handler,
+            ordered=ordered,
+            buffer_bytes=largest,
+            type_of=lambda channel: declared.get(channel, annotated),
+        )
 
     def add_binding(
         self, name: str | None, binding: HandlerBinding, options: Mapping[str, Any]
