@@ -298,3 +298,33 @@ def test_a_terminated_child_delivers_and_then_dies_of_the_signal(tmp_path, recei
             assert process.exitcode == -signal.SIGTERM
     """
     Script(tmp_path, source, receiver).delivered_quietly(TEN)
+
+
+@pytest.mark.parametrize("shutdown_timeout", [1, 10], ids=["in the close", "in the flush"])
+def test_a_signals_exit_does_not_cut_the_drain_short(tmp_path, shutdown_timeout):
+    source = f"""
+        def slow(messages):
+            time.sleep(0.6)
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.1)
+            write(messages)
+
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        sender = make(slow, shutdown_timeout={shutdown_timeout}.2)
+        enqueue(sender)
+    """
+    Script(tmp_path, source).delivered_quietly(range(10))
+
+
+def test_os_exit_ends_the_process_though_a_log_handler_blocks(tmp_path):
+    source = """
+        import logging
+        class Stuck(logging.Handler):
+            emit = staticmethod(hang)
+        logging.getLogger().addHandler(Stuck())
+        sender = QueueMessageSender()
+        sender.add_message_handler(GlobalMessageHandler(write))
+        enqueue(sender)
+        os._exit(7)
+    """
+    assert Script(tmp_path, source).status == 7

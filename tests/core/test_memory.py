@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import time
 import tracemalloc
 from collections import OrderedDict, deque, namedtuple
 from dataclasses import dataclass
@@ -115,6 +116,16 @@ def test_payloads_that_grow_on_many_channels_at_once_are_noticed(sink):
 
     sender = make_sender(sink, max_total_bytes=16 * MIB)
     assert memory_when_full(sender, enqueue) < 32 * MIB
+
+
+def test_a_payload_that_took_long_to_build_is_always_measured(sink):
+    sender = make_sender(sink)
+    for _ in range(10):
+        for number in range(100):
+            sender.enqueue({"n": number}, "events")
+        time.sleep(0.003)
+        sender.enqueue({"text": "x" * MIB}, "events")
+        assert sender.stats().pending_bytes > sender.pending_message_count // 101 * MIB
 
 
 def test_what_a_payload_shares_with_the_program_does_not_count(sink):

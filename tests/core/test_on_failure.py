@@ -1,6 +1,7 @@
 """What becomes of a message that is given up."""
 
 import json
+import logging
 import threading
 
 import anyio
@@ -156,6 +157,30 @@ async def test_what_waits_for_on_failure_takes_room(dead_letters):
         assert not sender.health().is_flowing
         dead_letters.recover()
         await sender.put(b"x", "orders", timeout=6)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+async def test_on_failure_has_room_to_move_its_messages_to_another_channel(sink, waits):
+    async def move(messages):
+        for message in messages:
+            if waits:
+                await sender.put(message.payload, "dead")
+            else:
+                sender.enqueue(message.payload, "dead")
+
+    sender = make_sender(reject_all, on_failure=move, max_total_bytes=1000)
+    sender.add_message_handler(sink, "dead")
+    async with sender:
+        sender.enqueue_many([b"x" * 100] * 10, "orders")
+        assert await sender.wait_for_idle(1)
+    assert len(sink.payloads) == 10
+
+
+async def test_a_loss_is_logged_though_dict_config_has_disabled_the_logger(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("batchsender.default"), "disabled", True)
+    async with make_sender(reject_all) as sender:
+        sender.enqueue(1, "orders")
+    assert "gave up 1 message(s)" in caplog.text
 
 
 @real_time

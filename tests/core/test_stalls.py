@@ -48,6 +48,11 @@ async def postponing(messages, channel):
     return [each.postpone() for each in messages]
 
 
+async def slowly_postponing(messages, channel):
+    await anyio.sleep(0.3)
+    return [each.postpone() for each in messages]
+
+
 async def slowly_down(messages, channel):
     await anyio.sleep(3)
     raise ConnectionError
@@ -67,6 +72,7 @@ async def hung(messages, channel):
         (paused, 11),
         (one_deferred, 11),
         (postponing, 11),
+        (slowly_postponing, 12),
         (slowly_down, 20),
         (hung, 41),
     ],
@@ -99,6 +105,19 @@ async def test_an_outage_of_hundreds_of_channels_stalls_under_constant_traffic()
         with anyio.fail_after(12), pytest.raises(DeliveryStalled, match="no route"):
             await sender.wait_for_idle()
         tasks.cancel_scope.cancel()
+
+
+async def test_after_a_stall_the_close_hands_back_even_what_it_gives_up(sink):
+    sink.fail(1, times=None)
+    sender = make_sender(sink)
+    await sender.start()
+    sender.enqueue(1, "orders")
+    with pytest.raises(DeliveryStalled):
+        await sender.wait_for_idle()
+    sink.reject(1)
+    with pytest.raises(UndeliveredError) as caught:
+        await sender.aclose()
+    assert payloads(caught.value.messages) == [1]
 
 
 async def test_an_on_failure_that_is_down_stalls_a_wait(sink, dead_letters):
@@ -164,6 +183,11 @@ async def slow_after_a_failure(messages, channel):
     return await slow(messages, channel) if messages[0].retry_count else messages
 
 
+async def slow_to_fail_too(messages, channel):
+    await anyio.sleep(12)
+    return [] if messages[0].retry_count else messages
+
+
 async def too_slow_for_a_batch(messages, channel):
     await anyio.sleep(0.5 * len(messages))
     return []
@@ -175,7 +199,9 @@ async def one_at_a_time(messages, channel):
 
 
 @both_waits
-@pytest.mark.parametrize("ship", [slow, slow_after_a_failure, too_slow_for_a_batch, one_at_a_time])
+@pytest.mark.parametrize(
+    "ship", [slow, slow_after_a_failure, slow_to_fail_too, too_slow_for_a_batch, one_at_a_time]
+)
 async def test_a_destination_that_is_slow_but_works_is_no_stall(wait, ship):
     async with make_sender(ship) as sender:
         sender.enqueue_many(range(500 if ship is too_slow_for_a_batch else 20), "orders")

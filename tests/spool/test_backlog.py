@@ -225,3 +225,22 @@ async def test_memory_is_bounded_by_all_that_a_message_holds(spool, parts):
     finally:
         tracemalloc.stop()
     assert max(peaks) < 4 * MIB
+
+
+async def test_a_put_of_text_needs_only_the_room_of_its_row(spool, sink):
+    async with make_sender(sink, spool=spool, max_spool_bytes=MIB) as sender:
+        await sender.put("x" * 520_000, "events", timeout=2)
+    assert len(sink.payloads) == 1
+
+
+async def test_large_messages_on_many_failing_channels_leave_room_for_a_healthy_one(spool, sink):
+    down = outage()
+    sender = make_sender(down, spool=spool, max_total_bytes=8 * MIB, retry=QUICK)
+    sender.add_message_handler(sink, "healthy")
+    async with sender:
+        for number in range(110):
+            await sender.put(bytes(MIB), f"channel-{number}", timeout=5)
+        await sender.send(1, "healthy", timeout=5)
+        down.recover()
+        assert await sender.wait_for_idle(30)
+    assert len(down.payloads) == 110

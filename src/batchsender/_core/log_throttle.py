@@ -148,4 +148,11 @@ def log_safely(
     logger: logging.Logger, level: int, text: str, *args: object, error: BaseException | None = None
 ) -> None:
     with suppress(Exception):  # A broken log handler must not stop the work.
-        logger.log(level, text, *args, exc_info=error)
+        if not (logger.disabled and level >= logging.ERROR):
+            logger.log(level, text, *args, exc_info=error)
+        elif level > logger.manager.disable and level >= logger.getEffectiveLevel():
+            # By default `dictConfig` disables every logger that it does not name. Few programs
+            # mean by that to hide the loss of their messages.
+            logger.callHandlers(
+                logger.makeRecord(logger.name, level, __file__, 0, text, args, None)
+            )

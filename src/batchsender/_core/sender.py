@@ -345,7 +345,10 @@ class QueueMessageSender:
         offers: dict[str, Offer] = {}
         for message in messages:
             if not isinstance(message, Message):
-                raise InvalidMessage("resubmit() takes messages; for a payload, use enqueue()")
+                raise InvalidMessage(
+                    "resubmit() takes a sender's messages; for a payload, use enqueue(), and for "
+                    "a queue's failed messages, queue.retry()"
+                )
             if message.channel not in offers:
                 offers[message.channel] = self._binding_for(message.channel), []
             binding, renewed = offers[message.channel]

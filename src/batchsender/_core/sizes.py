@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from gc import get_referents
 from itertools import compress, repeat
 from sys import getrefcount, getsizeof
+from time import monotonic
 from types import FrameType, FunctionType, ModuleType
-from typing import Any, ClassVar
+from typing import Any
 
 import msgspec
 
@@ -21,12 +22,15 @@ LONG_TEXT = 1000
 #: belongs to the program. Three of them are the measurement's own.
 MOST_REFERENCES = 7
 #: How far objects within objects are followed. Dicts and lists are followed to any depth.
-MOST_LEVELS = 4
+MOST_LEVELS = 10
 
 #: On average, this many small payloads pass between two measurements.
 MEAN_GAP = 32
 #: Those between two measurements are expected to fill at most this share of the buffer.
 GAP_SHARE = 1 / 256
+#: A measurement stands for no longer than this. A huge payload takes longer to build, so it is
+#: measured whatever came before it.
+GUESS_SECONDS = 0.002
 
 _NUMBERS = frozenset({int, float, bool, type(None)})
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque, str, bytes, bytearray)
@@ -112,9 +116,6 @@ class SizeSampler:
 
     __slots__ = ("_largest", "_limit", "guesses")
 
-    #: Every sampler's guesses last only while this list has items.
-    _permits: ClassVar[list[bool]] = [True] * 2 * MEAN_GAP
-
     def __init__(self, buffer_bytes: int) -> None:
         self._limit = buffer_bytes
         self._largest = 0.0
@@ -125,16 +126,8 @@ class SizeSampler:
         if size := next(self.guesses, 0):
             return size
         size = deep_size(payload, self._limit)
-        bytes_in_a_gap = self._limit * GAP_SHARE
-        if size > max(2 * self._largest, bytes_in_a_gap / MEAN_GAP):
-            self._end_all_guesses()
         self._largest = max(size, self._largest * 0.999)
-        gap = min(MEAN_GAP, bytes_in_a_gap / self._largest)
-        self.guesses = compress(repeat(size, int(2 * gap * _random())), SizeSampler._permits)
+        gap = min(MEAN_GAP, self._limit * GAP_SHARE / self._largest)
+        are_recent = map((monotonic() + GUESS_SECONDS).__gt__, iter(monotonic, None))
+        self.guesses = compress(repeat(size, int(2 * gap * _random())), are_recent)
         return size
-
-    @staticmethod
-    def _end_all_guesses() -> None:
-        """Payloads that have just grown on one channel may have grown on a thousand."""
-        old, SizeSampler._permits = SizeSampler._permits, [True] * 2 * MEAN_GAP
-        old.clear()

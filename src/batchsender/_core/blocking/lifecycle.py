@@ -14,6 +14,7 @@ from typing import TypeVar
 from ..errors import WouldDeadlock
 from ..forks import has_an_unnoticed_fork, keep_inherited, notice_a_fork, renew_after_fork
 from ..handler import describe
+from ..log_throttle import log_safely
 from ..message import Message
 from ..runtime.session import GRACE_SECONDS
 from ..sender import QueueMessageSender, lifecycle_of
@@ -163,22 +164,22 @@ class BlockingLifecycle:
 
     # Closing.
 
-    def close(self, timeout: float | None) -> list[Message]:
+    def close(self, timeout: float | None, *, is_exiting: bool = False) -> list[Message]:
         """Return what could be neither sent nor handed over."""
         self._check_that_waiting_can_end("close()")
         if not (self.is_unused or self._inner.has_a_live_session):
             return []
         settings = self.sender.settings
         seconds = settings.shutdown_timeout if timeout is None else max(timeout, 0)
-        later_stages = self._inner.state.most_seconds_to_save + settings.handler_timeout
         try:
             call = self.thread.submit(partial(self._close, seconds))
-            return call.result(seconds + later_stages + 4 * GRACE_SECONDS)
+            return call.result(self._inner.longest_close(seconds))
         except Empty:  # An async handler blocks the loop, so this thread counts what is left.
             self._inner.finish_without_the_loop()
             return self.sender.undelivered
-        except (KeyboardInterrupt, SystemExit):
-            self.thread.submit(partial(self._close, 0))
+        except (KeyboardInterrupt, SystemExit) as error:
+            if not (is_exiting and isinstance(error, SystemExit)):
+                self.thread.submit(partial(self._close, 0))
             raise
         finally:
             exit_hooks.give_back_signals()  # The loop has asked for this, but may be heard late.
@@ -208,18 +209,21 @@ class BlockingLifecycle:
         seconds = self.sender.settings.shutdown_timeout / 2
         if self._has_a_spool:
             seconds = min(seconds, SPOOLED_FLUSH_SECONDS)
-        self.flush_for_the_library(seconds)
+        with suppress(SystemExit):  # A signal asks for the exit that is under way.
+            self.flush_for_the_library(seconds)
 
     def close_for_exit(self, seconds_spent: float) -> None:
         """Leftovers are not raised, since nobody could catch them. The sender has logged them."""
         try:
-            self.close(self.sender.settings.shutdown_timeout - seconds_spent)
-        except (KeyboardInterrupt, SystemExit):
+            self.close(self.sender.settings.shutdown_timeout - seconds_spent, is_exiting=True)
+        except SystemExit:  # The close goes on, with the deadline that it has.
+            self.close_for_exit(seconds_spent)
+        except KeyboardInterrupt:
             self.close(0)
         except Exception as error:
-            if count := self.sender.pending_message_count:
+            if count := self._inner.state.count_only_in_memory():
                 text = "%d message(s) are lost, because the exit could not send them: %s"
-                self._inner.logger.error(text, count, describe(error))
+                log_safely(self._inner.logger, logging.ERROR, text, count, describe(error))
 
 
 def holds_loggings_lock() -> bool:

@@ -1,6 +1,8 @@
 """Admission control: which messages get room in the buffers, and which are refused or dropped."""
 
+from collections.abc import Callable
 from math import inf, nextafter
+from typing import Any, TypeVar
 
 from ..binding import HandlerBinding
 from ..errors import BatchSenderError, BufferFull, NoHandler, SenderClosed
@@ -12,6 +14,8 @@ from .planning import GATHER_SECONDS
 from .registry import ChannelRegistry
 from .reservation import Reservation
 from .scheduler import Scheduler
+
+T = TypeVar("T")
 
 #: The most messages that one reservation takes.
 MOST_SLOTS = 1000
@@ -51,6 +55,7 @@ class Admission:
         self.freed: dict[Channel, None] = {}
         #: Set by PutWaiters while a `put` waits for the room that all channels share.
         self.shared_room_is_awaited = False
+        self._counts_letters = True
 
     def open(self) -> None:
         self.is_closed = False
@@ -67,7 +72,7 @@ class Admission:
         name, count = messages[0].channel, len(messages)
         size = messages[0]._size if count == 1 else total_size(messages)
         channel = self.prepare(binding, name, count, size, now, force)
-        if why_full := self._why_no_room_for(channel, messages, size):
+        if why_full := self.why_full(channel, count, self.room_for(messages, size)):
             self.hurry_for_room(channel, size, count)
             if self._may_drop():
                 if not self._drop_oldest(channel, count, size):
@@ -96,7 +101,7 @@ class Admission:
             channel = self._registry.channels.get(messages[0].channel)
             if refusal := self._why_no_channel(channel):
                 raise refusal
-            count, size = len(messages), total_size(messages)
+            count, size = len(messages), self.room_for(messages, total_size(messages))
             all_count += count
             all_size += size
             why_full = self.why_full(channel, count, size)
@@ -115,7 +120,9 @@ class Admission:
         channel = self._registry.channels.get(messages[0].channel)
         if refusal := self._why_no_channel(channel):
             return refusal
-        why_full = self.why_full(channel, len(messages), total_size(messages))
+        why_full = self.why_full(
+            channel, len(messages), self.room_for(messages, total_size(messages))
+        )
         return buffer_full(why_full) if why_full and not self._may_drop() else None
 
     def refuse(self, name: str, count: int, error: BatchSenderError) -> BatchSenderError:
@@ -156,8 +163,23 @@ class Admission:
             )
         return None
 
-    def _why_no_room_for(self, channel: Channel, messages: list[Message], size: int) -> str | None:
-        return self.why_full(channel, len(messages), size)
+    def room_for(self, messages: list[Message], size: int) -> int:
+        """The bytes that these messages, of this size, need. A spool has another answer."""
+        return size
+
+    def for_a_handler(self, change: Callable[..., T], *args: Any) -> T:
+        """Make a change for one of the sender's own handlers, with the letters not counted.
+
+        An `on_failure` may enqueue its letters on another channel. It could never get rid of them
+        if they took the room that it needs for that.
+        """
+        is_awaited, self.shared_room_is_awaited = self.shared_room_is_awaited, False
+        self._counts_letters = False
+        try:
+            return change(*args)
+        finally:
+            self._counts_letters = True
+            self.shared_room_is_awaited |= is_awaited
 
     def why_full(self, channel: Channel | None, count: int, size: int) -> str | None:
         """Room that a `put` is waiting for counts as taken."""
@@ -193,12 +215,12 @@ class Admission:
         settings, failures = self._settings, self._completions.failures
         count = settings.max_total_pending - self._count
         size = settings.max_total_bytes - self._bytes
-        if failures and settings.when_full == "raise":
+        if failures and self._counts_letters and settings.when_full == "raise":
             return count - failures.count, size - failures.bytes
         return count, size
 
     def _why_swamped(self) -> str | None:
-        if self._completions.is_swamped:
+        if self._counts_letters and self._completions.is_swamped:
             return "on_failure has fallen behind the messages that are given up"
         return None
 

@@ -66,6 +66,8 @@ class Completions:
         #: What the latest close could not hand over.
         self.leftovers: list[Message] = []
         self._is_closing = False
+        #: A wait has told its caller that a close will hand the pending messages back.
+        self._has_stalled = False
         #: What `on_failure` has refused for good since then. The next close hands it back.
         self._untaken: list[Message] = []
         self._untaken_bytes = 0
@@ -94,6 +96,7 @@ class Completions:
 
     def unwatch(self, watch: Watch, has_answered: bool) -> None:
         """A flush that was cancelled or raised has reported no loss, so the next one must."""
+        self._has_stalled |= watch.stall is not None and not self._is_closing
         loss = self._unreported_loss
         if has_answered and watch.has_lost and loss is not None and loss <= watch.until:
             self._unreported_loss = None
@@ -135,8 +138,8 @@ class Completions:
         else:
             self.log.note(log_throttle.LOST, channel, messages)
             self._note_loss(messages)
-        if left_over:
-            self.leftovers += messages
+            if left_over or (self._has_stalled and self._is_closing):
+                self.leftovers += messages
         self.finish(messages)
 
     def _note_loss(self, messages: list[Message]) -> None:
@@ -157,6 +160,8 @@ class Completions:
                 self._wake_later(receipt.wake)
         if self._flushes:
             self._count_down(messages)
+        if not self.unfinished:
+            self._has_stalled = False
         if self._idle_watches and not self.unfinished:
             for watch in list(self._idle_watches):
                 self._meet(watch)

@@ -88,9 +88,9 @@ class Destination:
         self.open_error: str | None = None
         self.paused_until = -inf
         self.last_error: str | None = None
-        #: When the latest run of failures began, and when it last grew.
+        #: When the latest run of failures began, and whether its latest was a timeout.
         self.failing_since = -inf
-        self.failed_at = -inf
+        self.has_timed_out = False
         #: The channel of the latest success.
         self.proven_channel: object = None
         self._first_failing_channel: object = None
@@ -210,6 +210,7 @@ class Destination:
             self._failure_rate.record(False)
         if self.circuit.failed_calls:
             self.circuit.close()
+            self.has_timed_out = False
         self.proven_channel = channel
         self.delivered_at = now
         self._last_call_seconds = seconds = now - call.started_at
@@ -232,7 +233,7 @@ class Destination:
             self.failing_since = call.started_at
             self._first_failing_channel = channel
             self._tolerated_failures = failures_to_open(self._failure_rate)
-        self.failed_at = now
+        self.has_timed_out = failure.timed_out
         circuit.record_failure(failure.timed_out or now - call.started_at >= HUNG_SECONDS)
         if not circuit.is_open:
             self._failure_rate.record(True)

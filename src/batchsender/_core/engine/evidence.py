@@ -20,19 +20,22 @@ class Evidence:
         "_deliveries",
         "_delivering_seconds",
         "_failed_probes",
+        "_is_troubled",
         "_surprises",
         "_tolerated_probes",
         "chance",
         "circuit",
         "delivered_at",
-        "is_troubled",
+        "is_fruitless",
     )
 
     def __init__(self) -> None:
         self.circuit = Circuit()
         self.chance = Chance()
         #: Whether any call has failed since the last success.
-        self.is_troubled = False
+        self._is_troubled = False
+        #: Whether any has delivered nothing, for whatever reason. `judge` sets it.
+        self.is_fruitless = False
         #: Conclusive failures since then, and how many of them open the circuit.
         self._failed_probes = 0
         self._tolerated_probes = 1
@@ -63,8 +66,9 @@ class Evidence:
             self._delivering_seconds += min(now - self.delivered_at, policy.stuck_after / 5)
         self.delivered_at = now
         self._deliveries += 1
-        if self.is_troubled:
-            self.is_troubled = False
+        self.is_fruitless = False
+        if self._is_troubled:
+            self._is_troubled = False
             self._failed_probes = 0
             self._surprises = 0
             self.circuit.close()
@@ -81,7 +85,7 @@ class Evidence:
         if not circuit.failed_calls:
             # This is fixed before the failures count, or a run of them would explain itself.
             self._tolerated_probes = failures_to_open(self.chance.calls)
-        self.is_troubled = True
+        self._is_troubled = True
         circuit.record_failure(call.is_slow(failure.timed_out, now))
         if not circuit.is_open:  # An outage says nothing about chance.
             self.chance.calls.record(True)
@@ -98,7 +102,7 @@ class Evidence:
 
     def record_expected_failure(self, call: Call, failure: CallFailure, now: float) -> None:
         """A suspect has failed again, which says nothing about the destination."""
-        self.is_troubled = True
+        self._is_troubled = True
         self.circuit.record_failure(call.is_slow(failure.timed_out, now), was_expected=True)
 
     def is_to_blame(self, message: Message, policy: RetryPolicy) -> bool:

@@ -37,6 +37,7 @@ def judge(attempt: Attempt, outcome: Outcome, now: float, jitter: float) -> list
         keep_keys_together(attempt.messages + followers, outcome)
         channel.buffer.block(outcome.failed + outcome.delayed)
 
+    channel.evidence.is_fruitless |= bool(outcome.failed or outcome.delayed)
     if outcome.sent:
         _record_success(attempt, outcome, now)
     elif has_failed:

@@ -31,6 +31,8 @@ class PutRequest:
     #: Its place in the order of arrival, or 0 before it has joined.
     number: int = 0
     channel: Channel = field(init=False)
+    #: The bytes of room that it needs.
+    size: int = 0
     is_candidate: bool = False
     #: It has a place, and its spool is writing it.
     awaits_commit: bool = False
@@ -65,7 +67,8 @@ class PutWaiters:
         channel = self._admission.prepare(request.binding, message.channel, 1, message._size, now)
         request.channel = channel
         request.number = next(self._numbers)
-        if self._admission.why_full(channel, 1, message._size) is None:
+        request.size = self._admission.room_for([message], message._size)
+        if self._admission.why_full(channel, 1, request.size) is None:
             if not self._must_yield(request):
                 self._admission.offer(request.binding, [message], now)
                 return False
@@ -91,7 +94,7 @@ class PutWaiters:
         admission.shared_room_is_awaited = False
         while candidates:
             request = candidates[0][1]
-            channel, size = request.channel, request.message._size
+            channel, size = request.channel, request.size
             is_waiting = request in self._waiting.get(channel, ())
             fits_its_channel = is_waiting and not admission.why_channel_is_full(channel, 1, size)
             if fits_its_channel:

@@ -66,7 +66,7 @@ class Stalls:
         awaited = []
         for channel in channels:
             if _is_awaited(channel, watch):
-                if not _is_failing(channel, only_hung_calls, now):
+                if not _is_failing(channel, watch, only_hung_calls, now):
                     self.clocks[watch] = inf
                     return []
                 awaited.append(channel)
@@ -107,16 +107,17 @@ def _is_awaited(channel: Channel, watch: Watch) -> bool:
     return not watch.until < channel.oldest_accepted_at() < inf
 
 
-def _is_failing(channel: Channel, only_hung_calls: bool, now: float) -> bool:
+def _is_failing(channel: Channel, watch: Watch, only_hung_calls: bool, now: float) -> bool:
     """Whether all of its messages have failed or been delayed, or wait behind one that has."""
     destination, evidence = channel.destination, channel.evidence
-    if _calls_in_time(channel, now) and not evidence.is_troubled:
+    if _calls_in_time(channel, now) and not evidence.is_fruitless:
         return False
     if evidence.circuit.is_open or destination.circuit.is_open or destination.paused_until > now:
         return True
-    if destination.willing_at() > now and not evidence.is_troubled:
+    if destination.willing_at() > now and not evidence.is_fruitless:
         return False  # It only waits for a rate limit.
-    if channel.buffer.oldest_sendable() is not None:
+    untried = channel.buffer.oldest_sendable()
+    if untried is not None and untried._accepted_at <= watch.until:
         return only_hung_calls and channel.ready_since <= now
     return True
 
@@ -128,6 +129,6 @@ def _calls_in_time(channel: Channel, now: float) -> list[Attempt]:
 
 def _may_yet_succeed(channel: Channel, deadline: float, now: float) -> bool:
     """A slow retry gets time to answer, unless the destination is known to hang."""
-    return not channel.destination.circuit.is_slow and any(
+    return not channel.destination.has_timed_out and any(
         attempt.started_at < deadline for attempt in _calls_in_time(channel, now)
     )

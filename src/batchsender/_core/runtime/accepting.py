@@ -1,10 +1,11 @@
 """The ways in that take the sender's lock: an offer, which never waits, and a put, which may."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from threading import TIMEOUT_MAX
+from typing import Any, TypeVar
 
 import anyio.lowlevel
 
@@ -19,12 +20,14 @@ from .lifecycle import Lifecycle
 from .lock import LOCK_TIMEOUT, Unavailable
 from .loop import Waiter
 
+T = TypeVar("T")
+
 
 def offer(lifecycle: Lifecycle, binding: HandlerBinding, messages: list[Message]) -> None:
     """Accept all of the messages, which share a channel, or raise."""
     notice_a_fork()
     try:
-        lifecycle.change(lifecycle.state.admission.offer, binding, messages, timeout=LOCK_TIMEOUT)
+        _ask(lifecycle, lifecycle.state.admission.offer, binding, messages, timeout=LOCK_TIMEOUT)
     except Unavailable:
         _offer_later(lifecycle, [(binding, messages)])
 
@@ -33,9 +36,17 @@ def offer_together(lifecycle: Lifecycle, offers: list[Offer]) -> None:
     """As `offer`, for several channels."""
     notice_a_fork()
     try:
-        lifecycle.change(lifecycle.state.admission.offer_together, offers, timeout=LOCK_TIMEOUT)
+        _ask(lifecycle, lifecycle.state.admission.offer_together, offers, timeout=LOCK_TIMEOUT)
     except Unavailable:
         _offer_later(lifecycle, offers)
+
+
+def _ask(lifecycle: Lifecycle, change: Callable[..., T], *args: Any, timeout: float = -1) -> T:
+    """As `Lifecycle.change`, for a change that needs room."""
+    state, session = lifecycle.state, lifecycle.session
+    if state.failures and session is not None and session.is_current_handler():
+        change = partial(state.admission.for_a_handler, change)
+    return lifecycle.change(change, *args, timeout=timeout)  # type: ignore[arg-type]
 
 
 def _offer_later(lifecycle: Lifecycle, offers: list[Offer]) -> None:
@@ -123,7 +134,7 @@ def _waiting(
     deadlock = lifecycle.why_waiting_cannot_end("waiting for room")
     request = PutRequest(binding, message, wake, deadlock, may_yield)
     try:
-        must_wait = lifecycle.change(waiters.join, request)
+        must_wait = _ask(lifecycle, waiters.join, request)
         yield request.waits(timeout) if must_wait else ()
         if must_wait:
             lifecycle.change(waiters.claim, request)

@@ -4,10 +4,12 @@ Most hosts end a child with `os._exit`: multiprocessing, Celery, RQ and `sockets
 skips `atexit` and gives no notice, so the only way to drain first is to wrap it.
 """
 
+import _thread
 import atexit
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cache, wraps
@@ -20,6 +22,10 @@ Hook = Callable[[], None]
 #: These send what is pending. They run before the hooks below, which report on the result.
 drains_before_os_exit: list[Hook] = []
 _hooks: list[Hook] = []
+#: Each gives the seconds that the drains may need.
+exit_allowances: list[Callable[[], float]] = []
+#: What the hooks get beyond that. A log handler may block for ever, and `os._exit` must not.
+SPARE_SECONDS = 2.0
 
 
 def at_any_exit(hook: Hook) -> Hook:
@@ -39,11 +45,18 @@ def wrap_os_exit() -> None:
     """Only the first call does anything."""
     exit_at_once = os._exit
 
+    def exit_in_time(status: int) -> None:
+        seconds = SPARE_SECONDS + sum(allowance() for allowance in exit_allowances)
+        time.sleep(min(seconds, _thread.TIMEOUT_MAX))
+        exit_at_once(status)
+
     @wraps(exit_at_once)
     def drain_and_exit(status: int) -> None:
         if not isinstance(status, int):
             exit_at_once(status)  # This raises TypeError, and the program goes on.
         try:
+            with suppress(RuntimeError):  # No thread can start at the interpreter's end.
+                _thread.start_new_thread(exit_in_time, (status,))
             _run_the_hooks()
         finally:
             exit_at_once(status)

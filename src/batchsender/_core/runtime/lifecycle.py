@@ -11,11 +11,11 @@ from weakref import ref
 from ..engine.completion import Watch
 from ..errors import WouldDeadlock
 from ..forks import has_an_unnoticed_fork, keep_inherited, notice_a_fork
+from ..log_throttle import log_safely
 from ..message import Message
-from .exits import at_any_exit, wrap_os_exit
-from .lock import Unavailable
+from .exits import at_any_exit, exit_allowances, wrap_os_exit
 from .loop import Waiter
-from .session import Session
+from .session import GRACE_SECONDS, Session
 from .state import State
 
 Args = TypeVarTuple("Args")
@@ -96,6 +96,11 @@ class Lifecycle:
             self.state.settings.shutdown_timeout if timeout is None else timeout
         )
 
+    def longest_close(self, timeout: float) -> float:
+        """How long a close that drains for `timeout` may take in all."""
+        later_stages = self.state.most_seconds_to_save + self.state.settings.handler_timeout
+        return timeout + later_stages + 4 * GRACE_SECONDS
+
     def finish_without_the_loop(self) -> None:
         """For when a handler blocks the loop: count and log what is left, on this thread."""
         if self.session is not None:
@@ -150,10 +155,8 @@ class Lifecycle:
         """Raise WouldDeadlock unless this thread can block until the sender has done something."""
         if self.session is not None and (deadlock := self.why_waiting_cannot_end(call)):
             raise deadlock
-        try:
-            self.state.lock.run(lambda: None)
-        except Unavailable:
-            raise WouldDeadlock(f"{call} interrupted the sender, so cannot wait for it") from None
+        if self.state.lock.is_held_by_this_thread:
+            raise WouldDeadlock(f"{call} interrupted the sender, so cannot wait for it")
         if self.session is not None:
             self.session.forget_step_request()
 
@@ -178,7 +181,8 @@ class Lifecycle:
     def log_what_is_lost(self) -> None:
         if not self._starts_and_closes_itself and (count := self.state.count_only_in_memory()):
             undone = "started" if self.session is None else "closed"
-            self.logger.error("%d message(s) are lost: the sender was never %s", count, undone)
+            text = "%d message(s) are lost: the sender was never %s"
+            log_safely(self.logger, logging.ERROR, text, count, undone)
 
 
 _lifecycles: set[ref[Lifecycle]] = set()
@@ -200,6 +204,16 @@ def _warn_of_many_senders() -> None:
             RuntimeWarning,
             stacklevel=1,
         )
+
+
+def _seconds_to_drain() -> float:
+    draining = [
+        each for each in _all_lifecycles() if each._starts_and_closes_itself and each.session
+    ]
+    return sum(each.longest_close(each.state.settings.shutdown_timeout) for each in draining)
+
+
+exit_allowances.append(_seconds_to_drain)
 
 
 @at_any_exit

@@ -64,6 +64,11 @@ class StateLock:
             except RuntimeError:  # The lock was never acquired.
                 pass
 
+    @property
+    def is_held_by_this_thread(self) -> bool:
+        """If so, the caller has interrupted a change, and must not wait for another thread."""
+        return bool(self._lock._is_owned())  # type: ignore[attr-defined]
+
     def run_when_safe(self, change: Callable[[], object]) -> None:
         """Run the change now or, if the lock is unavailable, postpone it."""
         try:

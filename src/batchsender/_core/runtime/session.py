@@ -52,6 +52,7 @@ class Session:
         self._drain_scope = anyio.CancelScope()
         self._close_waiters: list[Waiter] = []
         self._leftovers: list[Message] = []
+        self._handed_back = 0
 
     def start(self) -> None:
         self._state.clock.follow(self.loop)
@@ -109,7 +110,8 @@ class Session:
             raise
         finally:
             self._closers -= 1
-        leftovers, self._leftovers = self._leftovers, []
+        leftovers = self._leftovers[self._handed_back :]
+        self._handed_back += len(leftovers)
         return leftovers
 
     def _begin_close(self, timeout: float) -> None:

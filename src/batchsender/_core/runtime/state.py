@@ -215,7 +215,7 @@ class State:
         return False
 
     def count_only_in_memory(self) -> int:
-        return self.total().pending
+        return self.total().pending + (self.failures.count if self.failures else 0)
 
     async def open(self, request_step: Callable[[], object], *, for_a_close: bool) -> None:
         """Runs before each session."""

@@ -29,7 +29,7 @@ from .journal import Journal
 from .pager import Pager
 
 #: Buffers may fill the pager's budget. What waits to be written may bring it to this multiple.
-MOST_BUDGETS = 1.6
+MOST_BUDGETS = 1.5
 ROWS_ARE_GONE = "their rows were deleted or damaged"
 
 
@@ -79,11 +79,8 @@ class SpoolAdmission(Admission):
     def _why_no_channel(self, channel: Channel | None) -> BatchSenderError | None:
         return super()._why_no_channel(channel) or copy(self.journal.error)
 
-    def why_full(self, channel: Channel | None, count: int, size: int) -> str | None:
-        return super().why_full(channel, count, size + ROW_BYTES * count)
-
-    def _why_no_room_for(self, channel: Channel, messages: list[Message], size: int) -> str | None:
-        return self.why_full(channel, 0, size_in_rows(spooled(messages)))
+    def room_for(self, messages: list[Message], size: int) -> int:
+        return size_in_rows(spooled(messages))
 
     def why_channel_is_full(self, channel: Channel | None, count: int, size: int) -> str | None:
         return None  # What passes a channel's limits waits on disk.

@@ -55,6 +55,12 @@ class Backlog(Buffer):
 
     # To the buffer.
 
+    def size_of_the_next(self) -> int:
+        """For a message on disk, this is the average of its segment."""
+        if self.segments:
+            return self.segments[0].bytes // max(1, self.segments[0].count)
+        return self.messages[0]._size if self.messages else 0
+
     def move_to(self, buffer: Buffer, room: int, room_bytes: int) -> int:
         """Move the first new messages, the last of which may pass `room_bytes`. Return the size."""
         count = len(self.messages)

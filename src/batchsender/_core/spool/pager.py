@@ -19,6 +19,8 @@ GROWTH_IN_MEMORY = 8
 MESSAGE_BYTES = 300
 #: At least this much may be in memory, however small `max_total_bytes` is.
 LEAST_MEMORY_BYTES = 64 * MIB
+#: Past this multiple of the budget, a channel's guaranteed room is only for messages that fit it.
+OVERDRAWN_BUDGETS = 1.1
 
 
 class PageRequest(NamedTuple):
@@ -94,6 +96,9 @@ class Pager:
         # Each channel is guaranteed a little. Otherwise those that are down could stop the others.
         own_count = max(1, settings.max_total_pending // settings.max_channels) - count
         own_bytes = max(1, settings.max_total_bytes // settings.max_channels) - size
+        if self.memory_used > OVERDRAWN_BUDGETS * self.memory_budget:
+            # The last message may pass a limit. With many channels, large ones would add up.
+            own_bytes -= backlog.size_of_the_next()
         shared_count = settings.max_total_pending - self.count_in_memory + len(backlog.messages)
         shared_bytes = min(
             settings.max_total_bytes - self._buffered_bytes, self.memory_budget - self.memory_used
@@ -119,6 +124,8 @@ class Pager:
         room, room_bytes = self._room_in_memory(channel)
         if room <= 0 or room_bytes <= 0:
             self._hurry_for_room(channel, 0)
+            if channel.pending == backlog.count_on_disk + len(backlog.messages):
+                self.needs_read[channel] = None  # No call of its own will end, and free some room.
         elif self._completions.is_swamped:
             self.needs_read[channel] = None  # This makes the writer's next cycle try again.
         elif backlog.segments:
