@@ -1,4 +1,5 @@
 import os
+from urllib.request import getproxies_environment
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -17,7 +18,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
-    """No test may find the developer's AWS account or settings."""
+    """No test may find the developer's AWS account or settings, or reach loopback by a proxy."""
     for name in [name for name in os.environ if name.startswith(("AWS_", "BATCHSENDER_"))]:
         del os.environ[name]
     os.environ.update(
@@ -25,6 +26,7 @@ def pytest_configure():
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         BOTO_CONFIG=os.devnull,
+        no_proxy=f"127.0.0.1,localhost,::1,{getproxies_environment().get('no', '')}",
     )
 
 
