@@ -21,6 +21,7 @@ from batchsender import (
     UndeliveredError,
 )
 from batchsender.handlers.kinesis import KinesisHandler
+from batchsender.queues import delivery
 
 from ..support.helpers import backends, make_sender, until
 from ..support.kinesis import Kinesalite, client_options
@@ -122,13 +123,32 @@ def test_headers_are_refused_at_enqueue():
         unstarted().enqueue(1, "clicks", headers={"a": "b"})
 
 
+class Envelope(Codec):
+    carries_headers = True
+
+    def encode(self, payload, headers):
+        return json.dumps([headers, payload]).encode(), Format("application/json")
+
+
+@pytest.mark.parametrize("codec", [None, Envelope()], ids=["json", "carries headers"])
+def test_delivery_options_are_refused(codec):
+    with pytest.raises(InvalidMessage, match=r"cannot honour.*to a queue"):
+        unstarted(codec=codec).enqueue(1, "clicks", headers=delivery(delay=5))
+
+
+async def test_a_dead_letter_with_headers_is_stored_under_its_key(kinesalite):
+    def reject(messages, channel):
+        return [message.reject("no") for message in messages]
+
+    stream = kinesalite.create_stream()
+    dead_letters = KinesisHandler(stream, **kinesalite.options)
+    async with make_sender(reject, on_failure=dead_letters) as sender:
+        sender.enqueue(1, "mail", key="k", headers=delivery(ttl=5, headers={"tenant": "a"}))
+    [record] = kinesalite.records(stream)
+    assert (record["Data"], record["PartitionKey"]) == (b"1", "k")
+
+
 async def test_headers_are_accepted_if_the_codec_carries_them(fake_kinesis):
-    class Envelope(Codec):
-        carries_headers = True
-
-        def encode(self, payload, headers):
-            return json.dumps([headers, payload]).encode(), Format("application/json")
-
     handler = KinesisHandler("stream", codec=GzipCodec(Envelope()), **fake_kinesis.options)
     async with make_sender(handler) as sender:
         sender.enqueue(1, "clicks", headers={"a": "b"})

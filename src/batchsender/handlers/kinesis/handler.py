@@ -20,13 +20,13 @@ from ...toolkit import (
     DEFAULT_CODEC,
     MIB,
     clear_marks,
-    has_callers_headers,
     is_unicode,
     keep_inherited,
     marked,
     renew_after_fork,
 )
 from ..aws import MissingRegion
+from ..headers import must_keep_headers, refuse_delivery_options
 from .client import KinesisClient
 from .limits import MAX_KEY_BYTES, MAX_KEY_LENGTH, MAX_RECORDS, MAX_REQUEST_BYTES, MOST_STREAMS
 from .stream import Stream
@@ -96,11 +96,13 @@ class KinesisHandler(MessageHandler):
     def check(self, message: Message) -> None:
         if self.stream is None and not _is_stream(message.channel):
             raise InvalidMessage(f"channel {message.channel!r} names no stream; {_STREAM_RULE}")
-        if message.headers and not self._carries_headers and has_callers_headers(message):
-            raise EncodeError(
-                "Kinesis records have no headers; put them in the payload, "
-                "or give the handler a codec that carries them"
-            )
+        if message.headers:
+            refuse_delivery_options(message, "Kinesis")
+            if not self._carries_headers and must_keep_headers(message):
+                raise EncodeError(
+                    "Kinesis records have no headers; put them in the payload, "
+                    "or give the handler a codec that carries them"
+                )
         key = message.key
         if key is not None and not (0 < len(key) <= MAX_KEY_LENGTH and is_unicode(key)):
             raise InvalidMessage(
