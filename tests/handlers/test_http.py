@@ -3,10 +3,9 @@ import base64
 import json
 import logging
 import ssl
-import time
 from email.utils import formatdate
 from itertools import pairwise
-from types import SimpleNamespace
+from urllib.parse import quote
 
 import anyio
 import msgspec
@@ -33,69 +32,17 @@ from batchsender import (
 )
 from batchsender.handlers.http import HttpHandler
 from batchsender.opentelemetry import TracedHandler
+from batchsender.queues import delivery
 from batchsender.testing import FakeHandler
 
 from ..support.helpers import Stopwatch, backends, make_sender, payloads, run_program, until
+from ..support.http_endpoint import ONCE, QUICK, UNUSED_URL, deliver
 
 pytestmark = pytest.mark.anyio
-
-QUICK = RetryPolicy(initial_delay=0.002, max_delay=0.01)
-ONCE = RetryPolicy(max_attempts=1)
-UNUSED_URL = "http://127.0.0.1/"  # for handlers that never send
-
-
-class Endpoint:
-    """Answers with `script`, then with `answer(request)`: a status, a response, or None for 200."""
-
-    def __init__(self):
-        self.script, self.requests, self.accepted = [], [], []
-        self.answer = lambda request: None
-
-    async def start(self, ssl_context=None):
-        app = web.Application(client_max_size=2**24)
-        app.router.add_route("*", "/{path:.*}", self._handle)
-        self.runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.01)
-        await self.runner.setup()
-        await web.TCPSite(self.runner, "127.0.0.1", 0, ssl_context=ssl_context).start()
-        self.host = f"127.0.0.1:{self.runner.addresses[-1][1]}"
-        self.url = f"{'https' if ssl_context else 'http'}://{self.host}/in"
-
-    async def _handle(self, raw):
-        body = await raw.read()
-        is_lines = raw.content_type == "application/x-ndjson"
-        values = list(map(json.loads, body.decode().splitlines())) if is_lines else json.loads(body)
-        request = SimpleNamespace(
-            raw=raw, body=body, values=values, at=time.monotonic(), transport=raw.transport
-        )
-        self.requests.append(request)
-        answer = self.script.pop(0) if self.script else self.answer(request)
-        if asyncio.iscoroutine(answer):
-            answer = await answer
-        if not isinstance(answer, web.StreamResponse):
-            answer = web.Response(status=answer or 200, text=f"you said {body}"[:500])
-        if answer.status < 300:
-            self.accepted += values
-        return answer
-
-
-@pytest.fixture
-async def endpoint():
-    endpoint = Endpoint()
-    await endpoint.start()
-    yield endpoint
-    await endpoint.runner.cleanup()
 
 
 def retry_after(value, status=429, **headers):
     return web.Response(status=status, headers={"Retry-After": str(value), **headers})
-
-
-async def deliver(handler, values, channel="events", **settings):
-    sender = make_sender(handler, **{"retry": QUICK, **settings})
-    sender.enqueue_many(values, channel)
-    async with sender:
-        assert await sender.wait_for_idle(20)
-    return sender
 
 
 async def dead_letter(handler, values, codec):
@@ -175,6 +122,35 @@ async def test_a_stored_message_that_passed_no_check_cannot_corrupt_its_batch(en
 def test_headers_that_could_not_travel_are_refused():
     with pytest.raises(EncodeError, match="envelope=True"):
         make_sender(HttpHandler(UNUSED_URL)).enqueue(1, "events", headers={"tenant": "a"})
+
+
+@pytest.mark.parametrize("envelope", [False, True])
+@pytest.mark.parametrize("option", ["delay", "priority", "ttl"])
+def test_delivery_options_are_refused(option, envelope):
+    sender = make_sender(HttpHandler(UNUSED_URL, envelope=envelope))
+    with pytest.raises(InvalidMessage, match=r"cannot honour.*to a queue"):
+        sender.enqueue(1, "events", headers=delivery(**{option: 5}))
+
+
+async def give_up_one_with_headers(on_failure):
+    def reject(messages, channel):
+        return [message.reject("no such user") for message in messages]
+
+    async with make_sender(reject, on_failure=on_failure) as sender:
+        sender.enqueue(1, "mail", key="k", headers=delivery(ttl=5, headers={"tenant": "a"}))
+
+
+async def test_a_dead_letter_in_an_envelope_keeps_its_own_last_error(endpoint):
+    endpoint.script = [503]
+    await give_up_one_with_headers(HttpHandler(endpoint.url, envelope=True))
+    [value] = endpoint.accepted
+    assert (value["channel"], value["key"], value["last_error"]) == ("mail", "k", "no such user")
+    assert value["headers"] == {"tenant": "a", "batchsender-ttl": 5}
+
+
+async def test_a_dead_letter_with_headers_is_sent_with_no_envelope_too(endpoint):
+    await give_up_one_with_headers(HttpHandler(endpoint.url))
+    assert endpoint.accepted == [1]
 
 
 async def test_a_key_and_trace_context_are_left_out(endpoint):
@@ -301,6 +277,13 @@ async def test_tls_is_verified(endpoint, dead_letters):
         {"compression": True},
         {"max_retry_after": float("nan")},
         {"max_batch_bytes": 0},
+        {"max_reply_bytes": 0},
+        {"auth": ("me", "SECRET")},
+        {"read_reply": True},
+        {"action_line": str},
+        {"proxy": True},
+        {"proxy": ""},
+        {"proxy": "socks5://me:SECRET@host"},
         {"ssl_context": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)},
     ],
 )
@@ -441,6 +424,43 @@ async def test_errors_quote_no_secret_and_no_reply(endpoint, dead_letters, caplo
     for text in (caplog.text, dead_letters.messages[0].last_error, repr(handler)):
         assert endpoint.host in text
         assert secret not in text
+
+
+async def quoted_error(endpoint, response, url=None, **options):
+    endpoint.answer = lambda request: response(request.raw)
+    dead = []
+    handler = HttpHandler(url or endpoint.url, quote_replies=True, **options)
+    await deliver(handler, [1], retry=ONCE, on_failure=dead.extend)
+    return dead[0].last_error
+
+
+@pytest.mark.parametrize("status", [400, 403, 500, 503])
+async def test_the_receivers_reason_is_quoted_on_request_as_one_short_line(endpoint, status):
+    text = "no field\n'total' \x1b[2J" + " and so on" * 10_000
+    error = await quoted_error(endpoint, lambda _: web.Response(status=status, text=text))
+    assert ": no field 'total' ?[2J and so on" in error
+    assert len(error) < 450
+
+
+@pytest.mark.parametrize("status", [401, 403])
+async def test_a_quoted_reply_repeats_no_secret(endpoint, status):
+    def echo(raw):
+        token = raw.headers["X-Token"]
+        words = [
+            raw.raw_path,
+            token,
+            quote(token, safe=""),
+            raw.headers["Authorization"],
+            "p.SECRET",
+        ]
+        return web.Response(status=status, text=f"refused {words}")
+
+    url = f"http://me:p.SECRET@{endpoint.host}/hook-SECRET?key=SECRET"
+    token = {"X-Token": "SECRET-one/SECRET-two"}
+    error = await quoted_error(endpoint, echo, url, auth=lambda: token)
+    assert ("refused ['/***" in error) == (status == 403)
+    assert "SECRET" not in error
+    assert endpoint.requests[0].raw.headers["Authorization"].split()[1] not in error
 
 
 # Retry-After

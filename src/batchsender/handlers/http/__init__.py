@@ -4,5 +4,6 @@ from ...toolkit import needs_extra
 
 with needs_extra("http"):
     from .handler import HttpHandler
+    from .reply import Reply
 
-__all__ = ["HttpHandler"]
+__all__ = ["HttpHandler", "Reply"]

@@ -1,6 +1,7 @@
-"""Turns messages into the body of a request. Each becomes exactly one JSON value."""
+"""Turns messages into the body of a request. Each payload becomes exactly one JSON value."""
 
 from base64 import b64encode
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
@@ -16,10 +17,12 @@ from ... import (
     MessageTooLarge,
     ZstdCodec,
 )
-from ...toolkit import BINARY, DEFAULT_CODEC, JSON, decompress, has_callers_headers, kind_of
+from ...toolkit import BINARY, DEFAULT_CODEC, JSON, decompress, kind_of
+from ..headers import must_keep_headers, refuse_delivery_options
 
 BodyFormat = Literal["json", "jsonl"]
 Compression = Literal["gzip", "zstd"]
+ActionLine = Callable[[Message], object]
 
 _CONTENT_TYPES = {"json": "application/json", "jsonl": "application/x-ndjson"}
 _COMPRESSORS = {"gzip": GzipCodec, "zstd": ZstdCodec}
@@ -37,6 +40,8 @@ class _Envelope(msgspec.Struct, omit_defaults=True, gc=False):
     channel: str
     key: str | None
     headers: msgspec.Raw
+    #: Only a dead letter has one, so any other message is the same on each attempt.
+    last_error: str | None = None
     payload: msgspec.Raw | None = None
     payload_base64: str | None = None
     content_type: str | None = None
@@ -51,6 +56,7 @@ class Body:
         body_format: BodyFormat,
         *,
         envelope: bool,
+        action_line: ActionLine | None,
         accepts_headers: bool,
         compression: Compression | None,
         max_bytes: int,
@@ -60,6 +66,9 @@ class Body:
             raise ConfigurationError(f"format={body_format!r} is not valid; use 'json' or 'jsonl'")
         if compression not in (None, "gzip", "zstd"):
             raise ConfigurationError(f"{compression=} is not valid; use 'gzip', 'zstd' or None")
+        if action_line is not None and body_format != "jsonl":
+            raise ConfigurationError("action_line is for JSON Lines; pass format='jsonl' as well")
+        self._action_line = action_line
         self._is_lines = body_format == "jsonl"
         self._envelope = envelope
         self._accepts_headers = accepts_headers
@@ -100,11 +109,13 @@ class Body:
 
     def value_of(self, message: Message) -> bytes:
         """Raises InvalidMessage rather than leave out its headers or any of its payload."""
-        if message.headers and not self._accepts_headers and has_callers_headers(message):
-            raise EncodeError(
-                "a request has no place for each message's headers; put them in the payload, "
-                "or pass envelope=True to the HttpHandler"
-            )
+        if message.headers:
+            refuse_delivery_options(message, "an HTTP endpoint")
+            if not self._accepts_headers and must_keep_headers(message):
+                raise EncodeError(
+                    "a request has no place for each message's headers; put them in the payload, "
+                    "or pass envelope=True to the HttpHandler"
+                )
         value = self._as_json(message.payload, message.format or BINARY)
         if self._envelope:
             value = _wrap(message, value)
@@ -115,6 +126,8 @@ class Body:
             )
         if self._is_lines:
             value = _on_one_line(value)
+            if self._action_line:
+                value = b"%b\n%b" % (_line_before(message, self._action_line), value)
         return value
 
     def _as_json(self, data: bytes, data_format: Format) -> bytes | None:
@@ -171,6 +184,8 @@ def _wrap(message: Message, value: bytes | None) -> bytes:
     try:
         headers, _ = DEFAULT_CODEC.encode(dict(message.headers or {}), None)
         envelope = _Envelope(message.id, message.channel, message.key, msgspec.Raw(headers))
+        if message.is_dead_letter:
+            envelope.last_error = message.last_error
         if value is not None:
             envelope.payload = msgspec.Raw(value)
         else:
@@ -186,6 +201,16 @@ def _wrap(message: Message, value: bytes | None) -> bytes:
         "the key, the channel or a header has no JSON form; "
         "use JSON data, and text with no lone surrogate"
     )
+
+
+def _line_before(message: Message, action_line: ActionLine) -> bytes:
+    try:
+        line, _ = DEFAULT_CODEC.encode(action_line(message), None)
+    except Exception as error:  # Its text may quote the payload.
+        raise EncodeError(f"action_line raised {type(error).__name__} for this message") from None
+    if not _is_json(line):
+        raise EncodeError("action_line returned no JSON value; return a dict")
+    return _on_one_line(line)
 
 
 def _on_one_line(value: bytes) -> bytes:

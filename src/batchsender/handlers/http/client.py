@@ -1,53 +1,43 @@
 """The aiohttp session: one request for each call, and errors that quote nothing secret."""
 
 import io
-import re
 from collections.abc import Mapping
-from contextlib import suppress
-from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
-from http.client import responses
 from ssl import SSLContext
-from typing import NamedTuple
 
 import aiohttp
-import anyio
 from yarl import URL
 
 from ... import DestinationError
 from ...toolkit import MIB, describe, keep_inherited, renew_after_fork
 from ..sessions import UNREADABLE, adopt, system_trust
-
-# A reply's body is read only so that its connection can serve again.
-MOST_REPLY_BYTES = 64 * 1024
-MOST_REPLY_SECONDS = 0.25
-#: A 2xx whose body says which items were stored and which were not.
-MULTI_STATUS = 207
-
-_SECONDS = re.compile(r"[0-9]+(\.[0-9]+)?")
-
-
-class Reply(NamedTuple):
-    """All that is kept of a response."""
-
-    status: int
-    #: In seconds. It is 0 or less if the server asks for no wait.
-    retry_after: float
-
-    @property
-    def confirms_all(self) -> bool:
-        return 200 <= self.status < 300 and self.status != MULTI_STATUS
-
-    def __str__(self) -> str:
-        return f"{self.status} {responses.get(self.status, '')}".strip()  # not the server's words
+from .proxy import Proxy
+from .quoting import NEVER_QUOTED, quote_reply
+from .reply import Reply, UnreadableBody, name_of_status, read_whole, skim
 
 
 class HttpClient:
-    """Owns the aiohttp session, which the first request opens. It lives on the loop's thread."""
+    """Owns the aiohttp session, which the first request opens. It lives on the loop's thread.
 
-    def __init__(self, headers: Mapping[str, str], ssl_context: SSLContext | None) -> None:
-        self._headers = headers
+    With `max_reply_bytes`, the reply to a request that succeeded has its whole body.
+    """
+
+    def __init__(
+        self,
+        headers: Mapping[str, str],
+        ssl_context: SSLContext | None,
+        proxy: Proxy | None,
+        *,
+        max_reply_bytes: int | None = None,
+        quotes_replies: bool = False,
+    ) -> None:
+        self._headers = dict(headers)
+        if max_reply_bytes or quotes_replies:
+            self._headers.setdefault("Accept-Encoding", "identity")
         self._ssl_context = ssl_context
+        self._proxy = proxy
+        self._through = f" through the proxy {proxy.url}" if proxy else ""
+        self._max_reply_bytes = max_reply_bytes
+        self._quotes_replies = quotes_replies
         self._session: aiohttp.ClientSession | None = None
         renew_after_fork(self._after_fork)
 
@@ -57,34 +47,50 @@ class HttpClient:
 
     async def post(self, url: URL, body: bytes, headers: Mapping[str, str] | None = None) -> Reply:
         """aiohttp repeats only idempotent requests, so it never repeats this one."""
+        tunnel_headers = None
+        if self._proxy:
+            headers = {**self._headers, **(headers or {})}
+            if url.scheme == "https":  # The receiver must not see the proxy's credentials.
+                tunnel_headers = self._proxy.headers
+            else:
+                headers |= self._proxy.headers
         try:
             session = self._session = self._session or self._make_session()
-            # Bytes cost less than a stream, but aiohttp warns of large ones.
-            data = body if len(body) <= MIB else io.BytesIO(body)
-            tls = self._ssl_context or system_trust.context
             async with session.post(
-                url, data=data, headers=headers, allow_redirects=False, ssl=tls
+                url,
+                # Bytes cost less than a stream, but aiohttp warns of large ones.
+                data=body if len(body) <= MIB else io.BytesIO(body),
+                headers=headers,
+                proxy_headers=tunnel_headers,
+                allow_redirects=False,
+                ssl=self._ssl_context or system_trust.context,
             ) as response:
-                await _discard_body(response)
-                retry_after = _read_retry_after(response.headers) if response.status >= 300 else 0
-                return Reply(response.status, retry_after)
-        except aiohttp.ClientResponseError:  # Its text quotes the reply.
-            reason = f"the reply from {url.origin()} is unreadable: {UNREADABLE}"
-            raise DestinationError(reason, certain=False) from None
+                reply = Reply(response.status, response.headers)
+                if not reply.is_success:
+                    reply.detail = self._detail(url, headers, reply.status, await skim(response))
+                elif self._max_reply_bytes:
+                    reply.body = await read_whole(response, self._max_reply_bytes)
+                elif not response.content.is_eof():
+                    await skim(response)
+                return reply
         except Exception as error:
             if isinstance(error, aiohttp.ClientConnectorCertificateError) and not self._ssl_context:
                 await system_trust.reread()
-            # Once it is connected, a receiver may hang up because of what it was sent.
-            is_unreachable = isinstance(error, aiohttp.ClientConnectorError)
-            reason = f"no answer from {url.origin()}: {_cause(error)}"
-            raise DestinationError(reason, certain=is_unreachable) from None
+            raise _translate(error, f"{url.origin()}{self._through}") from None
+
+    def _detail(self, url: URL, headers: Mapping[str, str] | None, status: int, body: bytes) -> str:
+        if not (self._quotes_replies and body) or status in NEVER_QUOTED:
+            return self._through
+        return f"{self._through}: {quote_reply(body, url, {**self._headers, **(headers or {})})}"
 
     def _make_session(self) -> aiohttp.ClientSession:
         session = aiohttp.ClientSession(
             # The sender's max_concurrency and handler_timeout are the only limits.
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(),
-            headers=self._headers,
+            # aiohttp would put a session's headers in CONNECT too, which is not encrypted.
+            headers=None if self._proxy else self._headers,
+            proxy=self._proxy.url if self._proxy else None,
             auto_decompress=False,
         )
         return adopt(session)
@@ -95,13 +101,18 @@ class HttpClient:
             await session.close()
 
 
-async def _discard_body(response: aiohttp.ClientResponse) -> None:
-    """The status is the answer, so a body that is long, slow or cut short changes nothing."""
-    room = MOST_REPLY_BYTES
-    if not response.content.is_eof():
-        with suppress(Exception), anyio.move_on_after(MOST_REPLY_SECONDS):
-            while room > 0 and (chunk := await response.content.readany()):
-                room -= len(chunk)
+def _translate(error: Exception, source: str) -> DestinationError:
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        status = name_of_status(error.status)
+        return DestinationError(f"no tunnel to {source}, which answered {status}")
+    if isinstance(error, aiohttp.ClientResponseError | UnreadableBody):
+        why = (
+            error if isinstance(error, UnreadableBody) else UNREADABLE
+        )  # aiohttp quotes the reply.
+        return DestinationError(f"the reply from {source} is unreadable: {why}", certain=False)
+    # Once it is connected, a receiver may hang up because of what it was sent.
+    is_unreachable = isinstance(error, aiohttp.ClientConnectorError)
+    return DestinationError(f"no answer from {source}: {_cause(error)}", certain=is_unreachable)
 
 
 def _cause(error: Exception) -> str:
@@ -112,21 +123,3 @@ def _cause(error: Exception) -> str:
     if isinstance(error, aiohttp.ClientError):
         return type(error).__name__  # its text may quote the URL or the reply
     return describe(error)
-
-
-def _read_retry_after(headers: Mapping[str, str]) -> float:
-    text = headers.get("Retry-After", "").strip()
-    if _SECONDS.fullmatch(text):
-        return float(text)
-    if (moment := _read_date(text)) is None:
-        return 0
-    # By the server's own clock if it tells the time, since ours may differ.
-    return (moment - (_read_date(headers.get("Date", "")) or datetime.now(UTC))).total_seconds()
-
-
-def _read_date(text: str) -> datetime | None:
-    try:
-        moment = parsedate_to_datetime(text)
-    except (OverflowError, ValueError):
-        return None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)

@@ -10,6 +10,7 @@ from yarl import URL
 
 from ... import ConfigurationError, EncodeError, Message
 from ...toolkit import BINARY
+from ..headers import refuse_delivery_options
 from .address import PLACEHOLDER
 from .body import Body
 from .handler import HttpHandler
@@ -28,6 +29,7 @@ class BareBody(Body):
     keeps_content_type = True
 
     def value_of(self, message: Message) -> bytes:
+        refuse_delivery_options(message, "an HTTP endpoint")
         self.headers_for([message])
         return bytes(message.payload)
 

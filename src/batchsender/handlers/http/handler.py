@@ -7,9 +7,12 @@ from ssl import SSLContext
 from ... import Codec, ConfigurationError, Message, MessageHandler
 from ...toolkit import DEFAULT_CODEC, MIB, NO_LIMIT
 from .address import PLACEHOLDER, HttpAddress, checked_headers
-from .body import Body, BodyFormat, Compression
+from .auth import Auth, AuthenticatingClient
+from .body import ActionLine, Body, BodyFormat, Compression
 from .client import HttpClient
 from .poster import Poster
+from .proxy import ProxyOption, choose_proxy
+from .results import ReadReply
 
 
 class HttpHandler(MessageHandler):
@@ -17,6 +20,12 @@ class HttpHandler(MessageHandler):
 
     `{channel}` in the URL stands for the channel's name. `headers` go with every request.
     `envelope=True` wraps each payload in an object that has its id, channel, key and headers.
+
+    `auth()` returns more headers. They are kept until a 401, and then it is asked again.
+    `read_reply(reply, messages)` gives a result for each message of a 2xx: True if it was stored,
+    and otherwise False or the message with a mark. `action_line(message)` gives the line that a
+    bulk API wants before each document. `proxy` is a URL, or False to ignore `HTTPS_PROXY` and the
+    like. `quote_replies=True` puts the receiver's words in errors, though they may quote a payload.
     """
 
     _body_type = Body
@@ -28,11 +37,17 @@ class HttpHandler(MessageHandler):
         format: BodyFormat = "json",
         envelope: bool = False,
         headers: Mapping[str, str] | None = None,
+        auth: Auth | None = None,
+        action_line: ActionLine | None = None,
+        read_reply: ReadReply | None = None,
+        quote_replies: bool = False,
+        proxy: ProxyOption = None,
         compression: Compression | None = None,
         codec: Codec = DEFAULT_CODEC,
         max_batch_messages: int = NO_LIMIT,
         max_batch_bytes: int = MIB,
         max_message_bytes: int = 16 * MIB,
+        max_reply_bytes: int = 16 * MIB,
         max_retry_after: float = 600,
         ssl_context: SSLContext | None = None,
     ) -> None:
@@ -43,6 +58,11 @@ class HttpHandler(MessageHandler):
             raise ConfigurationError("ssl_context has no effect on an http:// URL; use https://")
         if not (isinstance(max_retry_after, int | float) and 0 <= max_retry_after < inf):
             raise ConfigurationError(f"{max_retry_after=} is not valid; use 0 or more seconds")
+        if not (isinstance(max_reply_bytes, int) and max_reply_bytes > 0):
+            raise ConfigurationError(f"{max_reply_bytes=} is not valid; use an int of 1 or more")
+        _check_functions(auth=auth, action_line=action_line, read_reply=read_reply)
+        if read_reply:  # The receiver may store an item and fail an earlier one of its key.
+            self.ordering = "one_per_key"
         self.codec = codec or DEFAULT_CODEC
         self.max_batch_messages = max_batch_messages
         self.max_batch_bytes = max_batch_bytes
@@ -50,14 +70,27 @@ class HttpHandler(MessageHandler):
         self._body = self._body_type(
             format,
             envelope=envelope,
+            action_line=action_line,
             accepts_headers=envelope or self.codec.carries_headers,
             compression=compression,
             max_bytes=max_batch_bytes,
             max_message_bytes=max_message_bytes,
         )
         own_headers = checked_headers(headers or {}, self._address.authorization)
-        client = HttpClient(self._body.headers | own_headers, ssl_context)
-        self._poster = Poster(client, self._body, max_retry_after, PLACEHOLDER not in url)
+        client = HttpClient(
+            self._body.headers | own_headers,
+            ssl_context,
+            choose_proxy(proxy, self._address.origin),
+            max_reply_bytes=max_reply_bytes if read_reply else None,
+            quotes_replies=quote_replies,
+        )
+        self._poster = Poster(
+            AuthenticatingClient(client, auth) if auth else client,
+            self._body,
+            read_reply,
+            max_retry_after,
+            has_one_url=PLACEHOLDER not in url,
+        )
 
     def check(self, message: Message) -> None:
         self._address.check(message.channel)
@@ -71,3 +104,9 @@ class HttpHandler(MessageHandler):
 
     def __repr__(self) -> str:
         return f"<HttpHandler for {self._address.origin}>"
+
+
+def _check_functions(**options: object) -> None:
+    for name, function in options.items():
+        if not (function is None or callable(function)):
+            raise ConfigurationError(f"{name} is a {type(function).__name__}; pass a function")

@@ -6,8 +6,11 @@ from yarl import URL
 
 from ... import BatchRefused, BatchSenderError, BatchTooLarge, DestinationError, Message
 from ...toolkit import clear_marks, marked, renew_after_fork
+from .auth import AuthenticatingClient
 from .body import Body
-from .client import MULTI_STATUS, HttpClient, Reply
+from .client import HttpClient
+from .reply import MULTI_STATUS, Reply
+from .results import ReadReply, mark_items
 
 TOO_LARGE = 413
 INVALID = {400, 422}
@@ -26,12 +29,18 @@ class Poster:
     """Owns the pause that each URL has asked for. It lives on the loop's thread."""
 
     def __init__(
-        self, client: HttpClient, body: Body, max_retry_after: float, has_one_url: bool
+        self,
+        client: HttpClient | AuthenticatingClient,
+        body: Body,
+        read_reply: ReadReply | None,
+        max_retry_after: float,
+        has_one_url: bool,
     ) -> None:
         #: The statuses that count against a message.
         self.message_faults = {CONFLICT}
         self._client = client
         self._body = body
+        self._read_reply = read_reply
         self._max_retry_after = max_retry_after
         self._has_one_url = has_one_url
         self._paused_until: dict[URL, float] = {}
@@ -45,7 +54,7 @@ class Poster:
         await self._client.aclose()
 
     async def post(self, url: URL, messages: list[Message]) -> list[Message]:
-        """Make at most one request, and return the messages that it did not deliver.
+        """Post at most one body, and return the messages that it did not deliver.
 
         What one request cannot hold is postponed. If a second were to hang, the call would fail as
         a whole, and the first would be sent twice.
@@ -61,7 +70,9 @@ class Poster:
         if part := list(values):
             body = self._body.join(list(values.values()))
             reply = await self._client.post(url, body, self._body.headers_for(part))
-            if not reply.confirms_all:
+            if self._read_reply and reply.is_success:
+                await mark_items(self._read_reply, reply, part, str(url.origin()))
+            elif not reply.confirms_all:
                 self._judge_failure(url, reply, part, len(body))
         return marked(messages)
 
@@ -72,7 +83,7 @@ class Poster:
             for message in part:
                 message.reject(
                     f"{reason}, so it may have stored only some of the batch, and a retry would "
-                    "repeat those; use a handler that reads the reply's body"
+                    "repeat those; give the HttpHandler a read_reply"
                 )
             return
         if reply.status == TOO_LARGE:
