@@ -32,7 +32,7 @@ from batchsender import (
 )
 from batchsender.handlers.http import HttpHandler
 from batchsender.opentelemetry import TracedHandler
-from batchsender.queues import delivery
+from batchsender.queues import Worker, WorkerSettings, delivery, open_queue
 from batchsender.testing import FakeHandler
 
 from ..support.helpers import Stopwatch, backends, make_sender, payloads, run_program, until
@@ -130,6 +130,16 @@ def test_delivery_options_are_refused(option, envelope):
     sender = make_sender(HttpHandler(UNUSED_URL, envelope=envelope))
     with pytest.raises(InvalidMessage, match=r"cannot honour.*to a queue"):
         sender.enqueue(1, "events", headers=delivery(**{option: 5}))
+
+
+async def test_a_worker_relays_what_a_queue_took_with_delivery_options(endpoint, tmp_path):
+    async with open_queue(f"sqlite:///{tmp_path}/queue.db") as queue:
+        async with make_sender(queue) as sender:
+            sender.enqueue(1, "events", headers=delivery(priority=5, ttl=60))
+        worker = Worker(queue, WorkerSettings(max_messages=1))
+        worker.add_message_handler(HttpHandler(endpoint.url), "events")
+        await worker.run()
+    assert endpoint.accepted == [1]
 
 
 async def give_up_one_with_headers(on_failure):
