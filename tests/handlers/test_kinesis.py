@@ -148,6 +148,17 @@ async def test_a_dead_letter_with_headers_is_stored_under_its_key(kinesalite):
     assert (record["Data"], record["PartitionKey"]) == (b"1", "k")
 
 
+async def test_a_codec_that_carries_headers_keeps_a_dead_letters_origin(fake_kinesis):
+    def reject(messages, channel):
+        return [message.reject("no such user") for message in messages]
+
+    dead_letters = KinesisHandler("stream", codec=Envelope(), **fake_kinesis.options)
+    async with make_sender(reject, on_failure=dead_letters) as sender:
+        sender.enqueue(1, "mail", headers={"a": "b"})
+    origin = {"batchsender-channel": "mail", "batchsender-last-error": "no such user"}
+    assert json.loads(fake_kinesis.stored[0]) == [{"a": "b", **origin}, 1]
+
+
 async def test_headers_are_accepted_if_the_codec_carries_them(fake_kinesis):
     handler = KinesisHandler("stream", codec=GzipCodec(Envelope()), **fake_kinesis.options)
     async with make_sender(handler) as sender:

@@ -40,12 +40,19 @@ class LettersToAHandler(HandlerWrapper):
     def __init__(self, inner: MessageHandler) -> None:
         super().__init__(inner)
         self._binding = HandlerBinding(inner)
+        self._encodes_headers = inner.codec is not None and inner.codec.carries_headers
 
     async def send_batch(self, messages: list[Message], channel: str) -> Iterable[Message]:
         letters = {}
         for letter in messages:
             copy = letter.payload.copy()
             history_of(copy).limiter = history_of(letter).limiter
+            if self._encodes_headers and copy.format is None:  # The codec has yet to encode it.
+                copy.headers = {
+                    **(copy.headers or {}),
+                    "batchsender-channel": copy.channel,
+                    "batchsender-last-error": copy.last_error,
+                }
             try:
                 letters[self._binding.adopt(copy)] = letter
             except Exception as error:
