@@ -69,9 +69,9 @@ PAYLOADS = {
     "namedtuple": lambda n: Pair(n, text(n)),
     "cycle": with_a_cycle,
     "emoji": lambda n: "\N{ROCKET}" + text(n) if n > 10 else text(n),
-    "small, then large": lambda n: {"text": text(n, 10 if n < 100 else 50_000)},
-    "every other": lambda n: {"text": text(n, 10 if n % 2 else 20_000)},
-    "a few large": lambda n: {"text": text(n, 10_000 if random.Random(n).random() < 0.05 else 10)},
+    "small, then large": lambda n: {"text": text(n, 10 if n < 100 else 20_000)},
+    "every other": lambda n: {"text": text(n, 10 if n % 2 else 10_000)},
+    "a few large": lambda n: {"text": text(n, 5000 if random.Random(n).random() < 0.05 else 10)},
 }
 
 

@@ -148,6 +148,14 @@ async def test_a_dead_letter_with_headers_is_stored_under_its_key(kinesalite):
     assert (record["Data"], record["PartitionKey"]) == (b"1", "k")
 
 
+async def test_an_ordered_channel_keeps_messages_with_no_key_on_one_shard(kinesalite):
+    stream = kinesalite.create_stream(shards=4)
+    handler = KinesisHandler(stream, **kinesalite.options)
+    async with make_sender(handler, ordered=True) as sender:
+        sender.enqueue_many(range(20), "events")
+    assert [int(record["Data"]) for record in kinesalite.records(stream)] == list(range(20))
+
+
 async def test_a_codec_that_carries_headers_keeps_a_dead_letters_origin(fake_kinesis):
     def reject(messages, channel):
         return [message.reject("no such user") for message in messages]

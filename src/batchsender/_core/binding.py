@@ -21,6 +21,7 @@ from .sizes import SizeSampler, deep_size, size_if_all_text, text_size
 
 _LIMITS = ("max_batch_messages", "max_batch_bytes", "max_message_bytes")
 _MEMBERS = (*_LIMITS, "codec", "ordering", "check", "why_blocked", "open", "aclose", "send_batch")
+LONGEST_GIVEN_KEY = 64
 _TRACE_HEADERS = {"traceparent", "tracestate", "baggage"}
 
 
@@ -54,6 +55,8 @@ class HandlerBinding:
         self._encode = handler.codec.encode if handler.codec else None
         has_check = getattr(handler.check, "__func__", None) is not MessageHandler.check
         self._check = handler.check if has_check else None
+        if ordered and handler.partitions_by_key:
+            self._check = self._give_a_key_and_check
         #: Whether a payload needs nothing done to it, which lets `enqueue` skip `wrap`.
         self.is_plain = self._encode is None and self._check is None and not self.is_spooled
 
@@ -106,6 +109,11 @@ class HandlerBinding:
         if check is not None:
             check(message)
         return message
+
+    def _give_a_key_and_check(self, message: Message) -> None:
+        if message.key is None:
+            message.key = message.channel[:LONGEST_GIVEN_KEY]
+        self.handler.check(message)
 
     def decode(self, body: bytes, body_format: Format, channel: str) -> Any:
         """A stored body as a value: of the channel's type, or else as plain data."""

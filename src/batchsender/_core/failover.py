@@ -50,6 +50,7 @@ class Failover(HandlerWrapper):
         self.after = after
         self.codec = _codec_for(primary, secondary)
         self.ordering = max(primary.ordering, secondary.ordering, key=_ORDERINGS.index)
+        self.partitions_by_key = primary.partitions_by_key or secondary.partitions_by_key
         self.sqlite_file = primary.sqlite_file or secondary.sqlite_file
         self._primary = _Side(primary, self.codec)
         self._secondary = _Side(secondary, self.codec)

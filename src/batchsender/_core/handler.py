@@ -35,6 +35,10 @@ class MessageHandler(Protocol):
     #: or never put two in a batch ("one_per_key").
     ordering: Literal["kept", "resend_after_failure", "one_per_key"] = "kept"
 
+    #: True if the destination keeps order only among messages that have the same key. On an ordered
+    #: channel, a message with no key then gets one that all such messages share.
+    partitions_by_key: bool = False
+
     #: True if one batch may go to several places, so that a worker does not rest the whole
     #: channel while one of them is down.
     has_several_destinations: bool = False

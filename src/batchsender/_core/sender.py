@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from math import inf
 from threading import get_ident
+from time import monotonic
 from types import TracebackType
 from typing import Any, Self, TypeVar, Unpack
 
@@ -213,6 +214,7 @@ class QueueMessageSender:
                 )
             elif (
                 kind is reservation.object_type
+                and monotonic() < reservation.sampler.guesses_until
                 and 0 < (size := next(reservation.sampler.guesses, 0)) <= reservation.slot_size
             ):
                 message = Message(payload, channel, None, None, None, size, reservation.opened_at)
@@ -292,6 +294,7 @@ class QueueMessageSender:
             )
         elif (
             kind is reservation.object_type
+            and monotonic() < reservation.sampler.guesses_until
             and 0 < (size := next(reservation.sampler.guesses, 0)) <= reservation.slot_size
         ):
             message = Message(payload, channel, None, None, None, size, reservation.opened_at)

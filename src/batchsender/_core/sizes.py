@@ -4,7 +4,7 @@ import random
 from collections import deque
 from collections.abc import Iterator
 from gc import get_referents
-from itertools import compress, repeat
+from itertools import repeat
 from sys import getrefcount, getsizeof
 from time import monotonic
 from types import FrameType, FunctionType, ModuleType
@@ -25,7 +25,7 @@ MOST_REFERENCES = 7
 MOST_LEVELS = 10
 
 #: On average, this many small payloads pass between two measurements.
-MEAN_GAP = 32
+MEAN_GAP = 64
 #: Those between two measurements are expected to fill at most this share of the buffer.
 GAP_SHARE = 1 / 256
 #: A measurement stands for no longer than this. A huge payload takes longer to build, so it is
@@ -114,20 +114,21 @@ class SizeSampler:
     only changes which payloads are measured.
     """
 
-    __slots__ = ("_largest", "_limit", "guesses")
+    __slots__ = ("_largest", "_limit", "guesses", "guesses_until")
 
     def __init__(self, buffer_bytes: int) -> None:
         self._limit = buffer_bytes
         self._largest = 0.0
-        #: The sizes for the next payloads. When it runs out, one is measured.
+        #: The sizes for the next payloads. When it runs out, or the time passes, one is measured.
         self.guesses: Iterator[int] = iter(())
+        self.guesses_until = 0.0
 
     def estimate(self, payload: object) -> int:
-        if size := next(self.guesses, 0):
+        if monotonic() < self.guesses_until and (size := next(self.guesses, 0)):
             return size
         size = deep_size(payload, self._limit)
         self._largest = max(size, self._largest * 0.999)
         gap = min(MEAN_GAP, self._limit * GAP_SHARE / self._largest)
-        are_recent = map((monotonic() + GUESS_SECONDS).__gt__, iter(monotonic, None))
-        self.guesses = compress(repeat(size, int(2 * gap * _random())), are_recent)
+        self.guesses = repeat(size, int(2 * gap * _random()))
+        self.guesses_until = monotonic() + GUESS_SECONDS
         return size

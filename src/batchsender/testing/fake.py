@@ -21,6 +21,7 @@ _BORROWED = (
     "codec",
     "check",
     "ordering",
+    "partitions_by_key",
     "max_batch_messages",
     "max_batch_bytes",
     "max_message_bytes",

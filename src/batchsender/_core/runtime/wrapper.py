@@ -35,6 +35,7 @@ class HandlerWrapper(MessageHandler):
     max_message_bytes = _forwarded()
     codec = _forwarded()
     ordering = _forwarded()
+    partitions_by_key = _forwarded()
     has_several_destinations = _forwarded()
     sqlite_file = _forwarded()
     messaging_system = _forwarded()

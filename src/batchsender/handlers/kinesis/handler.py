@@ -77,6 +77,7 @@ class KinesisHandler(MessageHandler):
             # A batch fills at most one record, and a request stays legal with the longest keys.
             self.max_batch_messages, self.max_batch_bytes = 4000, 900 * 1024
         # Kinesis keeps no order within a request, but a key's messages can share an aggregate.
+        self.partitions_by_key = True
         self.ordering = "kept" if aggregate else "one_per_key"
         renew_after_fork(self._after_fork)
 
