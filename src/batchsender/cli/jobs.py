@@ -29,11 +29,14 @@ def configure(jobs: Jobs, config: Config) -> str | None:
     return name
 
 
-def worker_of_jobs(jobs: Jobs, config: Config) -> Worker:
+def worker_of_jobs(jobs: Jobs, config: Config, *, ordered: bool) -> Worker:
+    """`ordered` is for the routes."""
     worker = jobs.worker(queue=configure(jobs, config))
     if config.routes:
-        _add_routes(worker, jobs, config)
+        _add_routes(worker, jobs, config, ordered)
         return worker
+    if ordered:
+        raise ConfigurationError("jobs have no keys to keep in order; use a chain, and not ordered")
     for channel in config.channels:
         if channel not in jobs.channels:
             raise ConfigurationError(
@@ -43,20 +46,20 @@ def worker_of_jobs(jobs: Jobs, config: Config) -> Worker:
     return worker
 
 
-def worker_of_routes(config: Config) -> Worker:
+def worker_of_routes(config: Config, *, ordered: bool) -> Worker:
     if not config.routes:
         raise ConfigurationError("name a MODULE:OBJECT, or give -c a file that has [[routes]]")
     if any(route.job is not None for route in config.routes):
-        return worker_of_jobs(Jobs(config.url, channels={ROUTED_JOBS: 1}), config)
+        return worker_of_jobs(Jobs(config.url, channels={ROUTED_JOBS: 1}), config, ordered=ordered)
     worker = Worker(config.open_queue())
-    _add_routes(worker, None, config)
+    _add_routes(worker, None, config, ordered)
     return worker
 
 
-def _add_routes(worker: Worker, jobs: Jobs | None, config: Config) -> None:
+def _add_routes(worker: Worker, jobs: Jobs | None, config: Config, ordered: bool) -> None:
     """They take each channel that is not the jobs'."""
     routes = [_route_of(table, worker.queue, jobs, config) for table in config.routes]
-    worker.add_message_handler(Router(routes))
+    worker.add_message_handler(Router(routes), ordered=ordered)
     worker.channels = config.channels
     if jobs and config.channels and jobs.channels.keys().isdisjoint(config.channels):
         worker.channels = [*config.channels, *jobs.channels]

@@ -54,11 +54,18 @@ def _parse_address(text: str) -> tuple[str, int]:
 @_setting(
     "--metrics-port", _parse_address, "[HOST:]PORT", "Serve Prometheus metrics (default: loopback)."
 )
+@click.option(
+    "--ordered",
+    is_flag=True,
+    envvar="BATCHSENDER_ORDERED",
+    help="Keep the order of each key; needs a PostgreSQL or SQLite queue.",
+)
 @click.option("--reload", is_flag=True, help="Restart when a Python file changes; for development.")
 def work(
     config: Config,
     target: str | None,
     once: bool,
+    ordered: bool,
     reload: bool,
     metrics_port: tuple[str, int] | None,
     **settings: Any,
@@ -74,7 +81,7 @@ def work(
     \b
     Examples:
       batchsender work app:jobs --reload
-      batchsender work -c relay.toml
+      batchsender work -c relay.toml --ordered
       batchsender work app:handle --channel orders --max-idle 0
       batchsender work shop.tasks:worker --max-messages 1000 --max-memory 512MB
     """
@@ -86,6 +93,8 @@ def work(
     given = {name: value for name, value in settings.items() if value is not None}
     if once:
         given["max_messages"] = 1
+    if ordered:
+        given["ordered"] = True
     worker = _worker_for(target, config, config.worker | given)
 
     with ExitStack() as stack:
@@ -118,9 +127,9 @@ def _run(worker: Worker, target: str, config: Config) -> None:
 def _worker_for(target: str | None, config: Config, settings: dict[str, Any]) -> Worker:
     found = None if target is None else load(target)
     if target is None:
-        worker = worker_of_routes(config)
+        worker = worker_of_routes(config, ordered=settings.pop("ordered", False))
     elif isinstance(found, Jobs):
-        worker = worker_of_jobs(found, config)
+        worker = worker_of_jobs(found, config, ordered=settings.pop("ordered", False))
         settings.pop("handler_timeout", None)  # each job has its own
     elif config.routes:
         raise ConfigurationError(
@@ -134,6 +143,8 @@ def _worker_for(target: str | None, config: Config, settings: dict[str, Any]) ->
         worker = Worker(config.open_queue(), channels=config.channels)
         worker.add_message_handler(_as_handler(found, target))
     worker.settings = replace(worker.settings, **settings)
+    if worker.settings.ordered:
+        worker.queue.check_order()
     for channel, weight in config.weights.items():
         worker.set_channel_weight(channel, weight)
     return worker

@@ -79,6 +79,20 @@ class Driver(ABC):
         cannot hold a message back until its `due_at`, return it: `Queue` releases it again.
         """
 
+    #: Whether it has `lease_in_order`.
+    keeps_order = False
+
+    async def lease_in_order(
+        self, channel: str, count: int, seconds: float, per_key: int
+    ) -> list[Envelope] | None:
+        """As `lease`, but only the first `per_key` of a key, in their order. No key is one key.
+
+        It takes none of a key that has a message in another lease, or whose first message was
+        released and is not due yet. A message that comes back has its old place in its key.
+        None means that it has found none yet, and is to be called again to look further.
+        """
+        raise NotImplementedError
+
     # The next four take envelopes that `lease` returned. Where a lease has since passed to someone
     # else, they change nothing. Called again after an error, they lose nothing.
 

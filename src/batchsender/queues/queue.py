@@ -40,6 +40,7 @@ class Queue(QueuePublisher):
         self.max_unpacked_bytes = max_unpacked_bytes
         self.poll_seconds = self._driver.poll_seconds
         self.sqlite_file = self._driver.sqlite_file
+        self.keeps_order = self._driver.keeps_order
 
     def with_prefix(self, prefix: str) -> "Queue":
         """The same service, for another environment."""
@@ -64,15 +65,23 @@ class Queue(QueuePublisher):
         seconds: float = 30,
         *,
         unfit: list[Envelope] | None = None,
+        per_key: int | None = None,
     ) -> list[Envelope]:
         """Take up to `count` messages that are due, and hide them from others for `seconds`.
 
         It does not wait. Those that have expired or cannot be read are set aside on the way, or
         added to `unfit`, with the reason, for the caller to set aside.
+
+        With `per_key` the lease is ordered. It takes up to that many from the front of each key,
+        and none of a key that is in another lease or waits for a retry.
         """
         name, count = self._name_of(channel), min(count, self.max_batch_messages)
         _check_seconds("seconds", seconds, least=0.001)
-        while count > 0 and (leased := await self._call(lambda d: d.lease(name, count, seconds))):
+        if per_key is not None:
+            self.check_order()
+            if type(per_key) is not int or per_key < 1:
+                raise ConfigurationError(f"{per_key=} is not valid; use 1 or more")
+        while count > 0 and (leased := await self._take(name, count, seconds, per_key)):
             if any(each.damage or each.due_at or each.expires_at for each in leased):
                 leased, failed = await self._sort_out(channel, leased)
                 if unfit is None:
@@ -82,6 +91,24 @@ class Queue(QueuePublisher):
             if leased or unfit:
                 return leased
         return []
+
+    async def _take(
+        self, name: str, count: int, seconds: float, per_key: int | None
+    ) -> list[Envelope]:
+        if per_key is None:
+            return await self._call(lambda d: d.lease(name, count, seconds))
+        leased, most = None, min(per_key, count)
+        while leased is None:
+            leased = await self._call(lambda d: d.lease_in_order(name, count, seconds, most))
+        return leased
+
+    def check_order(self) -> None:
+        """Raise Unsupported unless it has ordered leases."""
+        if not self.keeps_order:
+            raise Unsupported(
+                f"a {self._connection.scheme} queue cannot keep the order of each key; "
+                "use a PostgreSQL or SQLite queue, or do without ordered"
+            )
 
     async def _sort_out(
         self, channel: str, leased: list[Envelope]

@@ -5,6 +5,7 @@ from math import inf
 from ..._core.engine.throttle import NEEDS_NO_TURN, ThrottleQueues, Turns, record_feedback
 from ..._core.handler import Outcome
 from ..._core.message import REFUSALS, Message, count_within, history_of, total_size
+from .key_order import KeyOrder
 from .poller import ChannelPoller
 
 #: This many refused calls in a row are more than a bisection needs, so the receiver is at fault.
@@ -20,10 +21,14 @@ class CallPlan:
 
     def __init__(self, poller: ChannelPoller, messages: list[Message]) -> None:
         self._poller = poller
+        resends = poller.destination.handler.ordering == "resend_after_failure"
+        self._order = KeyOrder(messages, resends=resends) if poller.is_ordered else None
+        #: Those that must go back to the queue, to wait for an earlier message of their key.
+        self._followers: list[Message] = []
         #: Messages that have failed in an earlier lease say nothing about the destination.
         self._is_new = all(message._history is None for message in messages)
         self._parts = [messages]  # A stack.
-        self._throttles = ThrottleQueues()
+        self._throttles = ThrottleQueues(poller.is_ordered)
         self._turns: Turns = {}
         self._refused_calls = 0
         self._refused_alone: set[Message] = set()
@@ -52,12 +57,17 @@ class CallPlan:
                 if fitting < len(batch):
                     self._parts.append(batch[fitting:])
                     del batch[fitting:]
+        if self._order is not None:
+            batch, too_early = self._order.split(batch)
+            self._followers += too_early
         if batch:
             destination.spend(len(batch), now)
         return batch
 
     def take_back(self, outcome: Outcome, now: float) -> None:
         """Keep what needs another call. A message with a `retry_after` waits in the queue."""
+        if self._order is not None:
+            self._order.record(outcome)
         record_feedback({} if outcome.error else self._turns, outcome.delayed, now)
         self._turns = {}
         if held := [each for each in outcome.delayed if not history_of(each).retry_after]:
@@ -71,6 +81,12 @@ class CallPlan:
             if self._search(refused, now):
                 again = set(refused)
                 outcome.failed = [message for message in outcome.failed if message not in again]
+        if self._order is not None:
+            self._followers += self._order.pop_followers(outcome)
+
+    def take_followers(self) -> list[Message]:
+        followers, self._followers = self._followers, []
+        return followers
 
     def _search(self, refused: list[Message], now: float) -> bool:
         """Return whether they go again at once. If not, their verdict is the final one."""

@@ -43,8 +43,10 @@ class Lease:
         envelopes = [each for each in self.held if each not in unfit]
         has_a_single_try = self._poller.is_one_by_one and 1 in self._tries.values()
         if has_a_single_try or any(each.attempts > 1 for each in envelopes):
-            envelopes = sorted(filter(self._has_a_try_left, envelopes), key=self._largest_batch_for)
-            most = min(most, self._largest_batch_for(envelopes[0])) if envelopes else 0
+            envelopes = list(filter(self._has_a_try_left, envelopes))
+            if not self._poller.is_ordered:
+                envelopes.sort(key=self._largest_batch_for)
+            most = self._longest_start_of(envelopes)
             self.may_be_larger = most > 1
         room = min(binding.handler.max_batch_bytes, max_unpacked_bytes)
         for position, envelope in enumerate(envelopes):
@@ -54,7 +56,7 @@ class Lease:
                 self._set_aside_untried(envelope, f"its handler cannot take it: {_why(error)}")
                 continue
             room -= message._size
-            if self.running and (len(self.running) >= most or room < 0):
+            if self.running and (position >= most or room < 0):
                 self.give_back(envelopes[position:])
                 break
             message._accepted_at = now
@@ -72,6 +74,15 @@ class Lease:
         why = f"failed {envelope.attempts - 1} attempt(s); last error: {envelope.last_error}"
         self._set_aside_untried(envelope, why)
         return False
+
+    def _longest_start_of(self, envelopes: list[Envelope]) -> int:
+        """How many of the first may share a call."""
+        most = len(self.held)
+        for count, envelope in enumerate(envelopes):
+            most = min(most, self._largest_batch_for(envelope))
+            if most <= count:
+                return count
+        return min(most, len(envelopes))
 
     def _largest_batch_for(self, envelope: Envelope) -> int:
         """Batches shrink with each attempt, so that one bad message dooms no other."""

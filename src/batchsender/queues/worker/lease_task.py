@@ -48,6 +48,7 @@ class LeaseTask:
         self.lease = Lease(poller, [], self._settings)
         self.found_work = False
         self._renewed_at = now
+        self._was_renewed_late = False
         #: Renewing can change the receipts, so it must not overlap a report.
         self._queue_is_ours = anyio.Lock(fast_acquire=True)
         self._scope = anyio.CancelScope(shield=True)
@@ -89,7 +90,7 @@ class LeaseTask:
         unfit: list[Envelope] = []
         try:
             leased = await self._queue.lease(
-                poller.name, self._most, self._settings.lease, unfit=unfit
+                poller.name, self._most, self._settings.lease, unfit=unfit, per_key=poller.per_key
             )
             poller.failed_leases = 0
             poller.lease_error = None
@@ -131,6 +132,8 @@ class LeaseTask:
         plan = CallPlan(poller, list(lease.running))
         moved_at = self._clock()
         while lease.running:
+            if poller.is_ordered and self._may_have_lapsed:
+                return  # Another worker may be further on with these keys by now.
             now, due_at = self._clock(), plan.due_at()
             if plan.is_throttled(now) and max(now, due_at) > moved_at + LONGEST_HOLD_SECONDS:
                 self._wait_in_the_queue(due_at - now)
@@ -149,6 +152,7 @@ class LeaseTask:
                     message.verdict in DESTINATIONS_FAULT for message in lease.running
                 ):
                     self._wait_for_the_destination(is_down=not outcome.sent)
+            self._give_back(plan.take_followers())
             if self._is_aborted or (due_at > now and self._context.is_stopping):
                 return
 
@@ -186,11 +190,15 @@ class LeaseTask:
             self.poller.destination.record_error(outcome, failed[0].last_error, now)
         plan.take_back(outcome, now)
         self._judge(outcome)
-        if unstarted:
-            self.lease.give_back([self.lease.running.pop(message) for message in unstarted])
-            self._count(retried=len(unstarted))
-            self._context.budget += len(unstarted)
+        self._give_back(unstarted + plan.take_followers())
+        self._context.budget += len(unstarted)
         return outcome
+
+    def _give_back(self, messages: list[Message]) -> None:
+        running = self.lease.running
+        if envelopes := [running.pop(message) for message in messages if message in running]:
+            self.lease.give_back(envelopes)
+            self._count(retried=len(envelopes))
 
     def _judge(self, outcome: Outcome) -> None:
         before = len(self.lease.running)
@@ -297,6 +305,10 @@ class LeaseTask:
         return True
 
     @property
+    def _may_have_lapsed(self) -> bool:
+        return self._was_renewed_late or self._clock() > self._renewed_at + self._settings.lease
+
+    @property
     def needs_renewing(self) -> bool:
         is_due = self._clock() - self._renewed_at > self._settings.lease / 4
         return is_due and bool(self.lease.held) and not self._queue_is_ours.locked()
@@ -310,6 +322,7 @@ class LeaseTask:
         try:
             async with self._queue_is_ours:
                 await self._queue.extend(self.poller.name, [*self.lease.held], self._settings.lease)
+            self._was_renewed_late = self._may_have_lapsed
             self._renewed_at = asked_at
         except QueueError as error:
             self._context.note_trouble(error)

@@ -35,7 +35,14 @@ class ChannelPoller:
     """
 
     def __init__(
-        self, name: str, destination: Destination, series: Series, usual: int, largest: int
+        self,
+        name: str,
+        destination: Destination,
+        series: Series,
+        *,
+        usual: int,
+        largest: int,
+        is_ordered: bool,
     ) -> None:
         handler = destination.handler
         self.name = name
@@ -52,6 +59,12 @@ class ChannelPoller:
         limit = inf if self.is_one_by_one else destination.batch_size.messages
         self.usual = int(min(usual, limit))
         self._largest = int(min(largest, limit))
+        self.is_ordered = is_ordered
+        #: The most messages of one key in a lease, or None if their order does not matter.
+        self.per_key: int | None = None
+        if is_ordered:
+            is_single = self.is_one_by_one or handler.ordering == "one_per_key"
+            self.per_key = 1 if is_single else self._largest
         #: The current ceiling of a lease, and how many to ask for in the next one.
         self.most = self.usual
         self.count = 1 if self.is_one_by_one else self.most
@@ -95,6 +108,11 @@ class ChannelPoller:
         else:
             self._rest(self._poll_seconds, now)
             self._poll_seconds = min(2 * self._poll_seconds, longest_poll)
+
+    def expect_work(self) -> None:
+        """End a rest that was only for being empty."""
+        self.rests_until = self.backs_off_until
+        self._poll_seconds = SHORTEST_POLL_SECONDS
 
     def record_use(self, count: int, leased: int) -> None:
         """What is leased and cannot start goes back, so ask for less until all of it can."""

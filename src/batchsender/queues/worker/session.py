@@ -164,6 +164,7 @@ class WorkerSession:
             self._subscriptions.labels.claim(name),
             usual=min(chosen or USUAL_BATCH, limit),
             largest=min(chosen or QUICK_BATCH, limit),
+            is_ordered=self._settings.ordered or self._subscriptions.is_ordered(name),
         )
         self.reweigh(name)
 
@@ -218,6 +219,8 @@ class WorkerSession:
                 context.isolated = None
             poller.destination.slots.free(task.call)
             self._fairness.call_ended(poller.share, task.call.started_at, now)
+            if task.found_work and poller.is_ordered:
+                poller.expect_work()  # Its keys are free again.
             self._review(poller, now)
             if task.found_work:
                 self._idle_since = now

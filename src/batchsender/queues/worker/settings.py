@@ -16,6 +16,7 @@ class WorkerSettings:
     lease: PositiveSeconds = 30
     handler_timeout: PositiveSeconds | None = 600
     retry: RetryPolicy = field(default_factory=RetryPolicy)
+    ordered: bool = False
     max_messages: Count | None = None
     max_memory: Count | None = None  # In bytes.
     max_idle: Seconds | None = None

@@ -23,18 +23,28 @@ class Subscriptions:
         #: By channel name. None stands for every other channel.
         self.handlers: dict[str | None, MessageHandler] = {}
         self._options: dict[int, dict[str, Any]] = {}  # By the `id` of the handler.
+        #: The keys of `handlers` that were added with `ordered=True`.
+        self.ordered: set[str | None] = set()
         self.weights: dict[str, float] = {}
         #: If there are any, no other channel is served.
         self.only: list[str] = []
         self.labels = Labels()
 
-    def add(self, handler: MessageHandler, channel: str | None, options: Mapping[str, Any]) -> None:
+    def add(
+        self,
+        handler: MessageHandler,
+        channel: str | None,
+        ordered: bool,
+        options: Mapping[str, Any],
+    ) -> None:
         merged = merge_options(self._options.get(id(handler), {}), options)
         for name in _SENDERS_OWN_OPTIONS:
             if name in merged:
                 raise ConfigurationError(f"{name} has no effect in a worker; leave it out")
         check_retry(replace(_defaults_of(WorkerSettings()), **merged).retry)
         self._options[id(handler)] = merged
+        if ordered:
+            self.ordered.add(channel)
         self.handlers[channel] = handler
 
     @property
@@ -54,6 +64,9 @@ class Subscriptions:
 
     def handler_for(self, name: str) -> MessageHandler:
         return self.handlers[name if name in self.handlers else None]
+
+    def is_ordered(self, name: str) -> bool:
+        return (name if name in self.handlers else None) in self.ordered
 
     def options_of(self, handler: MessageHandler) -> Mapping[str, Any]:
         return self._options[id(handler)]

@@ -72,19 +72,25 @@ class Worker:
         self,
         handler: MessageHandler,
         channel: str | None = None,
+        *,
+        ordered: bool = False,
         **options: Unpack[DestinationOptions],
     ) -> None:
         """Hand `channel` to `handler`; with no channel, every one that has none of its own.
 
-        The `options` are a sender's, but for `linger` and `min_batch_interval`. They hold for this
+        `ordered` keeps the order of each key, if every worker of the channel asks for it. The
+        `options` are a sender's, but for `linger` and `min_batch_interval`. They hold for this
         handler, on all of its channels.
 
         Raises:
             ConfigurationError: The channel has a handler already, `handler` is no handler, or an
                 option is wrong or differs from one given earlier.
             InvalidMessage: The queue does not allow the channel's name.
+            Unsupported: The queue cannot keep order.
         """
         check_handler(handler)
+        if ordered:
+            self.queue.check_order()
         if channel is not None:
             check_channel(channel)
         if channel in self._subscriptions.handlers or (
@@ -92,7 +98,7 @@ class Worker:
         ):
             which = "every other channel" if channel is None else f"channel {channel!r}"
             raise ConfigurationError(f"{which} has a handler already; give each channel one")
-        self._subscriptions.add(handler, channel, options)
+        self._subscriptions.add(handler, channel, ordered, options)
         if channel is not None and channel in self._subscriptions.named_channels():
             self.queue.check_channel(channel)
             self._tell(lambda session: session.open_poller(channel))
@@ -132,6 +138,8 @@ class Worker:
         if self._session is not None:
             raise ConfigurationError("this worker is running already; resize() it to do more")
         self._subscriptions.check()
+        if self.settings.ordered or self._subscriptions.ordered:
+            self.queue.check_order()
         for name in self._subscriptions.named_channels():
             self.queue.check_channel(name)
         context = WorkerContext(self.name, self.queue, self.settings, self._logger)

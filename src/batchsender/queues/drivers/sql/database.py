@@ -22,6 +22,7 @@ Work = Callable[[Connection, float], T]
 class SqlDatabase:
     def __init__(self, engine: AsyncEngine, kind: AnyDatabase, tables: Tables) -> None:
         self._engine, self._kind, self._tables = engine, kind, tables
+        kind.equip(engine.sync_engine)
         self._pool = PoolWatch(engine)
         self._tasks: set[asyncio.Task[Any]] = set()
         self.has_tables = False

@@ -3,15 +3,40 @@
 import time
 from typing import Any
 
-from sqlalchemy import ARRAY, Connection, any_, bindparam, select, text
+from sqlalchemy import (
+    ARRAY,
+    BigInteger,
+    Connection,
+    Double,
+    Engine,
+    Text,
+    any_,
+    bindparam,
+    event,
+    func,
+    literal_column,
+    select,
+    text,
+)
+from sqlalchemy.dialects.postgresql import BIT
 from sqlalchemy.sql import ColumnElement, Select
 
 from ...._core.errors import ConfigurationError
 from ...._core.settings import MIB
+from ..ordering import line_of
 
 
 class AnyDatabase:
     max_envelope_bytes = 128 * MIB
+    keeps_order = False
+    has_lateral_joins = False
+
+    def equip(self, engine: Engine) -> None:
+        return
+
+    def line_of(self, key: ColumnElement[bytes]) -> ColumnElement[float]:
+        """As the function `line_of`, for a database that keeps order."""
+        return func.batchsender_line(key, type_=Double)
 
     def check_server(self, connection: Connection) -> None:
         return
@@ -27,7 +52,18 @@ class AnyDatabase:
         return select(column).group_by(column)
 
 
+class SQLite(AnyDatabase):
+    keeps_order = True
+
+    def equip(self, engine: Engine) -> None:
+        @event.listens_for(engine, "connect")
+        def add_our_function(connection: Any, _: object) -> None:
+            connection.create_function("batchsender_line", 1, line_of)
+
+
 class PostgreSQL(AnyDatabase):
+    keeps_order = has_lateral_joins = True
+
     # A queue grows and empties faster than its statistics follow, and a plan made for an empty
     # table reads all of a full one. So the planner is left no choice but to walk an index.
     # The timeout frees the rows of a client that vanishes with a transaction open.
@@ -40,6 +76,11 @@ class PostgreSQL(AnyDatabase):
 
     def begin(self, connection: Connection) -> float:
         return float(connection.execute(self._BEGIN).scalar_one())
+
+    def line_of(self, key: ColumnElement[bytes]) -> ColumnElement[float]:
+        digits = func.encode(func.sha256(func.coalesce(key, literal_column("''"))), "hex")
+        number = literal_column("'x'", Text).concat(digits).cast(BIT(48)).cast(BigInteger)
+        return (-1 - number).cast(Double)
 
     def among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
         """One array, so that one prepared statement serves batches of every size."""
@@ -73,5 +114,5 @@ class MySQL(AnyDatabase):
 
 
 def kind_of(dialect_name: str) -> AnyDatabase:
-    kinds = {"postgresql": PostgreSQL, "mysql": MySQL, "mariadb": MySQL}
+    kinds = {"postgresql": PostgreSQL, "mysql": MySQL, "mariadb": MySQL, "sqlite": SQLite}
     return kinds.get(dialect_name, AnyDatabase)()

@@ -15,9 +15,10 @@ from .address import SqlAddress
 from .database import SqlDatabase, T, Work
 from .dialects import kind_of
 from .leasing import Leasing
+from .ordering import OrderedSqlLease, OrderedStatements, is_ordered
 from .rows import as_bytes, bare_rows_among, envelope_of, id_of, row_of
 from .statements import Statements
-from .tables import DELAYED, FAILED, HEAD, LONGEST_CHANNEL_BYTES, READY, Tables, reason_of
+from .tables import DELAYED, FAILED, HEAD, LEASED, LONGEST_CHANNEL_BYTES, READY, Tables, reason_of
 
 CHECK_VIOLATION = "23514"
 
@@ -48,6 +49,8 @@ class SqlDriver(Driver):
         self._dialect = self._address.new_engine().dialect
         self._kind = kind_of(self._dialect.name)
         self._sql = Statements(self._tables, self._kind)
+        self._ordered_sql = OrderedStatements(self._tables, self._kind, self._sql)
+        self.keeps_order = self._kind.keeps_order
         self.secrets = self._address.secrets
         self.max_envelope_bytes = self._kind.max_envelope_bytes
 
@@ -87,6 +90,15 @@ class SqlDriver(Driver):
             lambda connection, now: self._leasing.lease(connection, now, channel, count, seconds)
         )
 
+    async def lease_in_order(
+        self, channel: str, count: int, seconds: float, per_key: int
+    ) -> list[Envelope] | None:
+        def lease(connection: Connection, now: float) -> list[Envelope] | None:
+            limits = count, per_key, self.max_batch_bytes
+            return OrderedSqlLease(self._ordered_sql, connection, channel, limits).run(now, seconds)
+
+        return await self._change_or_add(lease)
+
     async def extend(self, channel: str, envelopes: list[Envelope], seconds: float) -> None:
         await self._settle(envelopes, self._sql.extend, lambda now: {"end": now + seconds})
 
@@ -94,7 +106,10 @@ class SqlDriver(Driver):
         await self._settle(envelopes, self._sql.delete, lambda now: {})
 
     async def release(self, channel: str, envelopes: list[Envelope], delay: float) -> None:
-        await self._move(envelopes, DELAYED if delay else READY, delay)
+        if ordered := list(filter(is_ordered, envelopes)):
+            await self._move(ordered, LEASED, delay)
+        if others := [each for each in envelopes if not is_ordered(each)]:
+            await self._move(others, DELAYED if delay else READY, delay)
 
     async def set_aside(self, channel: str, envelopes: list[Envelope]) -> None:
         await self._move(envelopes, FAILED, 0)

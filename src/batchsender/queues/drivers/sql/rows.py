@@ -7,7 +7,7 @@ import msgspec
 from ...._core.codec import BINARY, format_of, pack_headers
 from ...._core.message import printable
 from ...envelope import Envelope
-from .tables import DELAYED, FAILED, READY
+from .tables import DELAYED, FAILED, LEASED, READY
 
 #: What `envelope_of` takes.
 COLUMNS = (
@@ -50,7 +50,7 @@ def envelope_of(row: Any) -> Envelope:
         attempts=attempts,
         last_error=_as_text(last_error),
         priority=priority,
-        due_at=due if state == DELAYED else None,
+        due_at=due if state == DELAYED or (state == LEASED and lease is None) else None,
         expires_at=expires_at,
         receipt=(lease, seq),
     )

@@ -6,7 +6,7 @@ repeats the condition of the pick, which keeps it right on a database that locks
 
 from typing import Any
 
-from sqlalchemy import Integer, and_, bindparam, case, func, or_, select
+from sqlalchemy import Integer, and_, bindparam, case, func, literal, or_, select
 from sqlalchemy.sql import ColumnElement, Select
 
 from ...driver import State
@@ -23,28 +23,33 @@ class Statements:
         self._tables = tables
         messages, marks, row = tables.messages, tables.marks, tables.messages.c
         whole = [row[name] for name in COLUMNS]
-        these = kind.among(row.seq, "rows")
+        these = self._these = kind.among(row.seq, "rows")
         held = and_(these, row.lease == bindparam("token"))
         has_ended = row.due <= bindparam("now")
         ready, delayed, leased, failed = (row.state == n for n in (READY, DELAYED, LEASED, FAILED))
 
-        def these_if(state: int) -> ColumnElement[bool]:
-            return and_(these, row.state + 0 == state)  # a sum keeps the planner on the key
+        #: An ordered lease has released it, and it keeps its key busy until it is due.
+        is_released = row.lease.is_(None)
+        self.last_error_at_the_end = case(
+            (is_released, row.last_error), else_=literal(ABANDONED.encode(), row.last_error.type)
+        )
 
         self.insert = messages.insert().inline()
 
         #: For READY, DELAYED and LEASED, a row that is due or else NULL. It locks nothing.
         self.look = select(
             *(
-                self._in_order([row.seq], state, has_ended).limit(1).scalar_subquery()
+                self.in_order([row.seq], state, has_ended).limit(1).scalar_subquery()
                 for state in (ready, delayed, leased)
             )
         )
         self.pick_ended = self._pick([row.seq], row.state == bindparam("was"), has_ended)
         ended = messages.update().where(row.due + 0 <= bindparam("now")).values(state=READY, due=0)
         self.make_ready = {
-            DELAYED: ended.where(these_if(DELAYED)),
-            LEASED: ended.where(these_if(LEASED)).values(last_error=ABANDONED.encode()),
+            DELAYED: ended.where(self.these_if(DELAYED)),
+            LEASED: ended.where(self.these_if(LEASED)).values(
+                last_error=self.last_error_at_the_end
+            ),
         }
         self.pick_ready = self._pick([row.seq, row.priority, func.length(row.body)], ready)
         level = bindparam("level", type_=row.priority.type)
@@ -54,7 +59,9 @@ class Statements:
             row.due == 0, row.priority.between(level, level), row.seq > bindparam("after")
         )
         self.hold = (
-            messages.update().where(these_if(READY)).values(state=LEASED, attempts=row.attempts + 1)
+            messages.update()
+            .where(self.these_if(READY))
+            .values(state=LEASED, attempts=row.attempts + 1)
         )
         self.read_held = select(*whole).where(held)
 
@@ -66,8 +73,8 @@ class Statements:
         self.channels = kind.distinct(row.channel)
         #: A state is one or more stretches of the index, in the order that `peek` shows them.
         parts: dict[State, list[ColumnElement[bool]]] = {
-            "pending": [and_(leased, has_ended), ready, delayed],
-            "in_progress": [and_(leased, ~has_ended)],
+            "pending": [and_(leased, or_(has_ended, is_released)), ready, delayed],
+            "in_progress": [and_(leased, ~has_ended, ~is_released)],
             "failed": [failed],
         }
         self.counts = {
@@ -81,7 +88,7 @@ class Statements:
             )
         )
         self.lists = {
-            state: [self._in_order(whole, part) for part in its_parts]
+            state: [self.in_order(whole, part) for part in its_parts]
             for state, its_parts in parts.items()
         }
 
@@ -90,10 +97,10 @@ class Statements:
         self.pick_named = self.pick_failed.where(is_named)
         self.revive = (
             messages.update()
-            .where(these_if(FAILED))
+            .where(self.these_if(FAILED))
             .values(state=READY, due=0, attempts=0, expires_at=None)
         )
-        self.purge = messages.delete().where(these_if(FAILED))
+        self.purge = messages.delete().where(self.these_if(FAILED))
 
         is_the_mark = marks.c.name == bindparam("mark")
         self.get_mark = select(marks.c.value).where(is_the_mark)
@@ -108,11 +115,15 @@ class Statements:
         self.add_member = groups.insert()
         self.forget = groups.delete().where(in_group)
 
+    def these_if(self, state: int) -> ColumnElement[bool]:
+        """The sum keeps the planner on the primary key."""
+        return and_(self._these, self._tables.messages.c.state + 0 == state)
+
     @property
     def _in_channel(self) -> ColumnElement[bool]:
         return self._tables.messages.c.channel == bindparam("name")
 
-    def _in_order(self, columns: list[Any], *conditions: ColumnElement[bool]) -> Select[Any]:
+    def in_order(self, columns: list[Any], *conditions: ColumnElement[bool]) -> Select[Any]:
         tables = self._tables
         query = select(*columns).where(self._in_channel, *conditions).order_by(*tables.order)
         for dialect in ("mysql", "mariadb"):  # which lock every row that they sort
@@ -122,5 +133,5 @@ class Statements:
         return query
 
     def _pick(self, columns: list[Any], *conditions: ColumnElement[bool]) -> Select[Any]:
-        query = self._in_order(columns, *conditions).limit(bindparam("most", type_=Integer))
+        query = self.in_order(columns, *conditions).limit(bindparam("most", type_=Integer))
         return query.with_for_update(skip_locked=True)
