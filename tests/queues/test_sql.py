@@ -12,6 +12,7 @@ from batchsender import ConfigurationError, InvalidMessage, MessageTooLarge, Que
 from batchsender.queues import ABANDONED, Length, QueueError, open_queue
 from batchsender.queues.drivers.sql import leasing
 from batchsender.testing import QueueContract
+from batchsender.testing.contract.order import OrderTests
 
 from ..support.helpers import backend_options
 from ..support.proxy import Proxy
@@ -76,6 +77,12 @@ class TestPostgreSQL(QueueContract):
     def publish_bare(self, server):
         insert = "INSERT INTO batchsender_queue (channel, body) VALUES ($1, $2)"
         return lambda channel, text: server.query(insert, channel, text.encode())
+
+
+class TestOrderInAnApplicationsSQLite(OrderTests):
+    @pytest.fixture
+    def url(self, tmp_path):
+        return f"sqlite+aiosqlite:///{tmp_path}/app.db"
 
 
 # Tables.

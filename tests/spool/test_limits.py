@@ -117,7 +117,7 @@ async def test_an_idle_sender_and_an_idle_queue_stop_making_checkpoints(spool, s
     monkeypatch.setattr(sqlite3, "connect", traced)
     monkeypatch.setattr("batchsender._core.spool.cycle.MAINTENANCE_SECONDS", 0.02)
     monkeypatch.setattr("batchsender._core.spool.writer.MAINTENANCE_SECONDS", 0.02)
-    monkeypatch.setattr("batchsender.queues.drivers.sqlite.CHORE_SECONDS", 0.02)
+    monkeypatch.setattr("batchsender.queues.drivers.sqlite.driver.CHORE_SECONDS", 0.02)
     driver = SQLiteDriver(f"sqlite:///{spool}.queue").for_a_loop()
     async with make_sender(sink, spool=spool) as sender:
         await sender.send("a", "events")

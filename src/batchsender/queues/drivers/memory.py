@@ -2,24 +2,38 @@
 
 import threading
 import time
+from collections.abc import Sequence
 from copy import copy, deepcopy
 from heapq import heappop, heappush
 from itertools import count, islice
+from math import inf
 from typing import Self
 
 from ..driver import Driver, Length, Refusal, State
 from ..envelope import ABANDONED, Envelope
+from .ordering import Head, OrderedLease, Row, line_of
+
+#: Minus its priority, its sequence number, and itself.
+_Entry = tuple[int, int, Envelope]
+
+
+class _OrderedReceipt:
+    """A message that is leased with one goes back to its key's line."""
 
 
 class _Channel:
     def __init__(self) -> None:
-        self.ready: list[tuple[int, int, Envelope]] = []  # two heaps
+        self.ready: list[_Entry] = []  # two heaps
         self.delayed: list[tuple[float, int, Envelope]] = []
         self.leased: dict[object, tuple[float, int, Envelope]] = {}  # by receipt, with its end
         self.failed: dict[int, Envelope] = {}
+        self.lines: dict[float, list[_Entry]] = {}  # heaps, of what ordered leases have parked
 
-    def add(self, number: int, envelope: Envelope) -> None:
-        if envelope.due_at is None:
+    def add(self, number: int, envelope: Envelope, *, parked: bool = False) -> None:
+        if parked:
+            line = self.lines.setdefault(line_of(envelope.key), [])
+            heappush(line, (-envelope.priority, number, envelope))
+        elif envelope.due_at is None:
             heappush(self.ready, (-envelope.priority, number, envelope))
         else:
             heappush(self.delayed, (envelope.due_at, number, envelope))
@@ -30,11 +44,20 @@ class _Channel:
             if ends_at <= now:
                 del self.leased[receipt]
                 envelope.last_error = ABANDONED
-                self.add(number, envelope)
+                self.add(number, envelope, parked=isinstance(receipt, _OrderedReceipt))
         while self.delayed and self.delayed[0][0] <= now:
             _, number, envelope = heappop(self.delayed)
             envelope.due_at = None
             self.add(number, envelope)
+
+    def parked(self) -> list[_Entry]:
+        return [entry for line in self.lines.values() for entry in line]
+
+    def hold(self, number: int, stored: Envelope, seconds: float, receipt: object) -> Envelope:
+        stored.attempts += 1
+        stored.due_at = None
+        self.leased[receipt] = time.time() + seconds, number, stored
+        return _twin(stored, receipt)
 
     def take_back(self, envelopes: list[Envelope]) -> list[tuple[int, Envelope]]:
         """The stored twin of each that is still leased, brought up to date."""
@@ -45,6 +68,55 @@ class _Channel:
                 stored.attempts, stored.last_error = each.attempts, each.last_error
                 taken.append((number, stored))
         return taken
+
+
+class _OrderedLease(OrderedLease):
+    """Owns the messages that it has read, and so taken off their heaps, until they are placed."""
+
+    def __init__(self, channel: _Channel, count: int, per_key: int, seconds: float) -> None:
+        super().__init__(count, per_key, inf)
+        self._channel = channel
+        self._seconds = seconds
+        self._read: dict[int, Envelope] = {}
+        self.envelopes: list[Envelope] = []
+
+    def busy_lines(self) -> set[float]:
+        now, channel = time.time(), self._channel
+        waiting = {line for line, heap in channel.lines.items() if (heap[0][2].due_at or 0) > now}
+        return waiting.union(map(line_of, {entry[2].key for entry in channel.leased.values()}))
+
+    def heads(self) -> list[Head]:
+        return [(line, -heap[0][0], heap[0][1]) for line, heap in self._channel.lines.items()]
+
+    def parked(self, lines: list[float], per_line: int, most: int) -> list[Row]:
+        rows: list[Row] = []
+        for line in lines:
+            heap = self._channel.lines[line]
+            rows += [self._pop(heap) for _ in range(min(len(heap), per_line, most - len(rows)))]
+            if not heap:
+                del self._channel.lines[line]
+        return rows
+
+    def arrivals(self, most: int, above_priority: int) -> list[Row]:
+        rows: list[Row] = []
+        ready = self._channel.ready
+        while ready and len(rows) < most and -ready[0][0] > above_priority:
+            rows.append(self._pop(ready))
+        return rows
+
+    def _pop(self, heap: list[_Entry]) -> Row:
+        _, number, envelope = heappop(heap)
+        self._read[number] = envelope
+        return number, line_of(envelope.key), 0
+
+    def hold(self, rows: list[Row]) -> None:
+        for number, _, _ in rows:
+            stored = self._read.pop(number)
+            self.envelopes += [self._channel.hold(number, stored, self._seconds, _OrderedReceipt())]
+
+    def park(self, rows: Sequence[Row]) -> None:
+        for number, _, _ in rows:
+            self._channel.add(number, self._read.pop(number), parked=True)
 
 
 class _Store:
@@ -61,7 +133,7 @@ _named: dict[str, _Store] = {}
 
 class MemoryDriver(Driver):
     poll_seconds = 0.02
-    has_groups = runs_on_trio = True
+    has_groups = keeps_order = runs_on_trio = True
 
     def __init__(self, url: str) -> None:
         name = url.partition("://")[2]
@@ -91,14 +163,29 @@ class MemoryDriver(Driver):
         leased: list[Envelope] = []
         with self._lock:
             source = self._channel(channel)
+            for _, number, stored in source.parked():
+                source.add(number, stored)
+            source.lines.clear()
+            source.catch_up()
             while source.ready and len(leased) < count:
                 _, number, stored = heappop(source.ready)
-                stored.attempts += 1
-                leased.append(_twin(stored, receipt=object()))
-                source.leased[leased[-1].receipt] = time.time() + seconds, number, stored
-            if not (source.leased or source.delayed or source.failed):
-                self._store.channels.pop(channel, None)
+                leased.append(source.hold(number, stored, seconds, object()))
+            self._drop_if_empty(channel, source)
         return leased
+
+    async def lease_in_order(
+        self, channel: str, count: int, seconds: float, per_key: int
+    ) -> list[Envelope] | None:
+        with self._lock:
+            source = self._channel(channel)
+            lease = _OrderedLease(source, count, per_key, seconds)
+            is_complete = lease.fill()
+            self._drop_if_empty(channel, source)
+        return lease.envelopes if is_complete else None
+
+    def _drop_if_empty(self, name: str, channel: _Channel) -> None:
+        if not any((channel.ready, channel.leased, channel.delayed, channel.failed, channel.lines)):
+            self._store.channels.pop(name, None)
 
     async def extend(self, channel: str, envelopes: list[Envelope], seconds: float) -> None:
         with self._lock:
@@ -113,9 +200,10 @@ class MemoryDriver(Driver):
     async def release(self, channel: str, envelopes: list[Envelope], delay: float) -> None:
         with self._lock:
             source = self._channel(channel)
-            for number, stored in source.take_back(envelopes):
-                stored.due_at = time.time() + delay if delay else None
-                source.add(number, stored)
+            for each in envelopes:
+                for number, stored in source.take_back([each]):
+                    stored.due_at = time.time() + delay if delay else None
+                    source.add(number, stored, parked=isinstance(each.receipt, _OrderedReceipt))
 
     async def set_aside(self, channel: str, envelopes: list[Envelope]) -> None:
         with self._lock:
@@ -137,9 +225,8 @@ class MemoryDriver(Driver):
     async def length(self, channel: str) -> Length:
         with self._lock:
             found = self._channel(channel)
-            return Length(
-                len(found.ready) + len(found.delayed), len(found.leased), len(found.failed)
-            )
+            pending = len(found.ready) + len(found.delayed) + sum(map(len, found.lines.values()))
+            return Length(pending, len(found.leased), len(found.failed))
 
     async def peek(self, channel: str, state: State, start: int, stop: int) -> list[Envelope]:
         with self._lock:
@@ -149,7 +236,8 @@ class MemoryDriver(Driver):
             elif state == "in_progress":
                 envelopes = [entry[-1] for entry in found.leased.values()]
             else:
-                envelopes = [entry[-1] for entry in (*sorted(found.ready), *sorted(found.delayed))]
+                ready = sorted(found.ready + found.parked())
+                envelopes = [entry[-1] for entry in (*ready, *sorted(found.delayed))]
             return [_twin(each) for each in envelopes[start:stop]]
 
     async def retry(self, channel: str, ids: list[str] | None, limit: int) -> list[str]:

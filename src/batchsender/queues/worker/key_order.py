@@ -39,8 +39,10 @@ class KeyOrder:
         """Take out each failure but the first of its key, since only that one is to use a try."""
         if not outcome.failed:
             return []
-        unsent, keys = {*outcome.failed, *outcome.delayed}, set()
-        failed, followers = set(outcome.failed), []
+        failed = set(outcome.failed)
+        unsent = failed.union(outcome.delayed)
+        keys = set()
+        followers: list[Message] = []
         outcome.failed = []
         for message in filter(unsent.__contains__, self._undelivered):
             if message in failed:

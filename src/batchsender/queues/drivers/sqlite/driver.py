@@ -1,7 +1,4 @@
-"""`sqlite:///file`: the spool's own store, so a spool can be read as a queue.
-
-A lease is a row in `holders`. To renew it changes that one row, however many messages it has.
-"""
+"""Each call runs in a thread, on the one connection of its event loop."""
 
 import os
 import sqlite3
@@ -13,11 +10,11 @@ from typing import Any, Self, TypeVar
 import anyio
 import anyio.to_thread
 
-from ..._core.codec import format_of, pack_headers, unpack_headers
-from ..._core.errors import ConfigurationError
-from ..._core.spool.database import Database, writing
-from ..._core.spool.owners import reap_dead_owners
-from ..._core.spool.schema import (
+from ...._core.codec import pack_headers
+from ...._core.errors import ConfigurationError
+from ...._core.spool.database import Database, writing
+from ...._core.spool.owners import reap_dead_owners
+from ...._core.spool.schema import (
     DELAYED,
     FAILED,
     JSON_LIST,
@@ -28,20 +25,26 @@ from ..._core.spool.schema import (
     channels_of,
     insert_messages,
 )
-from ..._core.spool.shrinking import IdleShrinker
-from ..driver import Driver, Length, Refusal, State
-from ..envelope import ABANDONED, Envelope
+from ...._core.spool.shrinking import IdleShrinker
+from ...driver import Driver, Length, Refusal, State
+from ...envelope import Envelope
+from .leasing import (
+    COLUMNS,
+    drop_if_empty,
+    envelope_of,
+    first_ready,
+    has_anything_due,
+    hold,
+    make_ready,
+    rows_by_holder,
+)
+from .ordering import Lines, OrderedSQLiteLease
 
 T = TypeVar("T")
 _ByValues = dict[tuple[object, ...], list[Envelope]]  # those that one statement gives to them all
 
 CHORE_SECONDS = 1.0
-MOST_MOVED = 10_000  # to ready in one transaction, which keeps other processes waiting
 
-_COLUMNS = (
-    "seq, id, body, content_type, content_encoding, key, headers, "
-    "attempts, last_error, priority, due_at, expires_at"
-)
 _KEPT_BY_RETRY = (
     "channel, priority, id, key, headers, content_type, content_encoding, accepted_at, "
     "last_error, body"
@@ -59,7 +62,7 @@ class SQLiteDriver(Driver):
     max_batch_messages = MOST_ROWS
     sqlite_file: str
     poll_seconds = 0.05
-    has_groups = runs_on_trio = True
+    has_groups = keeps_order = runs_on_trio = True
 
     def __init__(self, url: str) -> None:
         host, _, path = url.partition("://")[2].partition("/")
@@ -124,18 +127,33 @@ class SQLiteDriver(Driver):
 
     async def lease(self, channel: str, count: int, seconds: float) -> list[Envelope]:
         def lease(connection: sqlite3.Connection) -> list[Envelope]:
-            has_work = _has_anything_due(connection, channel)  # which takes no lock to find out
+            make_ready(connection, channel)
+            if envelopes := first_ready(connection, channel, count, self.max_batch_bytes):
+                hold(connection, channel, envelopes, seconds)
+            return envelopes
+
+        return await self._if_anything_is_due(channel, lease)
+
+    async def lease_in_order(
+        self, channel: str, count: int, seconds: float, per_key: int
+    ) -> list[Envelope] | None:
+        limits = count, per_key, self.max_batch_bytes
+        return await self._if_anything_is_due(
+            channel, lambda connection: OrderedSQLiteLease(connection, channel, limits).run(seconds)
+        )
+
+    async def _if_anything_is_due(
+        self, channel: str, lease: Callable[[sqlite3.Connection], T]
+    ) -> T | list[Envelope]:
+        def look_and_lease(connection: sqlite3.Connection) -> T | list[Envelope]:
+            has_work = has_anything_due(connection, channel)  # which takes no lock to find out
             self._do_chores(is_idle=not has_work)
             if not has_work:
                 return []
             with writing(connection):
-                _make_ready(connection, channel)
-                envelopes = _first_ready(connection, channel, count, self.max_batch_bytes)
-                if envelopes:
-                    _hold(connection, channel, envelopes, seconds)
-            return envelopes
+                return lease(connection)
 
-        return await self._run(lease)
+        return await self._run(look_and_lease)
 
     def _do_chores(self, *, is_idle: bool) -> None:
         if time.monotonic() >= self._chores_at:
@@ -145,7 +163,7 @@ class SQLiteDriver(Driver):
                 self._shrinker.look(self._database)
 
     async def extend(self, channel: str, envelopes: list[Envelope], seconds: float) -> None:
-        holders = as_json(list(_rows_by_holder(envelopes)))
+        holders = as_json(list(rows_by_holder(envelopes)))
         extend = f"UPDATE holders SET expires_at = max(expires_at, ?) WHERE id IN {JSON_LIST}"
         await self._run(lambda c: c.execute(extend, [time.time() + seconds, holders]).close())
 
@@ -153,8 +171,11 @@ class SQLiteDriver(Driver):
         await self._settle(channel, "DELETE FROM messages", {(): envelopes})
 
     async def release(self, channel: str, envelopes: list[Envelope], delay: float) -> None:
-        place = (DELAYED, time.time() + delay) if delay else (READY, None)
-        await self._move(channel, envelopes, *place)
+        due_at = time.time() + delay if delay else None
+        if ordered := [each for each in envelopes if each.receipt[2]]:
+            await self._write(lambda c: Lines(c, channel).take_back(ordered, due_at))
+        if others := [each for each in envelopes if not each.receipt[2]]:
+            await self._move(channel, others, DELAYED if delay else READY, due_at)
 
     async def set_aside(self, channel: str, envelopes: list[Envelope]) -> None:
         await self._move(channel, envelopes, FAILED, None)
@@ -173,9 +194,9 @@ class SQLiteDriver(Driver):
 
         def settle(connection: sqlite3.Connection) -> None:
             for values, envelopes in alike.items():
-                for holder, rows in _rows_by_holder(envelopes).items():
+                for holder, rows in rows_by_holder(envelopes).items():
                     connection.execute(statement, [*values, holder, as_json(rows)])
-                    _drop_if_empty(connection, channel, holder)
+                    drop_if_empty(connection, channel, holder)
 
         await self._write(settle)
 
@@ -208,7 +229,7 @@ class SQLiteDriver(Driver):
     async def peek(self, channel: str, state: State, start: int, stop: int) -> list[Envelope]:
         order = f"holder = {DELAYED}, priority DESC, seq" if state == "pending" else "seq"
         rows = await self._read(
-            f"SELECT {_COLUMNS} FROM messages WHERE seq IN (SELECT seq FROM messages "
+            f"SELECT {COLUMNS} FROM messages WHERE seq IN (SELECT seq FROM messages "
             f"WHERE channel = :channel AND holder IN ({_HOLDERS_OF[state]}) "
             f"ORDER BY {order} LIMIT :count OFFSET :start) ORDER BY {order}",
             channel=channel,
@@ -216,7 +237,7 @@ class SQLiteDriver(Driver):
             count=stop - start,
             start=start,
         )
-        return list(map(_envelope_of, rows))
+        return list(map(envelope_of, rows))
 
     async def retry(self, channel: str, ids: list[str] | None, limit: int) -> list[str]:
         def retry(connection: sqlite3.Connection) -> list[str]:
@@ -264,115 +285,3 @@ class SQLiteDriver(Driver):
 
     async def aclose(self) -> None:
         await anyio.to_thread.run_sync(self._database.close, limiter=self._turn)
-
-
-# Holders that nobody answers for: a lease that has ended, or a spool's whose sender is gone.
-_FORSAKEN = (
-    "FROM holders WHERE channel = :channel AND owner IS NULL AND ifnull(expires_at, 0) <= :now"
-)
-_NOW_DUE = (
-    "FROM messages INDEXED BY delayed_messages "
-    f"WHERE channel = :channel AND holder = {DELAYED} AND due_at <= :now"
-)
-
-
-def _has_anything_due(connection: sqlite3.Connection, channel: str) -> bool:
-    query = (
-        f"SELECT EXISTS (SELECT 1 FROM messages WHERE channel = :channel AND holder = {READY}) "
-        f"OR EXISTS (SELECT 1 {_NOW_DUE}) OR EXISTS (SELECT 1 {_FORSAKEN})"
-    )
-    return bool(connection.execute(query, {"channel": channel, "now": time.time()}).fetchone()[0])
-
-
-def _make_ready(connection: sqlite3.Connection, channel: str) -> None:
-    values = {"channel": channel, "now": time.time(), "most": MOST_MOVED}
-    connection.execute(
-        f"UPDATE messages SET holder = {READY}, due_at = NULL "
-        f"WHERE seq IN (SELECT seq {_NOW_DUE} LIMIT :most)",
-        values,
-    )
-    forsaken = connection.execute(f"SELECT id, expires_at {_FORSAKEN}", values).fetchall()
-    for holder, lease_ended_at in forsaken:
-        # A sender's attempts were at its own destination, and are not a worker's to count.
-        change = "last_error = :error" if lease_ended_at else "attempts = 0"
-        connection.execute(
-            f"UPDATE messages SET holder = {READY}, {change} WHERE seq IN "
-            "(SELECT seq FROM messages WHERE channel = :channel AND holder = :holder "
-            "ORDER BY priority DESC, seq LIMIT :most)",
-            {**values, "holder": holder, "error": ABANDONED},
-        )
-        _drop_if_empty(connection, channel, holder)
-
-
-def _first_ready(
-    connection: sqlite3.Connection, channel: str, count: int, most_bytes: int
-) -> list[Envelope]:
-    cursor = connection.execute(
-        f"SELECT {_COLUMNS} FROM messages WHERE channel = ? AND holder = {READY} "
-        "ORDER BY priority DESC, seq LIMIT ?",
-        [channel, count],
-    )
-    envelopes = []
-    for row in cursor:
-        envelopes.append(_envelope_of(row))
-        most_bytes -= len(row[2])
-        if most_bytes <= 0:
-            break
-    cursor.close()
-    return envelopes
-
-
-def _hold(
-    connection: sqlite3.Connection, channel: str, envelopes: list[Envelope], seconds: float
-) -> None:
-    holder = connection.execute(
-        "INSERT INTO holders (channel, expires_at) VALUES (?, ?)", [channel, time.time() + seconds]
-    ).lastrowid
-    # An error undoes the whole transaction anyway. To say so spares SQLite a copy of each page.
-    connection.execute(
-        f"UPDATE OR ROLLBACK messages SET holder = ?, attempts = attempts + 1 "
-        f"WHERE seq IN {JSON_LIST}",
-        [holder, as_json([each.receipt for each in envelopes])],
-    )
-    for each in envelopes:
-        each.attempts, each.receipt = each.attempts + 1, (holder, each.receipt)
-
-
-def _rows_by_holder(envelopes: list[Envelope]) -> dict[int, list[int]]:
-    rows = defaultdict(list)
-    for each in envelopes:
-        holder, seq = each.receipt
-        rows[holder].append(seq)
-    return rows
-
-
-def _drop_if_empty(connection: sqlite3.Connection, channel: str, holder: object) -> None:
-    connection.execute(
-        "DELETE FROM holders WHERE id = :holder AND NOT EXISTS "
-        "(SELECT 1 FROM messages WHERE channel = :channel AND holder = :holder)",
-        {"channel": channel, "holder": holder},
-    )
-
-
-def _envelope_of(row: Any) -> Envelope:
-    seq, id_, body, kind, encoding, key, headers, attempts, error, priority, due_at, expires_at = (
-        row
-    )
-    envelope = Envelope(
-        id=id_,
-        body=body if type(body) is bytes else str(body).encode(),  # text, from another program
-        format=format_of(kind, encoding),
-        key=key,
-        attempts=attempts,
-        last_error=error,
-        priority=priority,
-        due_at=due_at,
-        expires_at=expires_at,
-        receipt=seq,
-    )
-    if headers is not None:
-        try:
-            envelope.headers = unpack_headers(headers)
-        except (ValueError, TypeError, RecursionError):
-            envelope.damage = "its headers are damaged"
-    return envelope
