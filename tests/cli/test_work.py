@@ -72,6 +72,31 @@ def test_a_limit_is_a_clean_stop(cli, options, reason):
     assert 0 < len(bodies()) < 1000
 
 
+@pytest.mark.parametrize("options", [["--ordered"], ["-c", "ordered.toml"]])
+def test_ordered_keeps_a_key_behind_its_retry(cli, options):
+    Path("ordered.toml").write_text("[worker]\nordered = true")
+    Path("flaky.py").write_text(
+        "def handle(messages):\n"
+        "    if messages[0].payload == 0 and not messages[0].retry_count:\n"
+        "        return messages\n"
+        "    print(*[message.payload for message in messages], end=' ')"
+    )
+    publish(range(150), key="k")
+    result = cli("work", "flaky:handle", "--max-idle", 0.5, *options)
+    assert (result.code, result.out.split()) == (0, list(map(str, range(150))))
+
+
+def test_ordered_is_refused_for_a_queue_that_cannot_keep_order(cli):
+    result = cli("work", "app:handle", "--ordered", "--url", f"file://{Path.cwd()}/queue")
+    assert result.code == 4 and "cannot keep the order" in result.err
+
+
+def test_ordered_is_refused_for_jobs(cli):
+    Path("tasks.py").write_text("from batchsender.jobs import Jobs\njobs = Jobs('memory://')")
+    result = cli("work", "tasks:jobs", "--ordered")
+    assert result.code == 2 and "use a chain" in result.err
+
+
 def test_a_worker_keeps_its_own_queue_unless_one_is_given(cli, app):
     publish(["own"], "own-a", url="sqlite:///own.db")
     publish(["prefix"], "new-a", url="sqlite:///own.db")

@@ -9,7 +9,7 @@ import asyncpg
 import pytest
 
 from batchsender import ConfigurationError, InvalidMessage, MessageTooLarge, QueueMessageSender
-from batchsender.queues import ABANDONED, Length, QueueError, open_queue
+from batchsender.queues import ABANDONED, Length, QueueError, Worker, WorkerSettings, open_queue
 from batchsender.queues.drivers.sql import leasing
 from batchsender.testing import QueueContract
 from batchsender.testing.contract.order import OrderTests
@@ -119,6 +119,8 @@ async def test_a_role_that_cannot_create_tables_uses_those_from_the_ddl(server, 
         await queue.request_restart()
         assert await queue._join("g", 0, 1, b"done") == [b"done"]
         assert payloads(await queue.lease("events", 5)) == ["b"]
+        await queue.publish(["c", "d"], "events", key="k")
+        assert payloads(await queue.lease("events", 5, per_key=1)) == ["c"]
 
 
 @pytest.mark.parametrize("option", ["table", "marks_table", "groups_table"])
@@ -295,6 +297,58 @@ async def test_a_row_that_comes_back_need_not_wait_for_the_backlog(queue, slow_h
 
 
 # Groups.
+
+
+async def test_a_row_that_commits_late_is_not_passed_by_what_follows_it(url, name, queue):
+    slow = await asyncpg.connect(url)
+    async with slow.transaction():
+        await slow.execute(
+            f"INSERT INTO {name} (channel, message_key, body) VALUES ('events', 'k', 'late')"
+        )
+        await queue.publish(["a", "b"], "events", key="k")
+        await queue.acknowledge("events", await queue.lease("events", 5, per_key=1))
+    await slow.close()
+    await queue.publish(["after"], "events", key="k")
+    assert payloads(await queue.lease("events", 5, per_key=5)) == ["b", b"late", "after"]
+
+
+async def test_the_backlog_of_a_key_that_waits_is_not_read_by_each_lease(server, url, name):
+    async with open_queue(url, table=name) as queue:
+        await queue.publish(range(6000), "events", key="stuck")
+        await queue.release("events", await queue.lease("events", per_key=1), delay=3600)
+        for number in range(20):
+            await queue.publish([number], "events", key="other")
+            leased = await queue.lease("events", 10, per_key=10)
+            assert payloads(leased) == [number]
+            await queue.acknowledge("events", leased)
+    assert await rows_read(server, name, once_deleted=20) < 5 * 6000
+
+
+async def test_a_glance_names_the_channels_that_are_worth_a_lease(queue):
+    for channel in ("ready", "leased", "lapsed", "waiting"):
+        await queue.publish([1], channel)
+    await queue.publish([2], "waiting")
+    await queue.publish([1], "delayed", delay=3600)
+    await queue.publish([1], "due", delay=0.001)
+    await queue.lease("lapsed", seconds=0.001)
+    await queue.lease("leased")
+    await queue.lease("waiting", 2, per_key=1)
+    await anyio.sleep(0.05)
+    found = await queue.glance([*await queue.channels(), "empty"])
+    assert sorted(found) == ["due", "lapsed", "ready"]
+
+
+async def test_an_idle_worker_finds_a_message_without_waiting_for_its_next_poll(queue, sink):
+    queue.poll_seconds = 3600
+    worker = Worker(queue, WorkerSettings(max_messages=1))
+    worker.add_message_handler(sink, "events")
+    with pytest.MonkeyPatch.context() as patch, anyio.fail_after(20):
+        patch.setattr("batchsender.queues.worker.poller.SHORTEST_POLL_SECONDS", 3600)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(worker.run)
+            await anyio.sleep(0.3)
+            await queue.publish(["a"], "events")
+    assert sink.payloads == ["a"]
 
 
 async def test_a_chain_waits_for_its_group_and_leaves_no_row(server, name, queue):

@@ -383,12 +383,35 @@ async def test_a_route_that_is_down_starves_no_other(queue):
         await until(lambda: len(bad.messages) == 2000, timeout=30)
 
 
-@pytest.mark.parametrize(("delay", "largest"), [(0, 500), (1, 100)])
-async def test_batches_grow_only_for_a_very_quick_handler(queue, delay, largest):
-    await queue.publish(range(4000), "events")
+@pytest.mark.parametrize(("delay", "largest"), [(0, 1000), (0.08, 1000), (1, 100)])
+async def test_batches_grow_only_for_a_quick_handler(queue, delay, largest):
+    await queue.publish(range(12_000), "events")
     handler = FakeHandler(delay=delay)
     await drain(queue, handler)
     assert max(map(len, handler.batches)) == largest
+
+
+@pytest.mark.parametrize(("timeout", "longest"), [(600, 0.25), (0.2, 0.1)])
+async def test_batches_stay_short_where_each_message_takes_time(queue, timeout, longest):
+    await queue.publish(range(5000), "events")
+    seconds = []
+
+    async def handle(messages):
+        seconds.append(len(messages) / 1000)
+        await anyio.sleep(seconds[-1])
+
+    await drain(queue, handle, handler_timeout=timeout)
+    assert max(seconds) == pytest.approx(longest, abs=0.01)
+
+
+async def test_batches_begin_small_again_after_a_quiet_spell(queue, sink):
+    await queue.publish(range(4000), "events")
+    async with running(make_worker(queue, sink)):
+        await anyio.sleep(5)
+        before = len(sink.batches)
+        await queue.publish(range(1000), "events")
+        await anyio.sleep(1)
+    assert len(sink.batches[before]) == 100
 
 
 async def drain_with_options(queue, handler, **options):

@@ -49,6 +49,8 @@ class Driver(ABC):
     sqlite_file: str | None = None
     #: The longest pause between two looks at a channel that is empty.
     poll_seconds = 0.1
+    #: The pause between two calls of `glance`, for a driver that has it.
+    glance_seconds: float | None = None
     #: Text that no error may show. The URL's password is known without this.
     secrets: tuple[str, ...] = ()
 
@@ -91,6 +93,10 @@ class Driver(ABC):
         released and is not due yet. A message that comes back has its old place in its key.
         None means that it has found none yet, and is to be called again to look further.
         """
+        raise NotImplementedError
+
+    async def glance(self, channels: list[str]) -> list[str]:
+        """Those of them that have a message due, in one request that is cheaper than a lease."""
         raise NotImplementedError
 
     # The next four take envelopes that `lease` returned. Where a lease has since passed to someone

@@ -7,6 +7,8 @@ from functools import partial
 from math import inf
 from typing import Self, get_args
 
+from anyio.lowlevel import checkpoint
+
 from .._core.codec import Codec
 from .._core.errors import ConfigurationError
 from .._core.message import as_last_error
@@ -39,6 +41,7 @@ class Queue(QueuePublisher):
         self._call = self._connection.call
         self.max_unpacked_bytes = max_unpacked_bytes
         self.poll_seconds = self._driver.poll_seconds
+        self.glance_seconds = self._driver.glance_seconds
         self.sqlite_file = self._driver.sqlite_file
         self.keeps_order = self._driver.keeps_order
 
@@ -97,10 +100,19 @@ class Queue(QueuePublisher):
     ) -> list[Envelope]:
         if per_key is None:
             return await self._call(lambda d: d.lease(name, count, seconds))
-        leased, most = None, min(per_key, count)
-        while leased is None:
+        most = min(per_key, count)
+        while True:
             leased = await self._call(lambda d: d.lease_in_order(name, count, seconds, most))
-        return leased
+            if leased is not None:
+                return leased
+            await checkpoint()
+
+    async def glance(self, channels: Iterable[str]) -> list[str]:
+        """Those that seem worth a lease. Where the service cannot tell cheaply, that is all."""
+        if self.glance_seconds is None:
+            return list(channels)
+        named = {self._name_of(channel): channel for channel in channels}
+        return [named[name] for name in await self._call(lambda d: d.glance(list(named)))]
 
     def check_order(self) -> None:
         """Raise Unsupported unless it has ordered leases."""

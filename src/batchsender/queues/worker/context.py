@@ -25,6 +25,8 @@ class WorkerContext:
     ) -> None:
         self.queue = queue
         self.settings = settings
+        #: Where glances find the work, polls are only a safeguard.
+        self.longest_poll = queue.poll_seconds * (1 if queue.glance_seconds is None else 4)
         self.loop = Loop.current()
         #: A sender's kind of clock, since a handler's rate limiters may serve a sender too.
         self.clock = Clock()

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from math import inf
 
 import anyio
 
@@ -17,7 +18,7 @@ from .call_plan import CallPlan
 from .context import WorkerContext
 from .handler_call import DESTINATIONS_FAULT, SLICE_SECONDS, HandlerCall
 from .lease import Lease
-from .poller import ChannelPoller
+from .poller import QUICK_SECONDS, ChannelPoller
 
 Request = Callable[[str, list[Envelope]], Awaitable[None]]
 
@@ -48,7 +49,8 @@ class LeaseTask:
         self.lease = Lease(poller, [], self._settings)
         self.found_work = False
         self._renewed_at = now
-        self._was_renewed_late = False
+        #: After this, its messages may have passed to another worker.
+        self._ours_until = -inf
         #: Renewing can change the receipts, so it must not overlap a report.
         self._queue_is_ours = anyio.Lock(fast_acquire=True)
         self._scope = anyio.CancelScope(shield=True)
@@ -99,9 +101,10 @@ class LeaseTask:
             poller.failed_leases = self._back_off(poller.failed_leases)
             poller.lease_error = error
         count = len(leased) + len(unfit)
-        poller.record_lease(count, self._most, self._clock(), self._queue.poll_seconds)
+        poller.record_lease(count, self._most, self._clock(), self._context.longest_poll)
         if count:
             self.found_work = True
+            self._ours_until = self._clock() + self._settings.lease
             self.lease = Lease(poller, leased + unfit, self._settings)
             self.lease.failed += unfit
             self._choose(leased)
@@ -132,7 +135,7 @@ class LeaseTask:
         plan = CallPlan(poller, list(lease.running))
         moved_at = self._clock()
         while lease.running:
-            if poller.is_ordered and self._may_have_lapsed:
+            if poller.is_ordered and self._clock() > self._ours_until:
                 return  # Another worker may be further on with these keys by now.
             now, due_at = self._clock(), plan.due_at()
             if plan.is_throttled(now) and max(now, due_at) > moved_at + LONGEST_HOLD_SECONDS:
@@ -169,9 +172,12 @@ class LeaseTask:
         finally:
             outcome = self._take_progress(call, plan)
         seconds = anyio.current_time() - call.began_at
-        is_quick = seconds < SLICE_SECONDS / 2
+        is_quick = seconds < QUICK_SECONDS
         is_delivered = len(outcome.sent) == len(messages)
-        poller.record_speed(len(messages), is_quick and is_delivered)
+        if is_delivered:
+            poller.record_speed(len(messages), seconds)
+        else:
+            poller.forget_speed()
         if poller.is_one_by_one:
             may_grow = is_quick and self.lease.may_be_larger
             poller.record_use(len(messages) if may_grow else len(messages) // 2, len(messages))
@@ -299,14 +305,11 @@ class LeaseTask:
                     self._context.log.count(
                         topics.UNREPORTED, self.poller, len(envelopes), str(error)
                     )
+                    self._ours_until = -inf
                     return False
             failures += 1
             await anyio.sleep(self._delay(failures))
         return True
-
-    @property
-    def _may_have_lapsed(self) -> bool:
-        return self._was_renewed_late or self._clock() > self._renewed_at + self._settings.lease
 
     @property
     def needs_renewing(self) -> bool:
@@ -322,7 +325,8 @@ class LeaseTask:
         try:
             async with self._queue_is_ours:
                 await self._queue.extend(self.poller.name, [*self.lease.held], self._settings.lease)
-            self._was_renewed_late = self._may_have_lapsed
+            if self._clock() <= self._ours_until:
+                self._ours_until = max(self._ours_until, asked_at + self._settings.lease)
             self._renewed_at = asked_at
         except QueueError as error:
             self._context.note_trouble(error)

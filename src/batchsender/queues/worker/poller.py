@@ -14,6 +14,14 @@ from ..errors import QueueError
 
 SHORTEST_POLL_SECONDS = 0.005
 LONGEST_REDELIVERY_DELAY = 60.0
+#: Leases grow past their usual size while a call would still take no longer than this.
+QUICK_SECONDS = 0.025
+#: The same, once the destination has taken this many messages in a row. One that throttles has said
+#: so by then, before large batches are wasted on it.
+BRISK_SECONDS = 0.25
+PROVEN_AFTER_MESSAGES = 1500
+#: After so long with no work, the next messages may be of a slower kind.
+FORGET_SPEED_SECONDS = 1.0
 
 
 class Advisor(ABC):
@@ -31,7 +39,7 @@ class Advisor(ABC):
 class ChannelPoller:
     """Owns one channel's polling interval, lease size and backoff.
 
-    `usual` is the size of a lease, and `largest` that of one while the handler is very quick.
+    `usual` is the size of a lease, and `largest` that of one while the handler is quick.
     """
 
     def __init__(
@@ -68,6 +76,7 @@ class ChannelPoller:
         #: The current ceiling of a lease, and how many to ask for in the next one.
         self.most = self.usual
         self.count = 1 if self.is_one_by_one else self.most
+        self._delivered_in_a_row = 0
 
         self.rests_until = -inf
         #: The part of `rests_until` that is for failures, and not for being empty.
@@ -106,8 +115,14 @@ class ChannelPoller:
             self._poll_seconds = SHORTEST_POLL_SECONDS
             self.found_work_at = now
         else:
+            if now > self.found_work_at + FORGET_SPEED_SECONDS:
+                self.forget_speed()
             self._rest(self._poll_seconds, now)
             self._poll_seconds = min(2 * self._poll_seconds, longest_poll)
+
+    def is_idle(self, now: float) -> bool:
+        """Whether it rests only because it was empty."""
+        return self.backs_off_until <= now < self.rests_until and not self.is_looking
 
     def expect_work(self) -> None:
         """End a rest that was only for being empty."""
@@ -118,13 +133,27 @@ class ChannelPoller:
         """What is leased and cannot start goes back, so ask for less until all of it can."""
         self.count = max(1, count) if count < leased else min(2 * self.count, self.most)
 
-    def record_speed(self, count: int, is_quick: bool) -> None:
-        """Only a full call says that a larger one would be quick too."""
-        if not is_quick:
-            self.most = self.usual
-            self.count = min(self.count, self.most)
-        elif count >= self.most:
-            self.most = min(2 * self.most, self._largest)
+    def record_speed(self, count: int, seconds: float) -> None:
+        """For a call that delivered everything. Aim at calls that stay short.
+
+        It assumes the worst, which is that a call's time grows in proportion to its messages.
+        """
+        self._delivered_in_a_row += count
+        target = QUICK_SECONDS
+        if self._delivered_in_a_row >= PROVEN_AFTER_MESSAGES and not self.is_one_by_one:
+            target = BRISK_SECONDS
+        target = min(target, self.destination.settings.handler_timeout / 10)
+        if seconds > target or count >= self.most:  # A short call that was not full says nothing.
+            fitting = min(count * target / max(seconds, 1e-6), 4 * self.most, self._largest)
+            self._limit_to(max(self.usual, int(fitting)))
+
+    def forget_speed(self) -> None:
+        self._delivered_in_a_row = 0
+        self._limit_to(self.usual)
+
+    def _limit_to(self, most: int) -> None:
+        self.most = most
+        self.count = min(self.count, most)
 
     def redelivery_delay(self, now: float) -> float:
         """For deferred messages: twice the outage so far, and at most a minute."""

@@ -25,7 +25,7 @@ Reason = Literal["stopped", "signal", "restart", "max_messages", "max_memory", "
 
 #: A slow handler should not keep many messages from other workers.
 USUAL_BATCH = 100
-QUICK_BATCH = 500
+QUICK_BATCH = 1000
 #: The time between looks for a restart, and for new channels.
 WATCH_SECONDS = 0.5
 #: How long a channel that the queue no longer lists is still polled after its last message.
@@ -81,14 +81,18 @@ class WorkerSession:
         try:
             async with anyio.create_task_group() as self._group:
                 watching = anyio.CancelScope(shield=True)
+                glancing = anyio.CancelScope(shield=True)
                 renewing = anyio.CancelScope(shield=True)
                 self._group.start_soon(self._watch_the_queue, watching)
+                if seconds := self._queue.glance_seconds:
+                    self._group.start_soon(self._glance_at_idle_channels, seconds, glancing)
                 self._group.start_soon(self._renew_leases, renewing)
                 try:
                     await self._hand_out_slots()
                 finally:
                     self.stop("stopped", release=True)
                     watching.cancel()
+                    glancing.cancel()
                     renewing.cancel()
         finally:
             with anyio.CancelScope(shield=True):
@@ -255,6 +259,28 @@ class WorkerSession:
                 self._watched_at = began_at
                 self.wake()
                 await anyio.sleep(max(WATCH_SECONDS, 2 * self._queue.poll_seconds))
+
+    async def _glance_at_idle_channels(self, seconds: float, scope: anyio.CancelScope) -> None:
+        clock, pause = self.context.clock, seconds
+        with scope:
+            while True:
+                await anyio.sleep(pause)
+                began_at, pause = clock(), seconds
+                idle = {name: each for name, each in self.pollers.items() if each.is_idle(began_at)}
+                if not (idle and self._has_a_free_slot):
+                    continue
+                try:
+                    for name in await self._queue.glance(idle):
+                        idle[name].expect_work()
+                        self._review(idle[name], clock())
+                        self.wake()
+                    # Slow glances must not load the service.
+                    pause = max(seconds, 4 * (clock() - began_at))
+                except QueueError:  # The polls report it.
+                    pause = inf
+                except Exception as error:
+                    self._fail(error)
+                pause = min(pause, self.context.longest_poll)
 
     def _follow(self, channels: list[str]) -> None:
         for name in channels:

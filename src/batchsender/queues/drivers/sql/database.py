@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Executable
 from sqlalchemy.exc import DataError, IntegrityError
 from sqlalchemy.ext.asyncio import AsyncEngine
 
@@ -28,10 +28,21 @@ class SqlDatabase:
         self.has_tables = False
 
     async def run(self, work: Work[T]) -> T:
-        """In one transaction.
+        """In one transaction."""
+        return await self._in_a_task(lambda connection: self._transact(connection, work))
 
-        A cancel scope would also cancel each step of SQLAlchemy's cleaning up, and make the caller
-        wait for it. So the work has a task of its own, which is cancelled once.
+    async def read(self, query: Executable, values: dict[str, Any]) -> list[Any]:
+        """Its first column, in one round trip."""
+
+        def read(connection: Connection) -> list[Any]:
+            connection.execution_options(isolation_level="AUTOCOMMIT")
+            return list(connection.scalars(query, values))
+
+        return await self._in_a_task(read)
+
+    async def _in_a_task(self, work: Callable[[Connection], T]) -> T:
+        """A cancel scope would also cancel each step of SQLAlchemy's cleaning up, and make the
+        caller wait for it. So the work has a task of its own, which is cancelled once.
         """
         task = asyncio.get_running_loop().create_task(self._connect_and_run(work))
         self._tasks.add(task)
@@ -47,10 +58,10 @@ class SqlDatabase:
         if not task.cancelled() and task.exception():
             self.has_tables = False  # they may have been dropped, or the server replaced
 
-    async def _connect_and_run(self, work: Work[T]) -> T:
+    async def _connect_and_run(self, work: Callable[[Connection], T]) -> T:
         async with self._engine.connect() as connection:
             try:
-                return await connection.run_sync(self._transact, work)
+                return await connection.run_sync(work)
             except (DataError, IntegrityError):  # These are a row's fault, and not the server's.
                 raise
             except Exception:

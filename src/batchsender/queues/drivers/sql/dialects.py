@@ -30,6 +30,7 @@ class AnyDatabase:
     max_envelope_bytes = 128 * MIB
     keeps_order = False
     has_lateral_joins = False
+    glance_seconds: float | None = None
 
     def equip(self, engine: Engine) -> None:
         return
@@ -63,6 +64,7 @@ class SQLite(AnyDatabase):
 
 class PostgreSQL(AnyDatabase):
     keeps_order = has_lateral_joins = True
+    glance_seconds = 0.07
 
     # A queue grows and empties faster than its statistics follow, and a plan made for an empty
     # table reads all of a full one. So the planner is left no choice but to walk an index.

@@ -51,6 +51,7 @@ class SqlDriver(Driver):
         self._sql = Statements(self._tables, self._kind)
         self._ordered_sql = OrderedStatements(self._tables, self._kind, self._sql)
         self.keeps_order = self._kind.keeps_order
+        self.glance_seconds = self._kind.glance_seconds
         self.secrets = self._address.secrets
         self.max_envelope_bytes = self._kind.max_envelope_bytes
 
@@ -98,6 +99,9 @@ class SqlDriver(Driver):
             return OrderedSqlLease(self._ordered_sql, connection, channel, limits).run(now, seconds)
 
         return await self._change_or_add(lease)
+
+    async def glance(self, channels: list[str]) -> list[str]:
+        return await self._database.read(self._sql.glance, {"names": channels})
 
     async def extend(self, channel: str, envelopes: list[Envelope], seconds: float) -> None:
         await self._settle(envelopes, self._sql.extend, lambda now: {"end": now + seconds})

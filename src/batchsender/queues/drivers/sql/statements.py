@@ -6,7 +6,7 @@ repeats the condition of the pick, which keeps it right on a database that locks
 
 from typing import Any
 
-from sqlalchemy import Integer, and_, bindparam, case, func, literal, or_, select
+from sqlalchemy import ARRAY, Integer, Text, and_, bindparam, case, func, literal, or_, select
 from sqlalchemy.sql import ColumnElement, Select
 
 from ...driver import State
@@ -43,6 +43,12 @@ class Statements:
                 for state in (ready, delayed, leased)
             )
         )
+        #: For PostgreSQL: which of some channels have a row that is due, and is not parked.
+        names = func.unnest(bindparam("names", type_=ARRAY(Text))).column_valued("name")
+        is_due = row.due.between(0, func.date_part("epoch", func.statement_timestamp()))
+        first = select(row.seq).where(row.channel == names, is_due).order_by(*tables.order).limit(1)
+        firsts = (first.where(each).scalar_subquery() for each in (ready, delayed, leased))
+        self.glance = select(names).where(func.coalesce(*firsts).is_not(None))
         self.pick_ended = self._pick([row.seq], row.state == bindparam("was"), has_ended)
         ended = messages.update().where(row.due + 0 <= bindparam("now")).values(state=READY, due=0)
         self.make_ready = {
