@@ -4,7 +4,19 @@ import argparse
 import os
 import platform
 
-from . import chart, endurance, growth, in_memory, jobs, kinesis, rabbitmq, spool, steady, worker
+from . import (
+    chart,
+    endurance,
+    growth,
+    in_memory,
+    jobs,
+    kinesis,
+    rabbitmq,
+    relay,
+    spool,
+    steady,
+    worker,
+)
 
 SUITES = {
     suite.__name__: suite
@@ -19,6 +31,7 @@ SUITES = {
         steady.steady,
         spool.spool,
         worker.worker,
+        relay.relay,
         jobs.jobs,
         growth.growth,
         growth.memory,
