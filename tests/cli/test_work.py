@@ -81,7 +81,7 @@ def test_ordered_keeps_a_key_behind_its_retry(cli, options):
         "        return messages\n"
         "    print(*[message.payload for message in messages], end=' ')"
     )
-    publish(range(150), key="k")
+    publish(range(150))
     result = cli("work", "flaky:handle", "--max-idle", 0.5, *options)
     assert (result.code, result.out.split()) == (0, list(map(str, range(150))))
 

@@ -98,6 +98,23 @@ async def test_other_keys_pass_a_failing_one_which_goes_on_once_it_is_set_aside(
     assert await failures(queue) == [(0, "failed 10 attempt(s); last error: ValueError: no")]
 
 
+@asyncio_only
+@pytest.mark.parametrize("retry_after", [None, 0.1])
+async def test_keys_that_are_deferred_for_ever_starve_no_other(queue, retry_after):
+    for number in range(20):
+        await queue.publish(range(300), "events", key=f"stuck {number}")
+    await queue.publish(range(1000), "events", key="other")
+    arrived = []
+
+    async def deliver(messages):
+        arrived.extend(message.payload for message in messages if message.key == "other")
+        return [each.defer("down", retry_after) for each in messages if each.key != "other"]
+
+    async with running(make_worker(queue, deliver, ordered=True)):
+        await anyio.sleep(10)
+    assert arrived == list(range(1000))
+
+
 async def test_a_message_uses_no_try_for_an_earlier_one_of_its_key(queue):
     await queue.publish(range(5), "events", key="k")
 

@@ -78,7 +78,13 @@ class _OrderedLease(OrderedLease):
         self._channel = channel
         self._seconds = seconds
         self._read: dict[int, Envelope] = {}
-        self.envelopes: list[Envelope] = []
+        self._envelopes: list[Envelope] = []
+
+    def run(self) -> list[Envelope] | None:
+        is_complete = self.fill()
+        for number, envelope in self._read.items():
+            self._channel.add(number, envelope)
+        return self._envelopes if is_complete else None
 
     def busy_lines(self) -> set[float]:
         now, channel = time.time(), self._channel
@@ -109,10 +115,11 @@ class _OrderedLease(OrderedLease):
         self._read[number] = envelope
         return number, line_of(envelope.key), 0
 
-    def hold(self, rows: list[Row]) -> None:
-        for number, _, _ in rows:
+    def hold(self, numbers: list[int]) -> None:
+        for number in numbers:
             stored = self._read.pop(number)
-            self.envelopes += [self._channel.hold(number, stored, self._seconds, _OrderedReceipt())]
+            receipt = _OrderedReceipt()
+            self._envelopes.append(self._channel.hold(number, stored, self._seconds, receipt))
 
     def park(self, rows: Sequence[Row]) -> None:
         for number, _, _ in rows:
@@ -178,10 +185,9 @@ class MemoryDriver(Driver):
     ) -> list[Envelope] | None:
         with self._lock:
             source = self._channel(channel)
-            lease = _OrderedLease(source, count, per_key, seconds)
-            is_complete = lease.fill()
+            leased = _OrderedLease(source, count, per_key, seconds).run()
             self._drop_if_empty(channel, source)
-        return lease.envelopes if is_complete else None
+        return leased
 
     def _drop_if_empty(self, name: str, channel: _Channel) -> None:
         if not any((channel.ready, channel.leased, channel.delayed, channel.failed, channel.lines)):

@@ -9,13 +9,12 @@ position among them, so it also finds a row whose transaction committed late.
 """
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Sequence
 from hashlib import sha256
 
-#: In one transaction, which keeps the channel's other workers waiting.
-MOST_PARKED = 5000
-BELOW_EVERY_PRIORITY = -(2**15)
+#: About the most arrivals for one transaction, which keeps the channel's other workers waiting.
+MOST_READ = 5000
+ANY_PRIORITY = -(2**15)
 
 #: A message's sequence number, line and size.
 Row = tuple[int, float, int]
@@ -39,7 +38,7 @@ class OrderedLease(ABC):
         self._count = count
         self._per_key = per_key
         self._room_bytes = most_bytes
-        self._taken_by_line: Counter[float] = Counter()
+        self._taken_by_line: dict[float, int] = {}
         #: The sequence numbers of the messages that it holds, in the order for the handler.
         self.taken: list[int] = []
 
@@ -54,11 +53,10 @@ class OrderedLease(ABC):
         """The front of each line in turn."""
 
     @abstractmethod
-    def arrivals(self, most: int, above_priority: int) -> Sequence[Row]:
-        """Each of these is held or parked before the next read."""
+    def arrivals(self, most: int, above_priority: int) -> Sequence[Row]: ...
 
     @abstractmethod
-    def hold(self, rows: list[Row]) -> None: ...
+    def hold(self, numbers: list[int]) -> None: ...
 
     @abstractmethod
     def park(self, rows: Sequence[Row]) -> None: ...
@@ -68,15 +66,30 @@ class OrderedLease(ABC):
         busy = self.busy_lines()
         if lines := self._free_lines(busy):
             self._take(self.parked(lines, self._per_key, self._count), busy)
-        if self._is_full or not self._read_arrivals(self._count - len(self.taken), busy):
-            return True
-        # Look further for other keys, but do not keep the messages in hand waiting for long.
-        most = self._count if self.taken else MOST_PARKED
-        return self._is_full or not self._read_arrivals(most, busy) or bool(self.taken)
+        read = held = 0
+        has_more = True
+        while has_more and self._has_room and read < self._most_to_read:
+            if read and self.taken[held:]:  # Or it would read them again.
+                self.hold(self.taken[held:])
+                held = len(self.taken)
+            most = 2 * (self._count - len(self.taken)) + read
+            rows = self.arrivals(most, ANY_PRIORITY)
+            if passed := self._take(rows, busy):
+                self.park(passed)
+            read += most
+            has_more = len(rows) == most
+        if self.taken[held:]:
+            self.hold(self.taken[held:])
+        return bool(self.taken) or not has_more
 
     @property
-    def _is_full(self) -> bool:
-        return len(self.taken) >= self._count or self._room_bytes <= 0
+    def _has_room(self) -> bool:
+        return len(self.taken) < self._count and self._room_bytes > 0
+
+    @property
+    def _most_to_read(self) -> int:
+        """Parking costs a write, so with work in hand only a lease of single messages looks far."""
+        return self._count if self.taken and self._per_key > 1 else MOST_READ
 
     def _free_lines(self, busy: set[float]) -> list[float]:
         heads = [head for head in self.heads() if head[0] not in busy]
@@ -87,25 +100,17 @@ class OrderedLease(ABC):
         heads.sort(key=lambda head: (-head[1], head[2]))
         return [head[0] for head in heads[: self._count]]
 
-    def _read_arrivals(self, most: int, busy: set[float]) -> bool:
-        """Return whether there may be more."""
-        rows = self.arrivals(most, BELOW_EVERY_PRIORITY)
-        if left := self._take(rows, busy):
-            self.park(left)
-        return len(rows) == most
-
     def _take(self, rows: Sequence[Row], busy: set[float]) -> list[Row]:
-        """Hold those that may go, and return the others."""
-        held, left, taken_by_line = [], [], self._taken_by_line
+        """Take those that may go, until it is full. Return those that it has passed over."""
+        passed, taken_by_line = [], self._taken_by_line
         for row in rows:
             seq, line, size = row
-            if line in busy or taken_by_line[line] >= self._per_key or self._is_full:
-                left.append(row)
+            if line in busy or taken_by_line.get(line, 0) >= self._per_key:
+                passed.append(row)
                 continue
-            held.append(row)
             self.taken.append(seq)
-            taken_by_line[line] += 1
+            taken_by_line[line] = taken_by_line.get(line, 0) + 1
             self._room_bytes -= size
-        if held:
-            self.hold(held)
-        return left
+            if not self._has_room:
+                break
+        return passed

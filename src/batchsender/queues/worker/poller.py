@@ -68,11 +68,7 @@ class ChannelPoller:
         self.usual = int(min(usual, limit))
         self._largest = int(min(largest, limit))
         self.is_ordered = is_ordered
-        #: The most messages of one key in a lease, or None if their order does not matter.
-        self.per_key: int | None = None
-        if is_ordered:
-            is_single = self.is_one_by_one or handler.ordering == "one_per_key"
-            self.per_key = 1 if is_single else self._largest
+        self._takes_one_per_key = self.is_one_by_one or handler.ordering == "one_per_key"
         #: The current ceiling of a lease, and how many to ask for in the next one.
         self.most = self.usual
         self.count = 1 if self.is_one_by_one else self.most
@@ -97,6 +93,14 @@ class ChannelPoller:
         self.refused_calls = 0
         self._deferring_since = -inf
         self._all_back_by = -inf
+
+    @property
+    def per_key(self) -> int | None:
+        """The most messages of one key in a lease, or None if their order does not matter."""
+        if not self.is_ordered:
+            return None
+        # A probe tries as many keys as it can, since the destination may defer only some of them.
+        return 1 if self._takes_one_per_key or self.deferred_calls else self._largest
 
     def tries_of(self, envelope: Envelope) -> int | None:
         return self.advisor.tries_of(envelope) if self.advisor else None

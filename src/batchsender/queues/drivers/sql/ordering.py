@@ -28,6 +28,7 @@ class OrderedStatements:
     """Owns the SQL of ordered leases. None of it skips a locked row, which a key would pass."""
 
     def __init__(self, tables: Tables, kind: AnyDatabase, common: Statements) -> None:
+        self.kind = kind
         self.common = common
         messages, row = tables.messages, tables.messages.c
         in_channel, most = row.channel == bindparam("name"), bindparam("most", type_=Integer)
@@ -40,8 +41,8 @@ class OrderedStatements:
             .where(in_channel, leased, row.due <= bindparam("now"))
             .values(state=READY, due=line, lease=None, last_error=common.last_error_at_the_end)
         )
-        self.busy_keys = select(row.message_key).where(in_channel, leased).distinct()
-        self.busy_lines = select(kind.line_of(self.busy_keys.subquery().c.message_key))
+        busy_keys = select(row.message_key).where(in_channel, leased).distinct().subquery()
+        self.busy_lines = select(kind.line_of(busy_keys.c.message_key))
         is_above = row.priority > bindparam("level", type_=row.priority.type)
         self.arrivals = common.in_order([row.seq, line, size], ready, row.due == 0, is_above)
         self.arrivals = self.arrivals.limit(most)
@@ -84,6 +85,8 @@ class OrderedSqlLease(OrderedLease):
         self._sql = sql
         self._connection = connection
         self._channel = channel
+        self._token = -1 - secrets.randbits(62)  # See `is_ordered`.
+        self._ends_at = 0.0
 
     def run(self, now: float, seconds: float) -> list[Envelope] | None:
         began_at, common = time.monotonic(), self._sql.common
@@ -96,14 +99,14 @@ class OrderedSqlLease(OrderedLease):
         if firsts[DELAYED] is not None:
             due = self._execute(common.pick_ended, now=now, was=DELAYED, most=MOST_MADE_READY)
             self._execute(common.make_ready[DELAYED], rows=due.scalars().all(), now=now)
-        self._token = -1 - secrets.randbits(62)  # See `is_ordered`.
         self._ends_at = now + (time.monotonic() - began_at) + seconds
         if not self.fill():
             return None
         if not self.taken:
             return []
+        self._connection.commit()  # The next lease need not wait while the bodies are read.
+        self._sql.kind.begin(self._connection)
         rows = self._execute(common.read_held, rows=self.taken, token=self._token).all()
-        self._connection.commit()  # The next lease need not wait while the envelopes are made.
         held = {row[0]: row for row in rows}
         return [envelope_of(held[seq]) for seq in self.taken if seq in held]
 
@@ -135,8 +138,7 @@ class OrderedSqlLease(OrderedLease):
     def arrivals(self, most: int, above_priority: int) -> list[Row]:
         return list(self._execute(self._sql.arrivals, most=most, level=above_priority).all())
 
-    def hold(self, rows: list[Row]) -> None:
-        numbers = [row[0] for row in rows]
+    def hold(self, numbers: list[int]) -> None:
         self._execute(self._sql.common.hold, rows=numbers, lease=self._token, due=self._ends_at)
 
     def park(self, rows: Sequence[Row]) -> None:

@@ -133,7 +133,7 @@ class OrderedSQLiteLease(OrderedLease):
         )
         return [(seq, line_of(key), size) for seq, key, size in rows]
 
-    def hold(self, rows: list[Row]) -> None:
+    def hold(self, numbers: list[int]) -> None:
         return
 
     def park(self, rows: Sequence[Row]) -> None:
