@@ -8,8 +8,9 @@ from batchsender.handlers.http import HttpHandler
 from batchsender.handlers.kinesis import KinesisHandler
 from batchsender.queues import Length, open_queue
 
-from ..handlers.test_http import Endpoint, retry_after
+from ..handlers.test_http import retry_after
 from ..support.helpers import Stopwatch, asyncio_only, backends
+from ..support.http_endpoint import Endpoint
 from ..support.simulated_kinesis import SimulatedKinesis
 from .workers import failures, make_worker, running
 
