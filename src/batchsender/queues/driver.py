@@ -45,6 +45,8 @@ class Driver(ABC):
     #: False where `length` can lag behind what has just happened.
     has_exact_length = True
     runs_on_trio = False
+    #: Whether `publish` can write in the caller's transaction. Only the SQL driver can.
+    has_outbox = False
     #: The SQLite file that holds the queue, if one does.
     sqlite_file: str | None = None
     #: The longest pause between two looks at a channel that is empty.

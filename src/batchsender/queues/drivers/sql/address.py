@@ -64,6 +64,16 @@ class SqlAddress:
         if is_sqlite and (self._url.database in (None, "", ":memory:") or "uri" in options):
             raise ConfigurationError("the URL names no file; name one, or use memory://")
 
+    @property
+    def libpq_url(self) -> str:
+        """A PostgreSQL address, in the form that every client of it reads."""
+        plain = self._url.set(drivername="postgresql").render_as_string(hide_password=False)
+        return str(self._client_options.get("dsn", plain))
+
+    @property
+    def sqlite_path(self) -> str:
+        return str(self._url.database)
+
     def new_engine(self) -> AsyncEngine:
         """It connects when first used."""
         scheme = self._url.drivername

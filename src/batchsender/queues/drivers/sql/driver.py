@@ -53,6 +53,7 @@ class SqlDriver(Driver):
         self.keeps_order = self._kind.keeps_order
         self.glance_seconds = self._kind.glance_seconds
         self.secrets = self._address.secrets
+        self.has_outbox = self._dialect.name in ("postgresql", "sqlite")
         self.max_envelope_bytes = self._kind.max_envelope_bytes
 
     def for_a_loop(self) -> Self:
