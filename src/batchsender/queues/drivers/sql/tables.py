@@ -22,6 +22,7 @@ HEAD = -1  # in place of a member's number, for the row that a group's members l
 # An empty column's name holds the version. Unlike a row or a comment, it comes into being with its
 # table on every database, and outlasts TRUNCATE and every kind of dump.
 _MARKER = "batchsender_format_"
+FORMAT_COLUMN = f"{_MARKER}{VERSION}"
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
 _MYSQL = ("mysql", "mariadb")
 _TRANSACTIONAL: dict[str, Any] = {f"{name}_engine": "InnoDB" for name in _MYSQL}
