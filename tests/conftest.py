@@ -9,6 +9,7 @@ from batchsender.testing import FakeHandler
 from .support.helpers import backend_options
 from .support.kinesis import FakeKinesis, Kinesalite
 from .support.rabbitmq import RabbitMQ
+from .support.sql import PostgreSQL
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -60,6 +61,12 @@ def rabbitmq(tmp_path_factory):
 @pytest.fixture(scope="session")
 def kinesalite(tmp_path_factory):
     with Kinesalite(tmp_path_factory.mktemp("kinesalite")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    with PostgreSQL() as server:
         yield server
 
 
