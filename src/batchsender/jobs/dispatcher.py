@@ -12,12 +12,13 @@ import msgspec
 from .._core.binding import HandlerBinding
 from .._core.blocking.loop_thread import LoopThread
 from .._core.blocking.sender import BlockingSender, blocking_lifecycle_of
-from .._core.errors import InvalidMessage
+from .._core.errors import ConfigurationError, InvalidMessage
 from .._core.message import Message, new_id
 from .._core.runtime import accepting
 from .._core.sender import Headers, lifecycle_of
 from .._core.settings import RetryPolicy, SenderSettings
 from ..queues import Queue
+from ..queues.outbox import run_without_a_loop
 from .context import running
 from .options import headers_of
 from .settings import JobSettings
@@ -34,6 +35,7 @@ class JobSender:
     """
 
     def __init__(self, queue: Queue, settings: SenderSettings) -> None:
+        self.queue = queue
         self._sender = BlockingSender(settings, name="jobs")
         self._sender.add_message_handler(queue)
         self._lifecycle = blocking_lifecycle_of(self._sender)
@@ -163,9 +165,11 @@ class Dispatcher:
 
     # Storing.
 
-    async def send(self, dispatch: Dispatch) -> str:
+    async def send(self, dispatch: Dispatch, connection: object = None) -> str:
         if self.settings.is_sync:
             await self._run_now(dispatch)
+        elif connection is not None:
+            await _write(dispatch, connection, is_blocking=False)
         elif len(dispatch.messages) == 1:
             [(sender, message)] = dispatch.messages
             await sender.store(message)
@@ -178,15 +182,27 @@ class Dispatcher:
                 raise errors.exceptions[0] from None
         return dispatch.id
 
-    def send_blocking(self, dispatch: Dispatch) -> str:
+    def send_blocking(self, dispatch: Dispatch, connection: object = None) -> str:
         send = partial(self.send, dispatch)
         if self.settings.is_sync:
             # The job gets a loop of its own, since it may block to dispatch another.
             thread = LoopThread("batchsender-job", is_needed=lambda: False)
             return thread.submit(send, copy_context()).result()
+        if connection is not None:
+            run_without_a_loop(_write(dispatch, connection, is_blocking=True))
+            return dispatch.id
         sender, _ = dispatch.messages[0]
         return sender.block_on(send)
 
     def close(self) -> None:
         while self._senders:
             self._senders.popitem()[1].close()
+
+
+async def _write(dispatch: Dispatch, connection: object, *, is_blocking: bool) -> None:
+    """Store it in the caller's transaction, with no sender."""
+    queue, *others = {sender.queue for sender, _ in dispatch.messages}
+    if others:
+        raise ConfigurationError("a group with a connection cannot span queues; give it one queue")
+    messages = [message for _, message in dispatch.messages]
+    await queue._write(messages, connection, is_blocking=is_blocking)

@@ -1,5 +1,7 @@
 """Jobs that wait for other jobs."""
 
+from collections.abc import Sequence
+
 from .._core.errors import ConfigurationError
 from .job import BoundJob, Dispatchable
 
@@ -19,19 +21,30 @@ def chain(*steps: BoundJob | Group | Chain, on_failure: BoundJob | None = None) 
 
     `on_failure` is dispatched when a step is set aside. An argument left open gets the Failure.
     """
-    _check("chain", [*steps, *([on_failure] if on_failure else [])] if steps else [], Dispatchable)
+    parts: list[Dispatchable] = [*steps, *([on_failure] if on_failure else [])]
+    _check("chain", parts if steps else [], Dispatchable)
     if on_failure is not None and not isinstance(on_failure, BoundJob):
         raise ConfigurationError("on_failure must be one job; pass job.bind(...)")
     if any(step._on_failure for step in steps):
         raise ConfigurationError("a chain within a chain cannot have an on_failure; move it out")
     stages = [stage for step in steps for stage in step._stages]
-    return Chain(steps[0]._dispatcher, stages, on_failure._step if on_failure else None)
+    last_resort = on_failure._step if on_failure else None
+    return Chain(steps[0]._dispatcher, stages, last_resort, _connection_of(parts))
 
 
 def group(*members: BoundJob) -> Group:
     """They run side by side. A chain's next step waits for all, and can take their results."""
     _check("group", list(members), BoundJob)
-    return Group(members[0]._dispatcher, [[member._step for member in members]])
+    steps = [member._step for member in members]
+    return Group(members[0]._dispatcher, [steps], connection=_connection_of(members))
+
+
+def _connection_of(parts: Sequence[Dispatchable]) -> object:
+    """A connection that any part names serves the whole, since that is dispatched at once."""
+    named = [part._connection for part in parts if part._connection is not None]
+    if any(each is not named[0] for each in named):
+        raise ConfigurationError("a chain or a group is written in one transaction; name only one")
+    return named[0] if named else None
 
 
 def _check(what: str, parts: list[Dispatchable], kind: type[Dispatchable]) -> None:

@@ -12,7 +12,7 @@ from .._core.runtime.tasks import as_async
 from .arguments import Arguments
 from .context import RunningJob
 from .dispatcher import Dispatcher
-from .options import JobOptions, changed
+from .options import DispatchOptions, changed
 from .wire import Options, Stage, Step
 
 P = ParamSpec("P")
@@ -28,32 +28,39 @@ class Dispatchable:
     """A job, a group or a chain that has its arguments. It never changes."""
 
     def __init__(
-        self, dispatcher: Dispatcher, stages: list[Stage], on_failure: Step | None = None
+        self,
+        dispatcher: Dispatcher,
+        stages: list[Stage],
+        on_failure: Step | None = None,
+        connection: object = None,
     ) -> None:
         self._dispatcher = dispatcher
         self._stages = stages
         self._on_failure = on_failure
+        self._connection = connection
 
     async def dispatch(self, *, transaction_id: str | None = None) -> str:
         """Return its id once it is stored. Raises DeliveryFailed if the queue stays down."""
         dispatch = self._dispatcher.prepare(self._stages, self._on_failure, transaction_id)
-        return await self._dispatcher.send(dispatch)
+        return await self._dispatcher.send(dispatch, self._connection)
 
     def dispatch_blocking(self, *, transaction_id: str | None = None) -> str:
         dispatch = self._dispatcher.prepare(self._stages, self._on_failure, transaction_id)
-        return self._dispatcher.send_blocking(dispatch)
+        return self._dispatcher.send_blocking(dispatch, self._connection)
 
 
 class BoundJob(Dispatchable):
     """A value: its arguments were copied when it was bound. It can be dispatched many times."""
 
-    def __init__(self, dispatcher: Dispatcher, step: Step) -> None:
-        super().__init__(dispatcher, [step])
+    def __init__(self, dispatcher: Dispatcher, step: Step, connection: object = None) -> None:
+        super().__init__(dispatcher, [step], connection=connection)
         self._step = step
 
-    def options(self, **options: Unpack[JobOptions]) -> "BoundJob":
+    def options(self, **options: Unpack[DispatchOptions]) -> "BoundJob":
+        connection = options.pop("connection", self._connection)
         new = self._dispatcher.settings.checked(changed(self._step.options, options))
-        return BoundJob(self._dispatcher, msgspec.structs.replace(self._step, options=new))
+        step = msgspec.structs.replace(self._step, options=new)
+        return BoundJob(self._dispatcher, step, connection)
 
     def to_json(self) -> str:
         """`Jobs.from_json` reads it back."""
@@ -82,6 +89,7 @@ class Job(Generic[P, R]):
         self.after = list(after)
         self._dispatcher = dispatcher
         self._options = options
+        self._connection: object = None
         self._arguments = Arguments(function, name)
         self._run = as_async(function)
 
@@ -111,11 +119,13 @@ class Job(Generic[P, R]):
             raise InvalidMessage(f"job {self.name!r}: the arguments {open_ones} are missing")
         stored = {n: arguments.encode(n, value) for n, value in given.items() if n not in open_ones}
         takes = open_ones[0] if open_ones else None
-        return BoundJob(self._dispatcher, Step(self.name, stored, takes, self._options))
+        step = Step(self.name, stored, takes, self._options)
+        return BoundJob(self._dispatcher, step, self._connection)
 
-    def options(self, **options: Unpack[JobOptions]) -> Self:
+    def options(self, **options: Unpack[DispatchOptions]) -> Self:
         """The same job with other options, as in `mail.options(delay=60).dispatch(...)`."""
         twin = copy(self)
+        twin._connection = options.pop("connection", self._connection)
         twin._options = self._dispatcher.settings.checked(changed(self._options, options))
         return twin
 

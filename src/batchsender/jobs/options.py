@@ -24,6 +24,11 @@ class JobOptions(TypedDict, total=False):
     headers: Mapping[str, Any]
 
 
+class DispatchOptions(JobOptions, total=False):
+    #: The job is written in this connection's open transaction. It is no part of the stored job.
+    connection: object
+
+
 def changed(options: Options, changes: Mapping[str, Any]) -> Options:
     """Headers are added to those that are there; any other option is replaced."""
     values = msgspec.structs.asdict(options)

@@ -67,9 +67,12 @@ class Connection:
             raise
         except Exception as error:
             reason = describe(error).partition("\n")[0]  # a database quotes its values below
+        raise self.failure(reason)
+
+    def failure(self, reason: str) -> QueueError:
         for secret in reversed(self._secrets):
             reason = reason.replace(secret, "***")
-        raise QueueError(f"the {self.scheme} queue: {reason}")
+        return QueueError(f"the {self.scheme} queue: {reason}")
 
     def _new_driver(self, loop: EventLoopToken) -> Driver:
         is_asyncio = isinstance(loop.native_token, asyncio.AbstractEventLoop)

@@ -5,9 +5,10 @@ from typing import Annotated, Any
 import msgspec
 
 from .._core.codec import BINARY, TEXT, decode, format_of, unpack_headers
-from .._core.message import Format, printable
+from .._core.message import MAX_ERROR_LENGTH, Format, printable
 
 VERSION = 1
+ROOM_FOR_AN_ERROR = 6 * MAX_ERROR_LENGTH + 100  # in JSON, with the attempts and a time
 
 #: The `last_error` of a message whose last lease ended with no word from its worker.
 ABANDONED = "its worker died, or let the lease run out"

@@ -11,6 +11,7 @@ from .connection import Connection
 
 _SEPARATOR = re.compile(r"[-_.:/]")
 _MARK = "prefix"
+MARK_VALUE = "used"
 
 
 class Prefix:
@@ -20,13 +21,15 @@ class Prefix:
                 f"prefix={text!r} is not valid; end it with one of - _ . : /, as in 'staging-'"
             )
         self.text = text
+        #: The name of its mark.
+        self.mark = text + _MARK if text else None
         self._connection = connection
-        self._is_marked = not text
+        self._is_marked = False
         self._is_ours: dict[str, bool] = {}  # for the names of the last listing
 
     async def leave_a_mark(self) -> None:
-        if not self._is_marked:
-            await self._connection.call(lambda driver: driver.set_mark(self.text + _MARK, "used"))
+        if (mark := self.mark) and not self._is_marked:
+            await self._connection.call(lambda driver: driver.set_mark(mark, MARK_VALUE))
             self._is_marked = True
 
     async def channels_among(self, names: list[str], *, of_longer_prefixes: bool) -> list[str]:

@@ -1,22 +1,23 @@
 """The half of a queue that is a handler."""
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any, TypeVar
 
 from .._core.binding import HandlerBinding
 from .._core.codec import Codec, pack_headers
 from .._core.errors import InvalidMessage, MessageTooLarge
 from .._core.handler import NO_LIMIT, MessageHandler, clear_marks
-from .._core.message import MAX_ERROR_LENGTH, Message, count_within, history_of, ids_of, is_unicode
+from .._core.message import Message, count_within, history_of, ids_of, is_unicode
 from .connection import Connection
 from .delivery import ENCODED, Seconds, delivery, envelope_of, fix_the_times
-from .envelope import pack
+from .envelope import ROOM_FOR_AN_ERROR, pack
 from .errors import QueueError
+from .outbox import Outbox, outbox_for, run_on_a_thread, run_without_a_loop
 from .prefixes import Prefix
 
 T = TypeVar("T")
 
-ROOM_FOR_AN_ERROR = 6 * MAX_ERROR_LENGTH + 100  # in JSON, with the attempts and a time
 LONGEST_CHANNEL = 200
 
 
@@ -108,13 +109,51 @@ class QueuePublisher(MessageHandler):
         delay: Seconds | None = None,
         priority: int | None = None,
         ttl: Seconds | None = None,
+        connection: object = None,
     ) -> list[str]:
-        """Store them now, with no sender and so no retry, and return their ids."""
+        """Store them now, with no sender and so no retry, and return their ids.
+
+        With `connection`, they are written in its open transaction, which the caller commits.
+        """
+        headers = delivery(delay=delay, priority=priority, ttl=ttl, headers=headers)
+        messages = self._wrap(payloads, channel, key, headers)
+        if connection is None:
+            await self._store(messages, channel)
+        else:
+            await self._write(messages, connection, is_blocking=False)
+        return ids_of(messages)
+
+    def publish_blocking(
+        self,
+        payloads: Iterable[Any],
+        channel: str,
+        *,
+        key: str | None = None,
+        headers: Mapping[str, Any] | None = None,
+        delay: Seconds | None = None,
+        priority: int | None = None,
+        ttl: Seconds | None = None,
+        connection: object = None,
+    ) -> list[str]:
+        """As `publish`, for blocking code. With no `connection`, each call connects anew."""
+        headers = delivery(delay=delay, priority=priority, ttl=ttl, headers=headers)
+        messages = self._wrap(payloads, channel, key, headers)
+        if connection is None:
+            run_on_a_thread(lambda: self._connect_and_store(messages, channel))
+        else:
+            run_without_a_loop(self._write(messages, connection, is_blocking=True))
+        return ids_of(messages)
+
+    def _wrap(
+        self, payloads: Iterable[Any], channel: str, key: str | None, headers: Mapping[str, Any]
+    ) -> list[Message]:
+        """Encode and check them all, so that a bad one is found before any is stored."""
         if isinstance(payloads, str | bytes | bytearray | Mapping):
             raise InvalidMessage(f"a {type(payloads).__name__} is one payload; put it in a list")
         route = HandlerBinding(self)
-        headers = delivery(delay=delay, priority=priority, ttl=ttl, headers=headers)
-        messages = [route.wrap(payload, channel, key, headers) for payload in payloads]
+        return [route.wrap(payload, channel, key, headers) for payload in payloads]
+
+    async def _store(self, messages: list[Message], channel: str) -> None:
         start = 0
         while batch := messages[start : start + self.max_batch_messages]:
             del batch[count_within(batch, self.max_batch_bytes) :]
@@ -122,7 +161,25 @@ class QueuePublisher(MessageHandler):
                 stored = start + len(batch) - len(refused)
                 raise QueueError(f"only {stored} were stored: {refused[0].last_error}")
             start += len(batch)
-        return [message.id for message in messages]
+
+    async def _connect_and_store(self, messages: list[Message], channel: str) -> None:
+        await self.open()
+        try:
+            await self._store(messages, channel)
+        finally:
+            await self.aclose()
+
+    async def _write(
+        self, messages: list[Message], connection: object, *, is_blocking: bool
+    ) -> None:
+        """In the caller's transaction. The messages may be of several channels."""
+        ids_of(messages)
+        entries = [(self._name_of(each.channel), envelope_of(each)) for each in messages]
+        await self._outbox.write(connection, entries, is_blocking=is_blocking)
+
+    @cached_property
+    def _outbox(self) -> Outbox:
+        return outbox_for(self._connection, self._prefix.mark)
 
     def _in_batches(self, items: list[T]) -> list[list[T]]:
         size = self.max_batch_messages

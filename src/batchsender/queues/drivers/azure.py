@@ -12,9 +12,8 @@ from urllib.parse import parse_qsl, unquote
 
 from ..._core.errors import ConfigurationError, DestinationError, MessageTooLarge, needs_extra
 from ..driver import Refusal, State
-from ..envelope import Envelope, pack
+from ..envelope import ROOM_FOR_AN_ERROR, Envelope, pack
 from ..errors import Unsupported
-from ..publishing import ROOM_FOR_AN_ERROR
 from .cloud import FAILED, MARK, CloudDriver, MissingQueue, Outgoing, Received
 
 with needs_extra("azure"):
