@@ -37,7 +37,8 @@ class Damaged(NeedsRepair):
 
 def not_ours(path: str) -> WrongFile:
     return WrongFile(
-        f"{path!r} is not a batchsender spool or queue, and was left as it is; name another file"
+        f"{path!r} is not a batchsender spool or queue, and was left as it is; name another file, "
+        "or use sqlite+aiosqlite:/// for a queue inside an application's database"
     )
 
 
