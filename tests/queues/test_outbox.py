@@ -195,6 +195,26 @@ async def test_tables_that_were_dropped_are_made_again(url, name, queue, begin):
     assert await stored(queue) == [1]
 
 
+@cases([asyncpg_pooled], [plain_sqlite3])
+async def test_a_row_from_plain_sql_gets_a_lasting_id_of_its_own(database, url, name, begin):
+    body = "'a'" if database == "postgresql" else "x'61'"
+    ids = []
+    for table in (name, name, f"{name}_2"):  # SQLite gives all of their rows the same `seq`.
+        async with open_queue(url, table=table) as queue:
+            await queue.migrate()
+            async with begin(url) as caller:
+                rows = ", ".join([f"('events', {body})"] * 2)
+                await caller.execute(f"INSERT INTO {table} (channel, body) VALUES {rows}")
+            first = await queue.lease("events", 2)
+            await queue.set_aside("events", first)
+            await queue.retry("events", [each.id for each in first])
+            second = await queue.lease("events", 2)
+            await queue.acknowledge("events", second)
+        assert [each.id for each in second] == [each.id for each in first]
+        ids += [each.id for each in first]
+    assert len(set(ids)) == 6
+
+
 # Connections that cannot serve.
 
 

@@ -1,8 +1,10 @@
 """From an envelope to its row, and back."""
 
+from secrets import token_hex
 from typing import Any
 
 import msgspec
+from sqlalchemy import ColumnElement, LargeBinary, String, Table, bindparam, case, cast, func
 
 from ...._core.codec import BINARY, format_of, pack_headers
 from ...._core.message import printable
@@ -63,8 +65,15 @@ def envelope_of(row: Any) -> Envelope:
 
 
 def id_of(seq: int, stored: bytes | None) -> str:
-    """Another program's row may have none."""
+    """Another program's row may have none until its first lease."""
     return _as_text(stored) or f"{_BARE_ID}{seq}"
+
+
+def id_or_a_new_one(table: Table) -> ColumnElement[bytes]:
+    """A `seq` is not enough: other tables have it too, and SQLite or a TRUNCATE uses it again."""
+    prefix = bindparam("new_id", type_=String, callable_=lambda: f"{_BARE_ID}{token_hex(10)}-")
+    new = cast(prefix + cast(table.c.seq, String), LargeBinary)
+    return case((func.length(table.c.id) > 0, table.c.id), else_=new)
 
 
 def bare_rows_among(ids: list[str]) -> list[int]:

@@ -12,7 +12,7 @@ from sqlalchemy.sql import ColumnElement, Select
 from ...driver import State
 from ...envelope import ABANDONED
 from .dialects import AnyDatabase
-from .rows import COLUMNS
+from .rows import COLUMNS, id_or_a_new_one
 from .tables import DELAYED, FAILED, HEAD, LEASED, READY, Tables
 
 
@@ -69,6 +69,7 @@ class Statements:
             .where(self.these_if(READY))
             .values(state=LEASED, attempts=row.attempts + 1)
         )
+        self.hold = self.hold.values(id=id_or_a_new_one(messages))
         self.read_held = select(*whole).where(held)
 
         self.move = messages.update().where(held)
