@@ -21,10 +21,9 @@ import sqlalchemy as sa
 from sqlalchemy.dialects.postgresql import insert
 
 from ..._core.errors import ConfigurationError
-from ..._core.handler import describe
 from ..connection import Connection
 from ..drivers.sql import SqlDriver
-from ..drivers.sql.tables import FORMAT_COLUMN
+from ..drivers.sql.tables import FORMAT_COLUMN, reason_of
 from ..errors import QueueError
 from ..prefixes import MARK_VALUE
 from .blocking import run_on_a_thread, run_without_a_loop
@@ -133,18 +132,16 @@ class Locator:
                 return await self._connection.call(ask)
         finally:
             await self._connection.leave()
-        raise QueueError(
-            f"the queue could not find or make its tables within {TIMEOUT_SECONDS} s; check its "
-            "URL, and run `batchsender migrate` before the transaction begins"
-        )
+        raise self._failure(f"no answer within {TIMEOUT_SECONDS} s")
 
     def _ask_with_psycopg(self, library: str) -> Location:
         """The caller's own library needs no event loop and no thread."""
+        options: dict[str, object] = {"connect_timeout": TIMEOUT_SECONDS}
+        if library == "psycopg":
+            options["prepare_threshold"] = None  # A pooler would keep what it prepares.
         engine = sa.create_engine(
             f"postgresql+{library}://",
-            creator=lambda: sys.modules[library].connect(
-                self._url, connect_timeout=TIMEOUT_SECONDS
-            ),
+            creator=lambda: sys.modules[library].connect(self._url, **options),
             poolclass=sa.NullPool,
             isolation_level="READ COMMITTED",
             use_native_hstore=False,
@@ -152,16 +149,18 @@ class Locator:
         sa.event.listen(engine, "begin", _limit_the_wait_for_locks)
         try:
             with engine.connect() as own:
-                if (
-                    library == "psycopg"
-                ):  # Statements that it prepares would outlast us in a pooler.
-                    own.connection.driver_connection.prepare_threshold = None  # type: ignore[union-attr]
                 self._tables.prepare(own)
                 location = self._ask(own)
                 own.commit()
                 return location
         except sa.exc.DBAPIError as error:
-            raise self._connection.failure(describe(error).partition("\n")[0]) from None
+            raise self._failure(reason_of(error)) from None
+
+    def _failure(self, reason: str) -> QueueError:
+        return self._connection.failure(
+            f"its own connection could not find or make its tables ({reason}); check its URL, "
+            "and run `batchsender migrate` before any transaction needs them"
+        )
 
     def _ask(self, own: sa.Connection) -> Location:
         if self._mark is not None:
