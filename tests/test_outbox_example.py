@@ -16,7 +16,8 @@ import pytest
 
 from batchsender.queues import Length, open_queue
 
-from .support.helpers import backends
+from .support.helpers import backends, until
+from .support.proxy import Proxy
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SEED = 1
@@ -43,15 +44,29 @@ async def running(arguments, ready, environment, **options):
                 process.kill()
 
 
-async def kill_again_and_again(start, chance):
+async def kill_services(start, chance):
     for _ in range(KILLS):
         async with start():
-            await anyio.sleep(chance.uniform(0.4, 1.2))
+            await anyio.sleep(chance.uniform(0.3, 1.2))
 
 
-async def pay_for_ever(client, chance, answers):
+async def kill_relays(start, chance, kinesalite, rabbitmq):
+    """Each one's network stalls before the kill, so that it dies with messages in hand."""
+    for _ in range(KILLS):
+        async with Proxy(kinesalite.port) as kinesis, Proxy(rabbitmq.port) as broker:
+            aws_url = f"http://127.0.0.1:{kinesis.port}"
+            amqp_url = f"amqp://guest:guest@127.0.0.1:{broker.port}/"
+            async with start(AWS_ENDPOINT_URL=aws_url, AMQP_URL=amqp_url):
+                await until(lambda: kinesis.connections and broker.connections)
+                await anyio.sleep(chance.uniform(0.1, 0.6))
+                kinesis.stall()
+                broker.stall()
+                await anyio.sleep(0.4)
+
+
+async def keep_paying(client, chance, answers, is_over):
     """Every third payment overdraws its account, and is rolled back after its publish."""
-    while True:
+    while not is_over.is_set():
         for cents in (chance.randint(1, 99), chance.randint(1, 99), -(10**9)):
             path = f"/accounts/{chance.choice(ACCOUNTS)}/payments"
             try:
@@ -76,38 +91,41 @@ async def test_exactly_the_committed_events_arrive_in_order(postgresql, kinesali
     environment.update(DATABASE_URL=postgresql.url, AMQP_URL=rabbitmq.url)
     listener = socket.create_server(("127.0.0.1", 0))  # Ours, so that it outlasts each service.
     address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    answers = Counter()
+    answers, is_over = Counter(), anyio.Event()
 
     def service():
         command = ["uvicorn", "outbox_service:app", "--fd", str(listener.fileno())]
         return running(command, b"running on", environment, pass_fds=[listener.fileno()])
 
-    def relay():
-        return running(RELAY, b"is working on", environment)
+    def relay(**changes):
+        return running(RELAY, b"is working on", environment | changes)
 
+    # With no connection kept open, each request may go to either service.
+    limits = httpx.Limits(max_keepalive_connections=0)
+    client = httpx.AsyncClient(base_url=address, timeout=20, limits=limits, trust_env=False)
     with listener:
-        async with (
-            httpx.AsyncClient(base_url=address, timeout=20, trust_env=False) as client,
-            anyio.create_task_group() as customers,
-        ):
-            for number in range(8):
-                customers.start_soon(pay_for_ever, client, random.Random(SEED + number), answers)
-            async with anyio.create_task_group() as killers:
-                killers.start_soon(kill_again_and_again, service, random.Random(SEED))
-                killers.start_soon(kill_again_and_again, relay, random.Random(-SEED - 1))
-            customers.cancel_scope.cancel()
-
-    async with open_queue(postgresql.url) as outbox, relay():
-        with anyio.fail_after(30):
-            for channel in ("analytics", "billing"):
-                while await outbox.length(channel) != Length(0, 0, 0):
-                    await anyio.sleep(0.1)
+        # One service and one relay survive, and race with those that are killed.
+        async with service(), relay(), client, open_queue(postgresql.url) as outbox:
+            async with anyio.create_task_group() as customers:
+                for number in range(4):
+                    chance = random.Random(SEED + number)
+                    customers.start_soon(keep_paying, client, chance, answers, is_over)
+                async with anyio.create_task_group() as killers:
+                    killers.start_soon(kill_services, service, random.Random(SEED))
+                    killers.start_soon(
+                        kill_relays, relay, random.Random(SEED), kinesalite, rabbitmq
+                    )
+                is_over.set()
+            with anyio.fail_after(30):
+                for channel in ("analytics", "billing"):
+                    while await outbox.length(channel) != Length(0, 0, 0):
+                        await anyio.sleep(0.1)
 
     committed = defaultdict(list)
     payments = "SELECT account, id::text, version, cents FROM payments ORDER BY version"
     for account, *payment in await postgresql.query(payments):
         committed[account].append(tuple(payment))
-    assert answers.keys() == {201, 409, "cut off"}
+    assert answers.keys() - {"cut off"} == {201, 409}
     assert sum(map(len, committed.values())) >= answers[201] > len(ACCOUNTS)
     assert first_arrivals(kinesalite.bodies(stream)) == committed
     assert first_arrivals(rabbitmq.bodies("billing")) == committed
