@@ -21,10 +21,13 @@ from batchsender import (
     ConfigurationError,
     EncodeError,
     GlobalMessageHandler,
+    GzipCodec,
     HandlerWrapper,
     InvalidMessage,
+    JsonCodec,
     Message,
 )
+from batchsender.queues import Worker, WorkerSettings, open_queue
 from batchsender.testing import FakeHandler
 
 from .support.helpers import backends, make_sender, payloads
@@ -143,6 +146,33 @@ async def test_a_stored_message_that_no_longer_fits_is_given_up_without_being_qu
     [letter] = dead_letters.messages
     assert "is not a Paint" in letter.last_error
     assert "secret" not in letter.last_error
+
+
+@each_value
+@pytest.mark.parametrize("codec", [JsonCodec(), GzipCodec()], ids=["plain", "gzip"])
+async def test_a_worker_gives_its_handler_the_channels_type(sink, kind, value, codec):
+    async with open_queue("memory://", codec=codec) as queue:
+        await queue.publish([value], "events")
+        worker = Worker(queue, WorkerSettings(max_idle=0))
+        worker.add_message_handler(sink)
+        worker.channel("events", kind)
+        await worker.run()
+    assert [(payload, type(payload)) for payload in sink.payloads] == [(value, type(value))]
+
+
+async def test_a_worker_sets_aside_what_does_not_fit_its_handlers_annotation():
+    async def handle(messages: list[Message[Click]]):
+        seen.extend(payloads(messages))
+
+    seen = []
+    async with open_queue("memory://") as queue:
+        await queue.publish([{"at": "soon"}, Click(NOON)], "events")
+        worker = Worker(queue, WorkerSettings(max_idle=0))
+        worker.add_message_handler(GlobalMessageHandler(handle))
+        await worker.run()
+        [failed] = await queue.peek("events", "failed")
+    assert seen == [Click(NOON)]
+    assert "is not a Click" in failed.last_error
 
 
 async def test_a_subclass_that_a_spool_would_cut_down_is_refused(sink, spool):

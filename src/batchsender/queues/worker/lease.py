@@ -6,7 +6,7 @@ from copy import deepcopy
 from math import ceil
 
 from ..._core.binding import HandlerBinding
-from ..._core.codec import BINARY, JsonCodec, decode, decompress, format_of, is_built_in, kind_of
+from ..._core.codec import BINARY, JsonCodec, decompress, format_of, is_built_in, kind_of
 from ..._core.handler import Outcome, describe
 from ..._core.message import Format, History, Message, as_last_error, explain_giving_up, history_of
 from ..delivery import ENCODED
@@ -171,7 +171,7 @@ def _message_of(
         body_format = message.format = format_of(body_format.content_type)
         message._size = len(body)
     if type(codec) is not JsonCodec:  # That one would only make the same bytes again.
-        message.payload, message.format = decode(body, body_format), None
+        message.payload, message.format = binding.decode(body, body_format, channel), None
     if binding.is_plain and len(body) <= binding.max_size:
         return message
     message = binding.adopt(message)

@@ -1,12 +1,14 @@
 """What a worker knows of one channel: when to look at it next, and how much to take."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from math import inf
 
 from ..._core.binding import HandlerBinding
 from ..._core.engine.destination import Destination
 from ..._core.engine.fairness import Share
 from ..._core.handler import MessageHandler
+from ..._core.payload_types import PayloadType
 from ..._core.runtime.wrapper import HandlerWrapper
 from ..._core.stats import Series, Tally
 from ..envelope import Envelope
@@ -51,11 +53,12 @@ class ChannelPoller:
         usual: int,
         largest: int,
         is_ordered: bool,
+        type_of: Callable[[str], PayloadType | None],
     ) -> None:
         handler = destination.handler
         self.name = name
         self.destination = destination
-        self.binding = HandlerBinding(handler)
+        self.binding = HandlerBinding(handler, ordered=is_ordered, type_of=type_of)
         self.advisor = _advisor_in(handler)
         self.series = series
         self.tally = Tally()

@@ -169,6 +169,7 @@ class WorkerSession:
             usual=min(chosen or USUAL_BATCH, limit),
             largest=min(chosen or QUICK_BATCH, limit),
             is_ordered=self._settings.ordered or self._subscriptions.is_ordered(name),
+            type_of=self._subscriptions.type_of,
         )
         self.reweigh(name)
 

@@ -8,6 +8,8 @@ from typing import Any
 from ..._core.engine.destination import Destination
 from ..._core.errors import ConfigurationError, NoHandler
 from ..._core.handler import NO_LIMIT, MessageHandler
+from ..._core.payload_types import PayloadType
+from ..._core.runtime.adapters import payload_type_of
 from ..._core.settings import DestinationSettings, merge_options
 from ..._core.stats import Labels
 from .settings import WorkerSettings, check_retry
@@ -25,6 +27,9 @@ class Subscriptions:
         self._options: dict[int, dict[str, Any]] = {}  # By the `id` of the handler.
         #: The keys of `handlers` that were added with `ordered=True`.
         self.ordered: set[str | None] = set()
+        #: The types that channels were given, and those that the handlers' annotations name.
+        self.payload_types: dict[str, PayloadType] = {}
+        self._annotated: dict[str | None, PayloadType | None] = {}
         self.weights: dict[str, float] = {}
         #: If there are any, no other channel is served.
         self.only: list[str] = []
@@ -42,6 +47,7 @@ class Subscriptions:
             if name in merged:
                 raise ConfigurationError(f"{name} has no effect in a worker; leave it out")
         check_retry(replace(_defaults_of(WorkerSettings()), **merged).retry)
+        self._annotated[channel] = payload_type_of(handler)
         self._options[id(handler)] = merged
         if ordered:
             self.ordered.add(channel)
@@ -64,6 +70,10 @@ class Subscriptions:
 
     def handler_for(self, name: str) -> MessageHandler:
         return self.handlers[name if name in self.handlers else None]
+
+    def type_of(self, name: str) -> PayloadType | None:
+        annotated = self._annotated[name if name in self.handlers else None]
+        return self.payload_types.get(name, annotated)
 
     def is_ordered(self, name: str) -> bool:
         return (name if name in self.handlers else None) in self.ordered

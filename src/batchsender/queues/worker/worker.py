@@ -13,6 +13,7 @@ from typing import Unpack
 from ..._core.binding import check_handler
 from ..._core.errors import ConfigurationError
 from ..._core.handler import MessageHandler
+from ..._core.payload_types import declare
 from ..._core.settings import DestinationOptions, check_channel, check_weight
 from ..._core.stats import ChannelStats, Load, Stats, Tally
 from ..queue import Queue
@@ -102,6 +103,14 @@ class Worker:
         if channel is not None and channel in self._subscriptions.named_channels():
             self.queue.check_channel(channel)
             self._tell(lambda session: session.open_poller(channel))
+
+    def channel(self, name: str, payload_type: type) -> None:
+        """Have the channel's payloads decoded as this type. One that does not fit is set aside.
+
+        Raises:
+            ConfigurationError: The channel has another type, or `payload_type` is no type.
+        """
+        declare(self._subscriptions.payload_types, name, payload_type)
 
     def set_channel_weight(self, channel: str, weight: float) -> None:
         """Set the channel's share of worker time among those with a backlog (default 1).
