@@ -49,12 +49,15 @@ def decode_frames(data):
     messages=st.lists(MESSAGES, max_size=4),
     exchange=st.sampled_from(["", "events"]),
     routing_key=st.text(max_size=60),
+    has_own_keys=st.booleans(),
+    mandatory=st.booleans(),
     channel=st.integers(1, 2047),
     frame_max=st.sampled_from([9, 108, 131072]),
 )
 def test_a_batch_of_frames_means_the_same_as_pamqps(
-    messages, exchange, routing_key, channel, frame_max
+    messages, exchange, routing_key, has_own_keys, mandatory, channel, frame_max
 ):
+    keys = {each: routing_key + str(n) * has_own_keys for n, each in enumerate(messages)}
     frames = []
     for message in messages:
         properties = commands.Basic.Properties(
@@ -66,12 +69,15 @@ def test_a_batch_of_frames_means_the_same_as_pamqps(
         )
         body, most = message.payload, frame_max - 8
         frames += [
-            commands.Basic.Publish(exchange=exchange, routing_key=routing_key, mandatory=True),
+            commands.Basic.Publish(
+                exchange=exchange, routing_key=keys[message], mandatory=mandatory
+            ),
             ContentHeader(body_size=len(body), properties=properties),
             *(ContentBody(body[start : start + most]) for start in range(0, len(body), most)),
         ]
     theirs = b"".join(frame.marshal(each, channel) for each in frames)
-    ours = amqp_wire.encode_batch(messages, exchange, routing_key, channel, frame_max)
+    batch = amqp_wire.Batch(messages, exchange, keys if has_own_keys else routing_key, mandatory)
+    ours = amqp_wire.encode_batch(batch, channel, frame_max)
     assert decode_frames(ours) == decode_frames(theirs)
     if not any(message.headers for message in messages):
         assert ours == theirs

@@ -70,7 +70,6 @@ class TestAmqp(OnRabbitMQ, QueueContract):
     ):
         """With a delay that spans it, since a restart is too slow to have twice."""
         await queue.publish(["a"], "delayed", delay=5)
-        await anyio.sleep(2.5)  # until the broker has its new queues on disk
         await super().test_a_sender_and_a_worker_lose_nothing_across_a_restart_of_the_server(
             queue, connect, restart_server
         )

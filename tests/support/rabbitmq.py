@@ -13,7 +13,8 @@ from batchsender import RetryPolicy
 
 from .processes import Server, free_ports, require
 
-SERVER = "/usr/lib/rabbitmq/bin/rabbitmq-server"  # the wrapper on PATH would switch user
+# Debian's wrapper on PATH would switch user.
+SERVER = os.environ.get("TEST_RABBITMQ_SERVER", "/usr/lib/rabbitmq/bin/rabbitmq-server")
 ON_LOOPBACK = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
 QUICK = RetryPolicy(initial_delay=0.02, max_delay=0.1)
 

@@ -4,5 +4,6 @@ from ...toolkit import needs_extra
 
 with needs_extra("rabbitmq"):
     from .handler import RabbitMQHandler
+    from .headers import properties
 
-__all__ = ["RabbitMQHandler"]
+__all__ = ["RabbitMQHandler", "properties"]

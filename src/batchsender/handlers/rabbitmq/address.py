@@ -1,15 +1,37 @@
-"""Checks the broker's URL, and refuses the options that aiormq would ignore or misread."""
+"""Checks the broker's URLs, and refuses the options that aiormq would ignore or misread."""
 
+from collections.abc import Sequence
 from ssl import SSLContext
+from typing import Any
 
 from yarl import URL
 
 from ... import ConfigurationError
 
 _TLS_OPTIONS = ("cafile", "capath", "cadata", "certfile", "keyfile", "no_verify_ssl")
+#: A node that falls silent shows only by its missing heartbeats, and the broker's default is 60 s.
+CLUSTER_HEARTBEAT_SECONDS = 5
 
 
-def parse_url(text: str, ssl_context: SSLContext | None) -> URL:
+def parse_urls(given: str | Sequence[str], ssl_context: SSLContext | None) -> list[URL]:
+    texts: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+    urls = [_parse_url(text, ssl_context) for text in texts]
+    if not urls:
+        raise ConfigurationError("the list of URLs is empty; give one for each node")
+    if len(urls) == 1:
+        return urls
+    return [
+        url if "heartbeat" in url.query else url.update_query(heartbeat=CLUSTER_HEARTBEAT_SECONDS)
+        for url in urls
+    ]
+
+
+def node_of(url: URL) -> str:
+    """The part of the URL that is safe to show."""
+    return f"{url.host}:{url.port}" if url.port else str(url.host)
+
+
+def _parse_url(text: str, ssl_context: SSLContext | None) -> URL:
     url = _parse(text)
     _check_tls(url, ssl_context)
     # aiormq turns heartbeats off when it cannot read their interval.

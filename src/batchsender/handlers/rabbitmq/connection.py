@@ -2,29 +2,34 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine
-from contextlib import suppress
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
 from ssl import SSLContext
 from typing import Any
 
 import aiormq
 from aiormq.connection import TCPTransportFactory, TLSTransportFactory, TransportFactory
-from aiormq.exceptions import ChannelPreconditionFailed
 from yarl import URL
 
+from ... import DestinationError
+from ...toolkit import describe
+from .address import node_of
 from .wire import BlockWatch, ConfirmChannel
 
-CONNECT_SECONDS = 10
 GOODBYE_SECONDS = 0.5
 #: A connection is replaced when this long has passed since a failure, with no success in between.
 FAILING_SECONDS = 3
 UNUSED_CHECK_SECONDS = 0.25
 
+_HEADER_FRAME, _BODY_FRAME = b"\x02", b"\x03"
+
 
 class Socket(TransportFactory):
     """Owns the transport under aiormq's connection, so that we can write to it and abort it.
 
-    aiormq's own close waits minutes for a broker that is stalled.
+    aiormq's own close waits minutes for a broker that is stalled. The socket also passes content
+    headers off as bodies, which aiormq does not decode. It would drop the connection for a binary
+    correlation id, each time that message came.
     """
 
     transport: asyncio.WriteTransport | None = None
@@ -35,21 +40,27 @@ class Socket(TransportFactory):
         factory = TLSTransportFactory() if url.scheme == "amqps" else TCPTransportFactory()
         reader, writer = await factory.create(url, **options)
         self.transport = writer.transport
+        read_exactly = reader.readexactly
+
+        async def read_in_disguise(n: int) -> bytes:
+            data = await read_exactly(n)  # A frame's type is read by itself.
+            return _BODY_FRAME if data == _HEADER_FRAME else data
+
+        reader.readexactly = read_in_disguise  # type: ignore[method-assign]
         return reader, writer
 
 
 class BrokerConnection:
     """Owns one connection, its idle channels, and the tasks that open and close them."""
 
-    _socket_type = Socket
-
-    def __init__(self, url: URL, ssl_context: SSLContext | None) -> None:
-        self._socket = self._socket_type()
+    def __init__(self, url: URL, ssl_context: SSLContext | None, connect_seconds: float) -> None:
+        self.node = node_of(url)
+        self._socket = Socket()
         self._amqp: Any = aiormq.Connection(
             url, context=ssl_context, transport_factory=self._socket
         )
         self._block = BlockWatch(self._amqp)
-        self._has_connected = False
+        self.has_connected = False
         self._idle: list[ConfirmChannel] = []
         self._tasks: set[asyncio.Task[Any]] = set()
         self._is_stalled = False
@@ -59,15 +70,15 @@ class BrokerConnection:
         #: The exchanges and queues that are known to exist.
         self.declared: set[str] = set()
         # It connects in a task of its own, so that all callers share one attempt.
-        self._connecting = self._in_background(self._connect())
+        self._connecting = self._in_background(self._connect(connect_seconds))
 
-    async def _connect(self) -> None:
+    async def _connect(self, seconds: float) -> None:
         try:
-            async with asyncio.timeout(CONNECT_SECONDS):
+            async with asyncio.timeout(seconds):
                 await self._amqp.connect()
-            self._has_connected = True
+            self.has_connected = True
         except TimeoutError:
-            raise TimeoutError(f"not connected within {CONNECT_SECONDS} s") from None
+            raise TimeoutError(f"not connected within {seconds} s") from None
         except Exception as error:
             # aiormq drops the broker's reason, and says only which answer it had expected.
             if "Connection.OpenOk" not in str(error):
@@ -77,12 +88,12 @@ class BrokerConnection:
                 "that the user has permissions in it, and its limit on connections"
             ) from None
         finally:
-            if not self._has_connected:
+            if not self.has_connected:
                 self.abort()
 
     @property
     def is_broken(self) -> bool:
-        if not self._has_connected:
+        if not self.has_connected:
             return self._connecting.done()
         return self._is_stalled or not self._amqp.is_opened
 
@@ -97,6 +108,17 @@ class BrokerConnection:
             and time.monotonic() - self._failing_since >= FAILING_SECONDS
             and self.why_blocked is None
         )
+
+    def blame(self, error: Exception) -> DestinationError:
+        """The error as one for which no message is at fault."""
+        return DestinationError(f"RabbitMQ at {self.node}: {describe(error)}")
+
+    @contextmanager
+    def blaming_the_broker(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise self.blame(error) from None
 
     def note_failure(self) -> None:
         if self._failing_since is None:
@@ -119,7 +141,7 @@ class BrokerConnection:
 
         To publish into a blocked connection would add a duplicate for each timeout.
         """
-        if self._has_connected and self._block.reason is None:
+        if self.has_connected and self._block.reason is None:
             return
         await asyncio.shield(self._connecting)
         # aiormq fails its own tasks when the connection is lost, which ends this wait.
@@ -161,22 +183,6 @@ class BrokerConnection:
         finally:
             self.calls_in_progress -= 1
 
-    async def declare(self, exchange: str, queue: str) -> None:
-        """Make the exchange or, for the default exchange, the queue."""
-        name = exchange or queue
-        if name in self.declared:
-            return
-        # The broker refuses to declare what exists with other arguments, such as a quorum queue.
-        async with self.borrow_channel() as borrowed:
-            with suppress(ChannelPreconditionFailed):
-                if exchange:
-                    await borrowed.channel.exchange_declare(
-                        exchange, exchange_type="topic", durable=True
-                    )
-                else:
-                    await borrowed.channel.queue_declare(queue, durable=True)
-        self.declared.add(name)
-
     async def close_when_unused(self) -> None:
         """To close under a batch or a lease that may still succeed would make duplicates."""
         while self.is_in_use and not self.is_broken:
@@ -187,7 +193,7 @@ class BrokerConnection:
         for task in self._tasks:
             task.cancel()
         try:
-            if self._has_connected:
+            if self.has_connected:
                 goodbye = self._amqp.close(ConnectionError("the connection was closed"))
                 await asyncio.wait([self._in_background(goodbye)], timeout=GOODBYE_SECONDS)
         finally:

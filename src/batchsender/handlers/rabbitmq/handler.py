@@ -1,240 +1,180 @@
-"""What RabbitMQ accepts, and what its answers mean for each message."""
+"""The handler: its options, what it accepts, and how it makes a batch ready to publish."""
 
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from math import inf
 from ssl import SSLContext
-from typing import Any
+from typing import Literal
 
-from aiormq.exceptions import (
-    ChannelPreconditionFailed,
-    ConnectionFrameError,
-    ConnectionInternalError,
-    ConnectionSyntaxError,
-)
-from pamqp.constants import DOMAIN_REGEX
+from aiormq.exceptions import AMQPChannelError
 
-from ... import (
-    Codec,
-    ConfigurationError,
-    DestinationError,
-    EncodeError,
-    InvalidMessage,
-    Message,
-    MessageHandler,
-    MessageTooLarge,
-)
-from ...toolkit import (
-    DEFAULT_CODEC,
-    MIB,
-    clear_marks,
-    describe,
-    keep_inherited,
-    marked,
-    renew_after_fork,
-)
-from . import wire
-from .address import parse_url
+from ... import Codec, ConfigurationError, InvalidMessage, Message, MessageHandler
+from ...toolkit import DEFAULT_CODEC, MIB, clear_marks, marked
+from .address import node_of, parse_urls
 from .connection import BrokerConnection
 from .connector import Connector
+from .content import DEFAULT_FRAME_MAX, check_headers, encode_properties
+from .declaring import declare_exchange, declare_queue
+from .headers import fix_the_expiry, translate
+from .publisher import publish
+from .routing import KeyFunction, broken_rule, check_options, key_of
+from .wire import Batch
 
-DEFAULT_FRAME_MAX = 128 * 1024
-
-_BAD_MESSAGE_ERRORS = (
-    ChannelPreconditionFailed,
-    ConnectionFrameError,
-    ConnectionInternalError,
-    ConnectionSyntaxError,
-)
-# The broker does not announce its size limit, and its code 406 has other causes too. Only the text
-# that closes the channel says that a message was too large, and what the limit is.
-_SIZE_LIMIT = re.compile(r"larger than (?:configured )?max size (\d+)")
-# A name may have what pamqp lets through, and pamqp 3 refuses "+".
-_PUNCTUATION = "".join(filter(DOMAIN_REGEX["queue-name"].fullmatch, "-_.:@#,/+"))
-_NAME = re.compile(rf"[a-zA-Z0-9 {re.escape(_PUNCTUATION)}]{{0,127}}")
-_NAME_RULE = f"use up to 127 ASCII letters, digits, spaces and any of {_PUNCTUATION}"
+#: The bounds of a message's wait after the broker has turned its routing key away.
+SHORTEST_WAIT_SECONDS = 0.1
+LONGEST_WAIT_SECONDS = 5.0
 
 
 class RabbitMQHandler(MessageHandler):
-    """Publishes persistent, mandatory messages, and counts one as sent when it is confirmed.
+    """Publishes persistent messages, and counts one as sent when the broker confirms it.
 
-    The routing key is by default the channel's name. `declare=True` makes the durable queue or, if
-    an exchange is named, the durable topic exchange. `max_message_bytes` is the broker's limit.
-    The handler owns one connection, and replaces it when it breaks or brings only errors.
+    `url` may be a list, with one for each node of a cluster. `routing_key` is text, or a function
+    of a message, and by default the channel's name. With `mandatory=False`, a message that no queue
+    takes counts as sent. `declare=True` makes the durable queue or, if an exchange is named, the
+    durable topic exchange. `queue_type` makes the queue too. `max_message_bytes` is the broker's
+    limit. The handler owns one connection, and replaces it when it breaks or brings only errors.
+
+    Raises:
+        ConfigurationError: An option is not valid, or would have no effect.
     """
 
     messaging_system = "rabbitmq"
     max_batch_bytes = 4 * MIB
     ordering = "resend_after_failure"
-    _connection_type: type[BrokerConnection] = BrokerConnection
 
     def __init__(
         self,
-        url: str,
+        url: str | Sequence[str],
         *,
         exchange: str = "",
-        routing_key: str | None = None,
+        routing_key: str | KeyFunction | None = None,
+        mandatory: bool = True,
         declare: bool = False,
+        queue_type: Literal["classic", "quorum"] | None = None,
         codec: Codec = DEFAULT_CODEC,
         max_message_bytes: int = 16 * MIB,
         ssl_context: SSLContext | None = None,
     ) -> None:
-        if not (isinstance(exchange, str) and _NAME.fullmatch(exchange)):
-            raise ConfigurationError(f"exchange={exchange!r} is not valid; {_NAME_RULE}")
-        self._declares_queues = declare and not exchange
-        if routing_key and (rule := self._broken_rule(routing_key)):
-            raise ConfigurationError(f"routing_key={routing_key!r} is not valid; {rule}")
-        if routing_key == exchange == "":
+        self._declares = declare or queue_type is not None
+        check_options(exchange, routing_key, self._declares)
+        if queue_type not in (None, "classic", "quorum"):
+            raise ConfigurationError(f"{queue_type=} is not valid; use 'classic' or 'quorum'")
+        if queue_type and exchange:
             raise ConfigurationError(
-                "an empty routing_key reaches no queue; name one, or pass None"
+                "queue_type has no effect beside an exchange, whose consumers declare their own "
+                "queues; remove one of the two"
             )
-        self._url = parse_url(url, ssl_context)
+        if not isinstance(mandatory, bool):
+            raise ConfigurationError(f"{mandatory=} is not valid; use True or False")
+        self._urls = parse_urls(url, ssl_context)
         self.exchange = exchange
         self.routing_key = routing_key
+        self.has_several_destinations = callable(routing_key)
         self.codec = codec or DEFAULT_CODEC
         self.max_message_bytes = max_message_bytes
-        self._declare = declare
-        self._ssl_context = ssl_context
-        self._connector = Connector(self._connection_type, self._url, ssl_context)
-        self._last_valid_channel = ""
-        renew_after_fork(self._after_fork)
-
-    def _after_fork(self) -> None:
-        keep_inherited(self._connector)
-        self._connector = Connector(self._connection_type, self._url, self._ssl_context)
+        self._queue_type = queue_type
+        # Only a return shows that a declared queue has been deleted, and must be made again.
+        self._mandatory = mandatory or (self._declares and not exchange)
+        self._connector = Connector(BrokerConnection, self._urls, ssl_context)
+        self._last_valid_channel: str | None = None
+        # When the latest run of keys that the broker turned away began, and when it last grew.
+        self._turning_away_since = -inf
+        self._turned_away_at = -inf
 
     def check(self, message: Message) -> None:
-        if self.routing_key is None and message.channel != self._last_valid_channel:
-            if rule := self._broken_rule(message.channel):
-                raise InvalidMessage(f"channel {message.channel!r} is no routing key; {rule}")
-            self._last_valid_channel = message.channel
+        if self.routing_key is None:
+            if message.channel != self._last_valid_channel:
+                if rule := broken_rule(message.channel, self.exchange, self._declares):
+                    raise InvalidMessage(f"channel {message.channel!r} is no routing key; {rule}")
+                self._last_valid_channel = message.channel
+        elif not isinstance(self.routing_key, str):
+            key_of(message, self.routing_key, self.exchange, self._declares)
         if message.headers:
-            check_headers(message.headers, DEFAULT_FRAME_MAX)
-
-    def _broken_rule(self, routing_key: str) -> str | None:
-        if not _is_short_string(routing_key):
-            return "use text of at most 255 bytes in UTF-8"
-        if self._declares_queues and not _NAME.fullmatch(routing_key):
-            return f"for a queue that is declared, {_NAME_RULE}"
-        return None
+            fix_the_expiry(message)
+            headers, fields = translate(message)
+            check_headers(headers, DEFAULT_FRAME_MAX - sum(map(len, fields.values())))
 
     async def open(self) -> None:
-        with self._blaming_the_broker():
-            await self._connector.connection()
+        await self._connector.connection()
 
     async def aclose(self) -> None:
         await self._connector.aclose()
 
     def why_blocked(self) -> str | None:
-        reason = self._connector.why_blocked
-        return reason and f"RabbitMQ at {self._url.host} blocks publishers: {reason}"
-
-    async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
-        routing_key = channel if self.routing_key is None else self.routing_key
-        clear_marks(messages)
-        await self._publish(messages, self.exchange, routing_key)
-        return marked(messages)
+        return self._connector.why_blocked
 
     def destination_name(self, channel: str) -> str:
+        if callable(self.routing_key):
+            return self.exchange or "amq.default"
         routing_key = channel if self.routing_key is None else self.routing_key
         return ":".join(filter(None, (self.exchange, routing_key)))
 
-    async def _publish(
-        self, messages: list[Message], exchange: str, routing_key: str, needs_a_queue: bool = True
-    ) -> None:
-        """Mark each message that the broker has not taken."""
+    async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
+        clear_marks(messages)
+        # The connection comes first, so that any wait for it counts against a time to live.
+        connection = await self._connector.connection()
+        batch = self._batch_of(messages, channel)
+        if batch.messages:
+            if self._declares:
+                await self._declare(connection, batch)
+            turned_away = await publish(connection, batch)
+            if turned_away and self.has_several_destinations:
+                self._wait_apart(turned_away)
+        return marked(messages)
+
+    def _batch_of(self, messages: list[Message], channel: str) -> Batch:
+        """Reject those that cannot be published after all, and make a batch of the rest."""
+        batch = Batch(messages, self.exchange, channel, self._mandatory)
+        # A batch never mixes dead letters with other messages.
+        are_dead_letters = bool(messages) and messages[0].is_dead_letter
+        rejected = []
+        for message in messages if are_dead_letters else [m for m in messages if m.headers]:
+            try:
+                batch.properties[message] = encode_properties(message, *translate(message))
+            except InvalidMessage as error:
+                rejected.append(message.reject(str(error)))
+        routing_key = self.routing_key
+        if callable(routing_key):
+            keys = batch.routing_key = {}
+            for message in messages:
+                try:
+                    keys[message] = key_of(message, routing_key, self.exchange, self._declares)
+                except InvalidMessage as error:
+                    rejected.append(message.reject(str(error)))
+        elif routing_key is not None:
+            batch.routing_key = routing_key
+        if rejected:
+            batch.messages = [message for message in messages if message.verdict is None]
+        return batch
+
+    async def _declare(self, connection: BrokerConnection, batch: Batch) -> None:
         try:
-            connection = await self._connector.connection()
-            if self._declare:
-                await connection.declare(exchange, routing_key)
-            async with connection.borrow_channel() as channel:
-                if channel.frame_max < DEFAULT_FRAME_MAX:
-                    messages = _reject_large_headers(messages, channel.frame_max)
-                answers = await channel.publish(messages, exchange, routing_key)
+            if self.exchange:
+                await declare_exchange(connection, self.exchange)
+            elif isinstance(batch.routing_key, str):
+                await declare_queue(connection, batch.routing_key, self._queue_type)
+            else:
+                for queue in set(batch.routing_key.values()) - connection.declared:
+                    # One queue must not hold up the rest. If it is missing, its messages return.
+                    with suppress(AMQPChannelError):
+                        await declare_queue(connection, queue, self._queue_type)
         except Exception as error:
-            raise self._as_destination_error(error) from None
-        taken = answers.states.count(wire.ACKED)
-        if needs_a_queue:
-            taken -= len(answers.returned)
-        if taken > 0:
-            connection.note_success()
-        else:
-            connection.note_failure()
-        if taken == len(messages):
-            return
-        connection.declared.discard(exchange or routing_key)  # Someone may have deleted it.
-        self._mark_failures(messages, answers, routing_key)
+            raise connection.blame(error) from None
 
-    def _mark_failures(
-        self, messages: list[Message], answers: wire.Answers, routing_key: str
-    ) -> None:
-        cause = describe(answers.closed_by) if answers.closed_by else "the connection was lost"
-        size_limit = _SIZE_LIMIT.search(cause)
-        if isinstance(answers.closed_by, _BAD_MESSAGE_ERRORS) and not size_limit:
-            raise answers.closed_by  # One message may be the cause, and bisection will find it.
-        for message, state in zip(messages, answers.states, strict=True):
-            if size_limit and len(message.payload) > int(size_limit[1]):
-                message.reject(f"larger than RabbitMQ's limit of {size_limit[1]} bytes")
-            elif state == wire.UNCONFIRMED:
-                message.defer(f"RabbitMQ did not confirm it, outcome unknown: {cause}")
-            elif state == wire.NACKED:
-                message.defer("RabbitMQ refused it with a nack; its queue may be full")
-            elif message.id in answers.returned:
-                message.defer(
-                    f"unroutable: no queue is bound to exchange {self.exchange!r} for routing key "
-                    f"{routing_key!r}; declare or bind one"
-                )
+    def _wait_apart(self, messages: list[Message]) -> None:
+        """Give these a wait of their own, so that the channel does not back off for them.
 
-    @contextmanager
-    def _blaming_the_broker(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            raise self._as_destination_error(error) from None
-
-    def _as_destination_error(self, error: Exception) -> DestinationError:
-        return DestinationError(f"RabbitMQ at {self._url.host}: {describe(error)}")
+        The wait grows with the trouble so far. A worker counts no retries that it could grow with.
+        """
+        now = time.monotonic()
+        if now - self._turned_away_at > 2 * LONGEST_WAIT_SECONDS:
+            self._turning_away_since = now
+        self._turned_away_at = now
+        seconds = min(SHORTEST_WAIT_SECONDS + now - self._turning_away_since, LONGEST_WAIT_SECONDS)
+        for message in messages:
+            message.defer(str(message.last_error), seconds)
 
     def __repr__(self) -> str:
-        return f"<RabbitMQHandler for {self._url.host}, exchange={self.exchange!r}>"
-
-
-def _is_short_string(text: str) -> bool:
-    try:
-        return len(text.encode()) <= 255
-    except (AttributeError, UnicodeEncodeError):
-        return False
-
-
-def check_headers(headers: Mapping[str, Any], frame_max: int) -> None:
-    if "CC" in headers or "BCC" in headers:
-        raise EncodeError("RabbitMQ routes by the headers CC and BCC; use another name")
-    try:
-        size = len(wire.encode_table(headers))
-    except Exception:  # pamqp's own error quotes the value.
-        raise EncodeError(
-            "a header has no AMQP form; use names of at most 255 bytes, and values that are text, "
-            "bytes, finite 64-bit numbers, booleans, None, datetimes, or lists or dicts of those"
-        ) from None
-    # The broker drops the whole connection for a frame that is too large.
-    if size > (most := frame_max - wire.MAX_PROPERTIES_BYTES):
-        raise MessageTooLarge(
-            f"the headers have {size:,} bytes and RabbitMQ takes at most {most:,}; "
-            "move them to the payload"
-        )
-
-
-def _reject_large_headers(messages: list[Message], frame_max: int) -> list[Message]:
-    """Reject the messages whose headers exceed this broker's frame size, and return the rest.
-
-    `enqueue` can check only against the default size.
-    """
-    fitting = []
-    for message in messages:
-        try:
-            check_headers(message.headers or {}, frame_max)
-        except InvalidMessage as error:
-            message.reject(str(error))
-        else:
-            fitting.append(message)
-    return fitting
+        nodes = ", ".join(map(node_of, self._urls))
+        return f"<RabbitMQHandler for {nodes}, exchange={self.exchange!r}>"

@@ -8,62 +8,69 @@ few byte strings, and a batch has one future.
 # ruff: noqa: SLF001
 
 import asyncio
-import math
 import struct
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Iterable
+from itertools import repeat
 from typing import Any
 
-from pamqp import commands, encode, frame
+import msgspec
+from pamqp import commands
 from pamqp.body import ContentBody
-from pamqp.header import ContentHeader
 
-from ... import Format, Message
+from ... import Message
 from ...toolkit import BINARY, ids_of
+from .content import ForeignFormat, encode_properties, encode_up_to_the_id
 
 UNCONFIRMED, ACKED, NACKED = 0, 1, 2
 FRAME_OVERHEAD = 8
-MAX_PROPERTIES_BYTES = 1024  # all of a content header but the table of headers
+#: What comes before the properties in a content header: the class, the weight and the body's size.
+HEADER_BYTES = 12
 
 _END = b"\xce"
-_PERSISTENT = b"\x02"
-_CONTENT_TYPE, _CONTENT_ENCODING, _HEADERS, _DELIVERY_MODE, _MESSAGE_ID = (
-    1 << bit for bit in (15, 14, 13, 12, 7)
-)
 _pack_frame = struct.Struct(">BHI").pack  # type, channel, size
-_pack_header = struct.Struct(">BHIHHQH").pack  # the same, class, weight, body size, flags
-_pack_length = struct.Struct(">I").pack
+_pack_publish = struct.Struct(">BHIHHHB").pack  # the same, class, method, ticket, a name's size
+_pack_header = struct.Struct(">BHIHHQ").pack  # the same, class, weight, body size
 
 
-class ForeignFormat(Format, frozen=True, gc=False):
-    """A format that also owns the other AMQP properties of a message that is published again.
+class Batch(msgspec.Struct):
+    """Messages for one exchange, and how to publish them."""
 
-    They stay encoded, as the bytes that come before and after the message id.
-    """
+    messages: list[Message]
+    exchange: str
+    #: One for all of the messages, or one for each.
+    routing_key: str | dict[Message, str]
+    mandatory: bool = True
+    #: Encoded, for the messages whose properties are not simply their format, headers and id.
+    properties: dict[Message, bytes] = {}
 
-    flags: int = 0
-    before_id: bytes = b""
-    after_id: bytes = b""
+    def key_of(self, message: Message) -> str:
+        return self.routing_key if isinstance(self.routing_key, str) else self.routing_key[message]
+
+    def properties_of(self, message: Message) -> bytes:
+        return self.properties.get(message) or encode_properties(message, message.headers, {})
 
 
-def encode_batch(
-    messages: list[Message], exchange: str, routing_key: str, channel: int, frame_max: int
-) -> bytes:
-    """The frames that publish each message, persistent and mandatory."""
-    publish = _encode_publish(exchange, routing_key, channel)
+def encode_batch(batch: Batch, channel: int, frame_max: int) -> bytes:
+    """The frames that publish each message, persistent."""
+    messages = batch.messages
     most = frame_max - FRAME_OVERHEAD
+    special = batch.properties
     parts: list[bytes] = []
-    last_format, usual = BINARY, _BINARY_PROPERTIES
-    for message, message_id in zip(messages, map(str.encode, ids_of(messages)), strict=True):
+    last_format = None
+    usual: bytes | None = encode_up_to_the_id(BINARY)
+    for message, message_id, publish in zip(
+        messages, map(str.encode, ids_of(messages)), _encode_methods(batch, channel), strict=False
+    ):
         if message.format is not last_format:
-            last_format = message.format or BINARY
-            usual = _encode_format(last_format)
-        body, (flags, properties, middle, tail) = message.payload, usual
-        if message.headers:
-            flags |= _HEADERS
-            properties += encode_table(message.headers)
-        properties = b"%b%b%c%b%b" % (properties, middle, len(message_id), message_id, tail)
-        header = _pack_header(2, channel, 14 + len(properties), 60, 0, len(body), flags)
+            last_format = message.format
+            is_foreign = isinstance(last_format, ForeignFormat)
+            usual = None if is_foreign else encode_up_to_the_id(last_format or BINARY)
+        if usual is None or message.headers or (special and message in special):
+            properties = batch.properties_of(message)
+        else:
+            properties = b"%b%c%b" % (usual, len(message_id), message_id)
+        body = message.payload
+        header = _pack_header(2, channel, HEADER_BYTES + len(properties), 60, 0, len(body))
         if 0 < len(body) <= most:
             parts += (
                 publish,
@@ -82,48 +89,29 @@ def encode_batch(
     return b"".join(parts)
 
 
-@lru_cache(maxsize=1024)
-def _encode_publish(exchange: str, routing_key: str, channel: int) -> bytes:
-    method = commands.Basic.Publish(exchange=exchange, routing_key=routing_key, mandatory=True)
-    return frame.marshal(method, channel)
+def _encode_methods(batch: Batch, channel: int) -> Iterable[bytes]:
+    """The `basic.publish` frame of each message."""
+    if isinstance(batch.routing_key, str):
+        return repeat(_encode_publish(batch.exchange, batch.routing_key, batch.mandatory, channel))
+    keys = list(map(batch.routing_key.__getitem__, batch.messages))
+    frames = {
+        key: _encode_publish(batch.exchange, key, batch.mandatory, channel) for key in set(keys)
+    }
+    return map(frames.__getitem__, keys)
 
 
-@lru_cache(maxsize=64)
-def _encode_format(body_format: Format) -> tuple[int, bytes, bytes, bytes]:
-    """The flags, and what comes before the headers, between them and the id, and after it."""
-    flags = _CONTENT_TYPE | _DELIVERY_MODE | _MESSAGE_ID
-    properties = encode.short_string(body_format.content_type)
-    if body_format.content_encoding:
-        flags |= _CONTENT_ENCODING
-        properties += encode.short_string(body_format.content_encoding)
-    if isinstance(body_format, ForeignFormat):
-        middle = _PERSISTENT + body_format.before_id
-        return flags | body_format.flags, properties, middle, body_format.after_id
-    return flags, properties, _PERSISTENT, b""
+def _encode_publish(exchange: str, routing_key: str, mandatory: bool, channel: int) -> bytes:
+    name, key = exchange.encode(), routing_key.encode()
+    start = _pack_publish(1, channel, 9 + len(name) + len(key), 60, 40, 0, len(name))
+    return b"%b%b%c%b%c\xce" % (start, name, len(key), key, mandatory)
 
 
-_BINARY_PROPERTIES = _encode_format(BINARY)
+class Return(msgspec.Struct):
+    """A message that the broker has sent back, because no queue takes it."""
 
-
-def encode_table(table: Mapping[str, Any]) -> bytes:
-    """As pamqp's, except that it neither cuts names short nor rounds floats to 32 bits."""
-    fields = b"".join(encode.short_string(name) + _encode_value(v) for name, v in table.items())
-    return _pack_length(len(fields)) + fields
-
-
-def _encode_value(value: Any) -> bytes:
-    if isinstance(value, float):
-        if not math.isfinite(value):
-            raise ValueError("the broker drops a connection that sends NaN or infinity")
-        return b"d" + encode.double(value)
-    if isinstance(value, int) and -128 <= value < 0:
-        return b"b" + value.to_bytes(1, signed=True)  # pamqp 3 raises for these.
-    if isinstance(value, Mapping):
-        return b"F" + encode_table(value)
-    if isinstance(value, list | tuple):
-        items = b"".join(map(_encode_value, value))
-        return b"A" + _pack_length(len(items)) + items
-    return encode.encode_table_value(bytearray(value) if isinstance(value, bytes) else value)
+    routing_key: str
+    #: Its content header, and then the pieces of its body.
+    frames: list[bytes] = []
 
 
 class Answers:
@@ -133,8 +121,8 @@ class Answers:
         self.first_tag = first_tag
         #: UNCONFIRMED, ACKED or NACKED, for each message.
         self.states = bytearray(count)
-        #: The ids of the unroutable messages. The broker acks those too.
-        self.returned: set[str | None] = set()
+        #: The broker acks these too.
+        self.returns: list[Return] = []
         self.closed_by: BaseException | None = None
         self.complete = asyncio.Event()
 
@@ -165,9 +153,10 @@ class ConfirmChannel:
         self._answers = Answers(0, self._next_tag)
         channel.closing.add_done_callback(self._closed)
 
-    async def publish(self, messages: list[Message], exchange: str, routing_key: str) -> Answers:
+    async def publish(self, batch: Batch) -> Answers:
         """Return when every message is confirmed, or the channel closes."""
-        frames = encode_batch(messages, exchange, routing_key, self.channel.number, self.frame_max)
+        messages = batch.messages
+        frames = encode_batch(batch, self.channel.number, self.frame_max)
         answers = self._answers = Answers(len(messages), self._next_tag)
         self._next_tag += len(messages)
         if messages and not self.channel.is_closed:
@@ -183,11 +172,11 @@ class ConfirmChannel:
                 self._answers.confirm(tag, multiple, ACKED)
             case commands.Basic.Nack(delivery_tag=tag, multiple=multiple):
                 self._answers.confirm(tag, multiple, NACKED)
-            case ContentHeader(properties=properties):
-                # This channel consumes nothing, so the header is that of a returned message.
-                self._answers.returned.add(properties.message_id)
-            case commands.Basic.Return() | ContentBody():
-                pass
+            case commands.Basic.Return(routing_key=routing_key):
+                self._answers.returns.append(Return(routing_key or ""))
+            case ContentBody(value=data):
+                # This channel consumes nothing, so any content is that of a returned message.
+                self._answers.returns[-1].frames.append(data)
             case _:
                 await self._frames.put(item)
 

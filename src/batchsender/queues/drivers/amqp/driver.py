@@ -11,13 +11,17 @@ from copy import copy
 from itertools import count
 from math import inf
 from ssl import SSLContext
-from typing import Self, cast
+from typing import Self
 
 from aiormq.exceptions import ChannelNotFoundEntity
 
 from ...._core.errors import ConfigurationError, DestinationError, InvalidMessage
 from ...._core.settings import MIB
-from ....handlers.rabbitmq.handler import DEFAULT_FRAME_MAX, RabbitMQHandler, check_headers
+from ....handlers.rabbitmq import RabbitMQHandler
+from ....handlers.rabbitmq.address import parse_urls
+from ....handlers.rabbitmq.connector import Connector
+from ....handlers.rabbitmq.content import DEFAULT_FRAME_MAX, check_headers
+from ....handlers.rabbitmq.routing import broken_rule
 from ...connection import CALL_SECONDS
 from ...driver import Driver, Length, Refusal, State
 from ...envelope import ABANDONED, Envelope
@@ -33,16 +37,6 @@ RETRY_STEP = 200
 PATIENCE_SECONDS = 1.0  # with a broker that may be blocking publishers, for work that can wait
 
 
-class _Line(RabbitMQHandler):
-    """Only a connection, made again after a failure."""
-
-    _connection_type = ReadingLink
-
-    async def link(self) -> ReadingLink:
-        with self._blaming_the_broker():
-            return cast(ReadingLink, await self._connector.connection())
-
-
 class AmqpDriver(Driver):
     has_priority = False
     max_batch_bytes = RabbitMQHandler.max_batch_bytes
@@ -53,7 +47,8 @@ class AmqpDriver(Driver):
         if type(max_message_bytes) is not int or max_message_bytes < 4096:
             raise ConfigurationError(f"{max_message_bytes=} is not valid; use 4096 or more")
         self.max_envelope_bytes = max_message_bytes
-        self._url, self._ssl_context = url, ssl_context
+        self._urls = parse_urls(url, ssl_context)
+        self._ssl_context = ssl_context
         self._start_afresh()
 
     def for_a_loop(self) -> Self:
@@ -62,16 +57,16 @@ class AmqpDriver(Driver):
         return driver
 
     def _start_afresh(self) -> None:
-        self._writer = AmqpWriter(self._url, declare=True, ssl_context=self._ssl_context)
-        self._reading = _Line(self._url, ssl_context=self._ssl_context)
+        self._writer = AmqpWriter(self._urls, self._ssl_context)
+        self._reading = Connector(ReadingLink, self._urls, self._ssl_context)
         # To ask for a missing queue closes an AMQP channel, which can take its connection along.
-        self._counting = _Line(self._url, ssl_context=self._ssl_context)
+        self._counting = Connector(ReadingLink, self._urls, self._ssl_context)
         self._inboxes: dict[str, marks.Inbox] = {}
         self._abandoned: defaultdict[str, list[Envelope]] = defaultdict(list)
         self._recounts: dict[str, asyncio.Task[None]] = {}
 
     def check_channel(self, channel: str) -> None:
-        rule = self._writer._broken_rule(channel)
+        rule = broken_rule(channel, "", declares=True)
         if len(channel) > LONGEST_NAME:
             rule = f"use at most {LONGEST_NAME} characters, the prefix included"
         elif channel.startswith("amq.") or INFIX in channel:
@@ -100,7 +95,7 @@ class AmqpDriver(Driver):
     # Consuming.
 
     async def lease(self, channel: str, count: int, seconds: float) -> list[Envelope]:
-        link = await self._reading.link()
+        link = await self._reading.connection()
         reader = await link.reader(channel, channel + AGAIN, channel + FAILED)
         while True:
             found = await reader.take(channel + AGAIN, count, seconds)
@@ -120,7 +115,7 @@ class AmqpDriver(Driver):
         recount = self._recounts.get(channel)
         error = recount.exception() if recount and recount.done() else None
         # Where nothing can be published, work must go on: it may be what frees the broker's memory.
-        cannot_write = error or self._writer.why_blocked()
+        cannot_write = error or self._writer.connector.why_blocked
         leased, abandoned = [], self._abandoned[channel]
         for envelope in found:
             receipt = envelope.receipt
@@ -199,7 +194,7 @@ class AmqpDriver(Driver):
         return Length(pending, None, await self._size(channel + FAILED) or 0)
 
     async def _size(self, queue: str) -> int | None:
-        async with (await self._counting.link()).borrow_channel() as publisher:
+        async with (await self._counting.connection()).borrow_channel() as publisher:
             with suppress(ChannelNotFoundEntity):
                 return int(
                     (await publisher.channel.queue_declare(queue, passive=True)).message_count
@@ -221,7 +216,7 @@ class AmqpDriver(Driver):
                 f"RabbitMQ cannot look up an id, and more than {MOST_SEARCHED:,} failed messages "
                 "are too many to go through; retry them without ids"
             )
-        reader = await (await self._reading.link()).reader(queue)
+        reader = await (await self._reading.connection()).reader(queue)
         retried: list[str] = []
         while found := await reader.take(queue, min(unseen, RETRY_STEP), CALL_SECONDS):
             unseen -= len(found)
@@ -237,7 +232,7 @@ class AmqpDriver(Driver):
         return retried
 
     async def purge_failed(self, channel: str, limit: int) -> int:
-        async with (await self._counting.link()).borrow_channel() as publisher:
+        async with (await self._counting.connection()).borrow_channel() as publisher:
             return int((await publisher.channel.queue_purge(channel + FAILED)).message_count)
 
     async def set_mark(self, name: str, value: str) -> None:
@@ -246,7 +241,7 @@ class AmqpDriver(Driver):
     async def get_mark(self, name: str) -> str | None:
         if name not in self._inboxes:
             self._inboxes[name] = marks.Inbox(name)
-        return await self._inboxes[name].latest(await self._reading.link())
+        return await self._inboxes[name].latest(await self._reading.connection())
 
     async def aclose(self) -> None:
         for recount in self._recounts.values():
@@ -256,7 +251,7 @@ class AmqpDriver(Driver):
                 for inbox in self._inboxes.values():
                     await inbox.remove()
         finally:
-            lines = self._reading, self._counting, self._writer
+            lines = self._reading, self._counting, self._writer.connector
             await asyncio.gather(*(line.aclose() for line in lines))
 
 

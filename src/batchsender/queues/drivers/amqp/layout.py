@@ -8,7 +8,8 @@ from pamqp.decode import field_table
 
 from ...._core.codec import BINARY, format_of
 from ...._core.message import Format, Message
-from ....handlers.rabbitmq.wire import ForeignFormat
+from ....handlers.rabbitmq.content import ForeignFormat, split_properties
+from ....handlers.rabbitmq.headers import CHANNEL
 from ...envelope import Envelope, pack, unpack
 
 VERSION = 1
@@ -61,8 +62,7 @@ def as_message(envelope: Envelope) -> Message:
     )
     if notes != _Notes(VERSION) and envelope.damage is None:
         headers.update(msgspec.to_builtins(notes, builtin_types=(bytes,)))
-    body_format = (envelope.receipt and envelope.receipt.foreign_format) or envelope.format
-    return Message(envelope.body, "", None, headers, body_format, _id=envelope.id)
+    return Message(envelope.body, "", None, headers, envelope.format, _id=envelope.id)
 
 
 def as_wrapped_message(envelope: Envelope) -> Message:
@@ -72,33 +72,19 @@ def as_wrapped_message(envelope: Envelope) -> Message:
 
 # Reading.
 
-# A content header has the properties whose flags are set, from bit 15 down.
-_PROPERTIES = (
-    *("content_type", "content_encoding", "headers", "delivery_mode", "priority"),
-    *("correlation_id", "reply_to", "expiration", "message_id", "timestamp", "type", "user_id"),
-    "app_id",
-)
-_FLAGS = {name: 1 << 15 - position for position, name in enumerate(_PROPERTIES)}
-_FIXED_SIZES = {"delivery_mode": 1, "priority": 1, "timestamp": 8}
 # Not kept: `expiration` would delete a failed message, and `user_id` must name who publishes.
-_BEFORE_ID, _AFTER_ID = ("priority", "correlation_id", "reply_to"), ("timestamp", "type", "app_id")
-_KEPT = sum(_FLAGS[name] for name in _BEFORE_ID + _AFTER_ID)
+_KEPT = ("priority", "correlation_id", "reply_to", "timestamp", "type", "app_id")
 
 
 def read(properties: bytes, body: bytes, receipt: Any) -> Envelope:
     """Never raises. `properties` is a content header from its flags on."""
-    flags, fields = _split(properties)
+    fields = split_properties(properties)
     body_format = format_of(
         _text(fields.get("content_type")) or BINARY.content_type,
         _text(fields.get("content_encoding")),
     )
-    if flags & _KEPT:
-        receipt.foreign_format = ForeignFormat(
-            body_format.content_type,
-            body_format.content_encoding,
-            flags & _KEPT,
-            *(b"".join(fields.get(name, b"") for name in run) for run in (_BEFORE_ID, _AFTER_ID)),
-        )
+    if kept := {name: fields[name] for name in _KEPT if name in fields}:
+        body_format = ForeignFormat(body_format.content_type, body_format.content_encoding, kept)
     message_id = _text(fields.get("message_id")) or os.urandom(16).hex()
     envelope = Envelope(id=message_id, body=body, format=body_format)
     if "headers" in fields:
@@ -106,22 +92,8 @@ def read(properties: bytes, body: bytes, receipt: Any) -> Envelope:
     if body_format == _WRAPPED:
         envelope = unpack(body, message_id)
         envelope.format = _WRAPPED if envelope.damage else envelope.format
-        receipt.foreign_format = None
     envelope.receipt = receipt
     return envelope
-
-
-def _split(properties: bytes) -> tuple[int, dict[str, bytes]]:
-    flags, fields, start = int.from_bytes(properties[:2]), {}, 2
-    for name, flag in _FLAGS.items():
-        if flags & flag:
-            if name == "headers":
-                size = 4 + int.from_bytes(properties[start : start + 4])
-            else:
-                size = _FIXED_SIZES.get(name) or 1 + properties[start]
-            fields[name] = properties[start : start + size]
-            start += size
-    return flags, fields
 
 
 def _text(field: bytes | None) -> str | None:
@@ -142,6 +114,8 @@ def _read_headers(envelope: Envelope, table: bytes, receipt: Any) -> None:
     if f"{WAIT_HEADER}0" in headers:
         headers = {n: value for n, value in headers.items() if not n.startswith(_TRACES_OF_WAITING)}
     envelope.headers = headers or None
+    if CHANNEL in headers:  # A dead letter from the handler has the notes of version 1.
+        headers = {_VERSION_HEADER: 1, **headers}
     if (version := headers.get(_VERSION_HEADER)) is None:
         return
     if isinstance(version, int) and version > VERSION:

@@ -2,6 +2,7 @@
 
 import os
 
+from ....handlers.rabbitmq.declaring import declare_exchange
 from .layout import INFIX
 from .reader import Reader, ReadingLink
 
@@ -22,7 +23,7 @@ class Inbox:
 
     async def latest(self, link: ReadingLink) -> str | None:
         if self._reading is None or self._reading[0] is not link or self._reading[1].why_closed:
-            await link.declare(self._exchange, "")
+            await declare_exchange(link, self._exchange)
             async with link.borrow_channel() as publisher:
                 channel = publisher.channel
                 await channel.queue_declare(self._queue, durable=True, arguments=_ARGUMENTS)

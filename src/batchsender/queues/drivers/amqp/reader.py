@@ -12,16 +12,13 @@ from typing import Any
 
 from pamqp import commands, frame
 from pamqp.body import ContentBody
-from yarl import URL
 
 from ...._core.errors import DestinationError
 from ...._core.handler import describe
-from ....handlers.rabbitmq.connection import BrokerConnection, Socket
-from ....handlers.rabbitmq.wire import ForeignFormat
+from ....handlers.rabbitmq.connection import BrokerConnection
+from ....handlers.rabbitmq.declaring import declare_queue
 from ...envelope import Envelope
 from .layout import read
-
-_HEADER_FRAME, _BODY_FRAME = b"\x02", b"\x03"
 
 
 @dataclass(slots=True)
@@ -30,7 +27,6 @@ class AmqpReceipt:
     tag: int
     is_redelivered: bool
     is_counted_by_the_broker: bool = False  # which may drop it at a delivery limit
-    foreign_format: ForeignFormat | None = None
 
     @property
     def is_held(self) -> bool:
@@ -183,30 +179,8 @@ class Reader:
             self._requests.pop().complete.set()
 
 
-class _RawHeaderSocket(Socket):
-    """Passes content headers off as bodies, which aiormq does not decode.
-
-    It would drop the connection for a binary correlation id, each time that message came.
-    """
-
-    async def create(
-        self, url: URL, **options: Any
-    ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        stream, writer = await super().create(url, **options)
-        read_exactly = stream.readexactly
-
-        async def read_in_disguise(n: int) -> bytes:
-            data = await read_exactly(n)  # a frame's type is read by itself
-            return _BODY_FRAME if data == _HEADER_FRAME else data
-
-        stream.readexactly = read_in_disguise  # type: ignore[method-assign]
-        return stream, writer
-
-
 class ReadingLink(BrokerConnection):
     """It never publishes, so a broker that is short of memory still lets it drain the queues."""
-
-    _socket_type = _RawHeaderSocket
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -224,7 +198,7 @@ class ReadingLink(BrokerConnection):
             if reader is None or reader.why_closed:
                 self.declared.difference_update(queues)  # someone may have deleted one
                 for queue in queues:
-                    await self.declare("", queue)
+                    await declare_queue(self, queue)
                 reader = self._readers[queues[0]] = await self.new_reader()
             return reader
 

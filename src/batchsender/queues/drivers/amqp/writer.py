@@ -1,4 +1,4 @@
-"""Stores envelopes through the RabbitMQ handler, at once or by way of a ladder of delays.
+"""Stores envelopes, at once or by way of a ladder of delays.
 
 RabbitMQ expires only the head of a queue, so each rung of the ladder is a queue with one fixed time
 to live: 1, 1, 2, 4, 8... ticks. A message stays on rung 0 and on those that its headers name, which
@@ -7,10 +7,18 @@ add up to its delay. The broker moves it down by itself, and from rung 0 to its 
 
 import math
 import time
+from ssl import SSLContext
+
+from yarl import URL
 
 from ...._core.errors import DestinationError, InvalidMessage
 from ...._core.message import Message
-from ....handlers.rabbitmq.handler import RabbitMQHandler, check_headers
+from ....handlers.rabbitmq.connection import BrokerConnection
+from ....handlers.rabbitmq.connector import Connector
+from ....handlers.rabbitmq.content import check_headers
+from ....handlers.rabbitmq.declaring import declare_exchange, declare_queue, save_quorum_queues
+from ....handlers.rabbitmq.publisher import publish
+from ....handlers.rabbitmq.wire import Batch
 from ...delivery import LONGEST_SECONDS
 from ...driver import Refusal
 from ...envelope import Envelope
@@ -19,82 +27,99 @@ from .layout import WAIT, WAIT_HEADER, as_message, as_wrapped_message
 TICK_MILLISECONDS = 100
 
 
-class AmqpWriter(RabbitMQHandler):
-    """To store returns the envelopes that are not stored."""
+class AmqpWriter:
+    """Owns the connection that publishes. To store returns the envelopes that are not stored.
+
+    Headers go as they are, so those of `properties()` reach the handler that a worker feeds.
+    """
+
+    def __init__(self, urls: list[URL], ssl_context: SSLContext | None) -> None:
+        self.connector = Connector(BrokerConnection, urls, ssl_context)
 
     async def store(self, queue: str, envelopes: list[Envelope]) -> list[Refusal]:
         if not envelopes:
             return []
-        messages = await self._messages_for(envelopes)
-        await self.send_batch(messages, queue)
+        link = await self.connector.connection()
+        with link.blaming_the_broker():
+            await declare_queue(link, queue)
+            messages = await _messages_for(link, envelopes)
+        await publish(link, Batch(messages, "", queue))
         return _refusals(envelopes, messages)
 
     async def store_later(self, queue: str, due_at: dict[Envelope, float]) -> list[Refusal]:
         if not due_at:
             return []
         height = _rungs_for(max(due_at.values())).bit_length()
-        with self._blaming_the_broker():
-            await self._build_ladder(queue, height)
-        messages = await self._messages_for(list(due_at))
+        link = await self.connector.connection()
+        with link.blaming_the_broker():
+            await _build_ladder(link, queue, height)
+            messages = await _messages_for(link, list(due_at))
         for message, moment in zip(messages, due_at.values(), strict=True):
             rungs = _rungs_for(moment)
             stops = {f"{WAIT_HEADER}{rung}": True for rung in range(height) if rungs >> rung & 1}
             message.headers = {**(message.headers or {}), **stops}
-        await self._publish(messages, f"{queue}{WAIT}{height - 1}", "")
+        await publish(link, Batch(messages, f"{queue}{WAIT}{height - 1}", ""))
         return _refusals(list(due_at), messages)
 
     async def announce(self, exchange: str, text: str) -> None:
         """To whichever queues are bound to the exchange, which may be none."""
         message = as_message(Envelope(id=text, body=b""))
-        await self._publish([message], exchange, "", needs_a_queue=False)
+        link = await self.connector.connection()
+        with link.blaming_the_broker():
+            await declare_exchange(link, exchange)
+        await publish(link, Batch([message], exchange, "", mandatory=False))
         if message.last_error:
             raise DestinationError(message.last_error)
 
-    async def _messages_for(self, envelopes: list[Envelope]) -> list[Message]:
-        messages = list(map(as_message, envelopes))
-        if any(each.receipt and each.headers for each in envelopes):
-            with self._blaming_the_broker():
-                async with (await self._connector.connection()).borrow_channel() as publisher:
-                    frame_max = publisher.frame_max
-            for position, envelope in enumerate(envelopes):
-                try:
-                    check_room(messages[position], frame_max)
-                except InvalidMessage:
-                    messages[position] = as_wrapped_message(envelope)
-        return messages
 
-    async def _build_ladder(self, queue: str, height: int) -> None:
-        """From the bottom, so that whatever is there is whole."""
-        link = await self._connector.connection()
-        await link.declare("", queue)
-        for rung in range(height):
-            name, below = f"{queue}{WAIT}{rung}", f"{queue}{WAIT}{rung - 1}" if rung else ""
-            if name in link.declared:
-                continue
-            async with link.borrow_channel() as publisher:
-                await publisher.channel.exchange_declare(
-                    name,
-                    exchange_type="headers",
-                    durable=True,
-                    arguments={"alternate-exchange": below} if below else {},
-                )
-                await publisher.channel.queue_declare(
-                    name,
-                    durable=True,
-                    arguments={
-                        "x-message-ttl": TICK_MILLISECONDS << max(0, rung - 1),
-                        "x-dead-letter-exchange": below,
-                        "x-dead-letter-routing-key": queue,
-                        # Only with these three does it keep a message until the next queue has it.
-                        "x-queue-type": "quorum",
-                        "x-dead-letter-strategy": "at-least-once",
-                        "x-overflow": "reject-publish",
-                    },
-                )
-                await publisher.channel.queue_bind(
-                    name, name, arguments={"x-match": "all", f"{WAIT_HEADER}{rung}": True}
-                )
-            link.declared.add(name)
+async def _messages_for(link: BrokerConnection, envelopes: list[Envelope]) -> list[Message]:
+    messages = list(map(as_message, envelopes))
+    if any(each.receipt and each.headers for each in envelopes):
+        async with link.borrow_channel() as publisher:
+            frame_max = publisher.frame_max
+        for position, envelope in enumerate(envelopes):
+            try:
+                check_room(messages[position], frame_max)
+            except InvalidMessage:
+                messages[position] = as_wrapped_message(envelope)
+    return messages
+
+
+async def _build_ladder(link: BrokerConnection, queue: str, height: int) -> None:
+    """From the bottom, so that whatever is there is whole."""
+    await declare_queue(link, queue)
+    made = []
+    for rung in range(height):
+        name, below = f"{queue}{WAIT}{rung}", f"{queue}{WAIT}{rung - 1}" if rung else ""
+        if name in link.declared:
+            continue
+        async with link.borrow_channel() as publisher:
+            await publisher.channel.exchange_declare(
+                name,
+                exchange_type="headers",
+                durable=True,
+                arguments={"alternate-exchange": below} if below else {},
+            )
+            await publisher.channel.queue_declare(
+                name,
+                durable=True,
+                arguments={
+                    "x-message-ttl": TICK_MILLISECONDS << max(0, rung - 1),
+                    "x-dead-letter-exchange": below,
+                    "x-dead-letter-routing-key": queue,
+                    # Only with these three does it keep a message until the next queue has it.
+                    "x-queue-type": "quorum",
+                    "x-dead-letter-strategy": "at-least-once",
+                    "x-overflow": "reject-publish",
+                },
+            )
+            await publisher.channel.queue_bind(
+                name, name, arguments={"x-match": "all", f"{WAIT_HEADER}{rung}": True}
+            )
+        made.append(name)
+    if made:
+        await save_quorum_queues(link, queue)
+        link.declared.update(made)
 
 
 def check_room(message: Message, frame_max: int) -> None:
