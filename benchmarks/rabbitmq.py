@@ -40,6 +40,18 @@ async def ours(url, queue, chunks):
     return figures
 
 
+async def ours_with_keys(url, queue, chunks):
+    """Each message has a routing key of its own, which a fanout exchange takes to the queue."""
+    keys = {body: f"clicks.{int(body)}" for chunk in chunks for body in chunk}
+    keys[b"warm-up"] = "warm-up"
+    handler = RabbitMQHandler(url, exchange=queue, routing_key=lambda each: keys[each.payload])
+    async with sender_to(handler) as sender:
+        await sender.send(b"warm-up", queue)
+        with timing(COUNT) as figures:
+            await enqueue_all(sender, chunks, queue)
+    return figures
+
+
 async def gathering(publish, chunks):
     await publish(b"warm-up")
     with timing(COUNT) as figures:
@@ -101,6 +113,9 @@ async def pika_confirms(url, queue, chunks):
 def rabbitmq(rounds):
     def run(contestant):
         queue, bodies = broker.declare(), numbered_bytes(COUNT)
+        with broker.channel() as channel:
+            channel.exchange_declare(queue, "fanout", auto_delete=True)
+            channel.queue_bind(queue, queue)
         figures = in_a_new_process(contestant, broker.url, queue, batches(bodies))
         assert sorted(broker.bodies(queue)) == sorted([b"warm-up", *bodies])
         with broker.channel() as channel:
@@ -109,6 +124,7 @@ def rabbitmq(rounds):
 
     contestants = {
         "batchsender": ours,
+        "batchsender, a routing key each": ours_with_keys,
         "aio-pika gather": aio_pika_gather,
         "pika, async confirms": pika_confirms,
         "FastStream gather": faststream_gather,
