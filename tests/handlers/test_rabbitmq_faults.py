@@ -1,18 +1,20 @@
 """A broker that is down, silent, blocked or killed, or that closes the channel."""
 
 import asyncio
+import socket
 from contextlib import asynccontextmanager
 
 import anyio
 import anyio.to_thread
 import pytest
 
+from batchsender import ConfigurationError, DestinationError, RetryPolicy
 from batchsender.handlers.rabbitmq import RabbitMQHandler
 
-from ..support.helpers import Stopwatch, make_sender, run_program, until
+from ..support.helpers import Stopwatch, backends, make_sender, run_program, until
 from ..support.processes import free_ports
 from ..support.proxy import Proxy
-from ..support.rabbitmq import QUICK, RabbitMQ, numbers
+from ..support.rabbitmq import QUICK, RabbitMQ, numbers, unique_name
 
 pytestmark = pytest.mark.anyio
 
@@ -73,6 +75,54 @@ async def test_the_heartbeat_ends_a_silent_stall_though_one_reconnect_fails(rabb
             assert sender.stats().retried >= 99
             await sender.send(100, queue)
     assert numbers(rabbitmq.bodies(queue)) == list(range(101))
+
+
+def url_of(port):
+    return f"amqp://guest:guest@127.0.0.1:{port}/"
+
+
+@backends("asyncio")
+async def test_nodes_that_refuse_or_are_silent_are_passed_within_one_call(rabbitmq, queue):
+    with socket.socket() as refusing, socket.create_server(("127.0.0.1", 0)) as silent:
+        refusing.bind(("127.0.0.1", 0))
+        urls = [url_of(each.getsockname()[1]) for each in (refusing, silent)]
+        handler = RabbitMQHandler([*urls, rabbitmq.url])
+        async with make_sender(handler, retry=RetryPolicy(max_attempts=1)) as sender:
+            await sender.send(1, queue)
+    assert rabbitmq.bodies(queue) == [b"1"]
+
+
+@backends("asyncio")
+@pytest.mark.parametrize("fault", [Proxy.cut, Proxy.stall])
+async def test_the_next_node_takes_over_from_one_that_fails_mid_batch(rabbitmq, queue, fault):
+    async with Proxy(rabbitmq.port) as first, Proxy(rabbitmq.port) as second:
+        handler = RabbitMQHandler([url_of(first.port), url_of(second.port)])
+        async with make_sender(handler, retry=QUICK, handler_timeout=0.5) as sender:
+            await sender.send(0, queue)
+            assert second.connections == 0
+            sender.enqueue_many(range(1, 100), queue)
+            await first.next_batch()
+            fault(first)
+            assert await sender.wait_for_idle(20)
+        assert second.connections
+    assert set(numbers(rabbitmq.bodies(queue))) == set(range(100))
+
+
+@backends("asyncio")
+async def test_each_nodes_reason_is_told_and_a_node_that_is_back_is_used(rabbitmq):
+    async with Proxy(rabbitmq.port) as first, Proxy(rabbitmq.port) as second:
+        first.refusals = second.refusals = 1
+        handler = RabbitMQHandler([url_of(first.port), url_of(second.port)])
+        with pytest.raises(DestinationError, match=f":{first.port}: .*:{second.port}: ") as raised:
+            await handler.open()
+        await handler.open()
+        await handler.aclose()
+    assert "guest" not in f"{raised.value} {handler!r}"
+
+
+def test_an_empty_list_of_urls_is_refused():
+    with pytest.raises(ConfigurationError, match="one for each node"):
+        RabbitMQHandler([])
 
 
 async def test_a_blocked_broker_shows_in_health_while_enqueue_goes_on(rabbitmq, queue):
@@ -156,7 +206,8 @@ async def test_a_stalled_broker_holds_up_neither_the_close_nor_the_exit(rabbitmq
     program = """
         import asyncio, os, sys
         from batchsender import *
-        from batchsender.handlers.rabbitmq import RabbitMQHandler
+        from batchsender import ConfigurationError, DestinationError, RetryPolicy
+from batchsender.handlers.rabbitmq import RabbitMQHandler
 
         async def main(url, queue):
             sender = QueueMessageSender()
@@ -187,9 +238,12 @@ async def test_a_stalled_broker_holds_up_neither_the_close_nor_the_exit(rabbitmq
 
 async def test_killing_the_broker_mid_stream_loses_nothing(tmp_path):
     with RabbitMQ(tmp_path) as broker:
-        queue = broker.declare()
-        broker.declare()  # 3.10 can lose its newest declaration when killed
+        queue, just_declared = broker.declare(), unique_name()
         async with make_sender(RabbitMQHandler(broker.url)) as sender:
+            sender.add_message_handler(
+                RabbitMQHandler(broker.url, queue_type="quorum"), just_declared
+            )
+            await sender.send(1, just_declared)
             sender.enqueue_many(range(30_000), queue)
             await until(lambda: sender.sent_message_count >= 3000)
             broker.kill()
@@ -197,3 +251,4 @@ async def test_killing_the_broker_mid_stream_loses_nothing(tmp_path):
             await anyio.to_thread.run_sync(broker.start)
             assert await sender.wait_for_idle(60)
         assert set(numbers(broker.bodies(queue))) == set(range(30_000))
+        assert broker.bodies(just_declared) == [b"1"]

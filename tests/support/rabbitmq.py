@@ -1,10 +1,10 @@
 """A private RabbitMQ node, and pika as an independent client of it."""
 
 import os
+import shutil
 import subprocess
 import uuid
 from contextlib import contextmanager
-from pathlib import Path
 
 import pika
 import trustme
@@ -13,8 +13,8 @@ from batchsender import RetryPolicy
 
 from .processes import Server, free_ports, require
 
-# Debian's wrapper on PATH would switch user.
-SERVER = os.environ.get("TEST_RABBITMQ_SERVER", "/usr/lib/rabbitmq/bin/rabbitmq-server")
+PROGRAMS = "/usr/lib/rabbitmq/bin"  # Debian's wrappers on PATH would switch user.
+SERVER = os.environ.get("TEST_RABBITMQ_SERVER", f"{PROGRAMS}/rabbitmq-server")
 ON_LOOPBACK = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
 QUICK = RetryPolicy(initial_delay=0.02, max_delay=0.1)
 
@@ -80,7 +80,8 @@ class RabbitMQ:
         self._node.kill()
 
     def control(self, *arguments):
-        command = [Path(SERVER).with_name("rabbitmqctl"), *arguments]
+        folders = os.pathsep.join([os.path.dirname(require(SERVER)), PROGRAMS])
+        command = [shutil.which("rabbitmqctl", path=folders), *arguments]
         environment = {**self._environment, "RABBITMQ_CTL_ERL_ARGS": ON_LOOPBACK}
         subprocess.run(command, env=environment, check=True, capture_output=True, timeout=60)
 
@@ -100,6 +101,13 @@ class RabbitMQ:
         arguments = {name.replace("_", "-"): value for name, value in arguments.items()}
         with self.channel() as channel:
             channel.queue_declare(queue, durable=True, arguments=arguments)
+        return queue
+
+    def bind(self, exchange, pattern, **arguments):
+        """A new queue for the messages whose routing key has this pattern."""
+        queue = self.declare(**arguments)
+        with self.channel() as channel:
+            channel.queue_bind(queue, exchange, pattern)
         return queue
 
     def drain(self, queue):
