@@ -206,8 +206,7 @@ async def test_a_stalled_broker_holds_up_neither_the_close_nor_the_exit(rabbitmq
     program = """
         import asyncio, os, sys
         from batchsender import *
-        from batchsender import ConfigurationError, DestinationError, RetryPolicy
-from batchsender.handlers.rabbitmq import RabbitMQHandler
+        from batchsender.handlers.rabbitmq import RabbitMQHandler
 
         async def main(url, queue):
             sender = QueueMessageSender()

@@ -130,7 +130,7 @@ async def test_a_worker_relays_past_an_unroutable_key(rabbitmq, exchange, tmp_pa
     assert numbers(rabbitmq.bodies(good)) == list(range(30))
 
 
-async def test_a_key_that_the_user_may_not_write_harms_no_other(rabbitmq, exchange, caplog):
+async def test_a_key_that_the_user_may_not_write_harms_no_other(rabbitmq, exchange):
     queue = rabbitmq.bind(exchange, "#")
     rabbitmq.control("set_topic_permissions", "guest", exchange, "^good", ".*")
     sender = make_sender(routing(rabbitmq, exchange))
@@ -142,7 +142,7 @@ async def test_a_key_that_the_user_may_not_write_harms_no_other(rabbitmq, exchan
         await sender.aclose(0)
     assert numbers(payloads(raised.value.messages)) == [0, 2]
     assert set(rabbitmq.bodies(queue)) == {b"1", b"3"}
-    assert "forbids its routing key" in caplog.text
+    assert any("forbids its routing key" in each.last_error for each in raised.value.messages)
 
 
 async def test_each_queue_is_declared_and_one_that_cannot_be_harms_no_other(rabbitmq):

@@ -52,7 +52,6 @@ class TestAmqp(OnRabbitMQ, QueueContract):
     @pytest.fixture
     def restart_server(self, rabbitmq):
         def restart():
-            rabbitmq.declare()  # 3.10 can lose its newest declaration when killed
             rabbitmq.kill()
             rabbitmq.start()
 

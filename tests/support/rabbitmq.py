@@ -16,6 +16,9 @@ from .processes import Server, free_ports, require
 PROGRAMS = "/usr/lib/rabbitmq/bin"  # Debian's wrappers on PATH would switch user.
 SERVER = os.environ.get("TEST_RABBITMQ_SERVER", f"{PROGRAMS}/rabbitmq-server")
 ON_LOOPBACK = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
+# A starting broker can find a delayed message due before it has recovered its exchanges. It then
+# holds the message for this many milliseconds, which are three minutes by default.
+RETRY_SOON = "-rabbit dead_letter_worker_publisher_confirm_timeout 5000"
 QUICK = RetryPolicy(initial_delay=0.02, max_delay=0.1)
 
 
@@ -51,7 +54,7 @@ class RabbitMQ:
             "RABBITMQ_CONFIG_FILE": str(folder / "rabbitmq.conf"),
             "RABBITMQ_CONF_ENV_FILE": str(folder / "env.conf"),
             "RABBITMQ_ENABLED_PLUGINS_FILE": str(folder / "plugins"),
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"{ON_LOOPBACK} +sbwt none",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"{ON_LOOPBACK} {RETRY_SOON} +sbwt none",
         }
         self._epmd_port = epmd_port
         self._node = None

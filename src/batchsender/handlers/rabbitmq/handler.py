@@ -16,7 +16,7 @@ from .connection import BrokerConnection
 from .connector import Connector
 from .content import DEFAULT_FRAME_MAX, check_headers, encode_properties
 from .declaring import declare_exchange, declare_queue
-from .headers import fix_the_expiry, translate
+from .headers import OPTIONS, fix_the_expiry, translate
 from .publisher import publish
 from .routing import KeyFunction, broken_rule, check_options, key_of
 from .wire import Batch
@@ -90,10 +90,14 @@ class RabbitMQHandler(MessageHandler):
                 self._last_valid_channel = message.channel
         elif not isinstance(self.routing_key, str):
             key_of(message, self.routing_key, self.exchange, self._declares)
-        if message.headers:
-            fix_the_expiry(message)
-            headers, fields = translate(message)
-            check_headers(headers, DEFAULT_FRAME_MAX - sum(map(len, fields.values())))
+        if not message.headers:
+            return
+        if OPTIONS.isdisjoint(message.headers):
+            check_headers(message.headers, DEFAULT_FRAME_MAX)
+            return
+        fix_the_expiry(message)
+        headers, fields = translate(message)
+        check_headers(headers, DEFAULT_FRAME_MAX - sum(map(len, fields.values())))
 
     async def open(self) -> None:
         await self._connector.connection()
@@ -126,10 +130,12 @@ class RabbitMQHandler(MessageHandler):
     def _batch_of(self, messages: list[Message], channel: str) -> Batch:
         """Reject those that cannot be published after all, and make a batch of the rest."""
         batch = Batch(messages, self.exchange, channel, self._mandatory)
-        # A batch never mixes dead letters with other messages.
-        are_dead_letters = bool(messages) and messages[0].is_dead_letter
+        if messages and messages[0].is_dead_letter:  # A batch never mixes the two kinds.
+            to_translate = messages
+        else:
+            to_translate = [m for m in messages if m.headers and not OPTIONS.isdisjoint(m.headers)]
         rejected = []
-        for message in messages if are_dead_letters else [m for m in messages if m.headers]:
+        for message in to_translate:
             try:
                 batch.properties[message] = encode_properties(message, *translate(message))
             except InvalidMessage as error:

@@ -21,7 +21,8 @@ _HEADER_FOR = {
     name: "batchsender-amqp-" + name.replace("_", "-")
     for name in ("priority", "expiration", "correlation_id", "reply_to", "type", "message_id")
 }
-_OPTIONS = DELIVERY_HEADERS.union(_HEADER_FOR.values())
+#: The headers that ask for something, and that no consumer sees.
+OPTIONS = DELIVERY_HEADERS.union(_HEADER_FOR.values())
 _DIRECT_REPLY_TO = "amq.rabbitmq.reply-to"
 
 
@@ -70,8 +71,6 @@ def translate(message: Message) -> tuple[Mapping[str, Any], Fields]:
     headers = message.headers or {}
     if message.is_dead_letter:
         return _translate_a_dead_letter(message, headers)
-    if _OPTIONS.isdisjoint(headers):
-        return headers, {}
     asked = _asked_for(headers)
     if not DELIVERY_HEADERS.isdisjoint(headers):
         _add_delivery_options(headers, asked)
@@ -108,7 +107,7 @@ def _asked_for(headers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _without_options(headers: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in headers.items() if name not in _OPTIONS}
+    return {name: value for name, value in headers.items() if name not in OPTIONS}
 
 
 def _add_delivery_options(headers: Mapping[str, Any], asked: dict[str, Any]) -> None:

@@ -61,14 +61,16 @@ def _mark_failures(batch: wire.Batch, answers: wire.Answers) -> list[Message]:
     size_limit = _SIZE_LIMIT.search(cause)
     if isinstance(answers.closed_by, _BAD_MESSAGE_ERRORS) and not size_limit:
         raise answers.closed_by  # One message may be the cause, and bisection will find it.
-    forbidden = _FORBIDDEN_KEY.search(cause)
+    forbidden = _find_forbidden(batch, cause)
     returned = find_returned(batch, answers.returns)
     turned_away = []
     for message, state in zip(batch.messages, answers.states, strict=True):
         if size_limit and len(message.payload) > int(size_limit[1]):
             message.reject(f"larger than RabbitMQ's limit of {size_limit[1]} bytes")
-        elif forbidden and _is_named(batch.key_of(message), forbidden):
+        elif message in forbidden:
             turned_away.append(message.defer(f"RabbitMQ forbids its routing key: {cause}"))
+        elif state == wire.UNCONFIRMED and forbidden:
+            message.postpone()  # The channel closed for another message, so it need not wait.
         elif state == wire.UNCONFIRMED:
             message.defer(f"RabbitMQ did not confirm it, outcome unknown: {cause}")
         elif state == wire.NACKED:
@@ -83,9 +85,13 @@ def _mark_failures(batch: wire.Batch, answers: wire.Answers) -> list[Message]:
     return turned_away
 
 
-def _is_named(routing_key: str, forbidden: re.Match[str]) -> bool:
-    name, is_whole = forbidden.groups()
-    return routing_key == name if is_whole else routing_key.startswith(name)
+def _find_forbidden(batch: wire.Batch, cause: str) -> set[Message]:
+    """The messages whose routing key the broker has named, for lack of a topic permission."""
+    if (found := _FORBIDDEN_KEY.search(cause)) is None:
+        return set()
+    key, is_whole = found.groups()
+    matches = str.__eq__ if is_whole else str.startswith
+    return {message for message in batch.messages if matches(batch.key_of(message), key)}
 
 
 def _reject_large_headers(batch: wire.Batch, frame_max: int) -> None:
