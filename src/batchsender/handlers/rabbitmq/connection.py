@@ -69,6 +69,8 @@ class BrokerConnection:
         self.calls_in_progress = 0
         #: The exchanges and queues that are known to exist.
         self.declared: set[str] = set()
+        #: Held from the making of a quorum queue until the broker has saved it.
+        self.making_a_queue = asyncio.Lock()
         # It connects in a task of its own, so that all callers share one attempt.
         self._connecting = self._in_background(self._connect(connect_seconds))
 

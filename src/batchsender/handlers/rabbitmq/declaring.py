@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 
-from aiormq.exceptions import AMQPChannelError, ChannelPreconditionFailed
+from aiormq.exceptions import AMQPChannelError, ChannelNotFoundEntity, ChannelPreconditionFailed
 
 from .connection import BrokerConnection
 
@@ -34,6 +34,30 @@ async def declare_queue(
 ) -> None:
     if name in connection.declared:
         return
+    if queue_type == "quorum":
+        async with connection.making_a_queue:
+            if name in connection.declared:
+                return
+            # To save waits for every node, so a failover must not do it for an old queue.
+            is_new = not await _exists(connection, name)
+            await _make_queue(connection, name, queue_type)
+            if is_new:
+                await save_quorum_queues(connection, name)
+    else:
+        await _make_queue(connection, name, queue_type)
+    connection.declared.add(name)
+
+
+async def _exists(connection: BrokerConnection, queue: str) -> bool:
+    async with connection.borrow_channel() as borrowed:
+        try:
+            await borrowed.channel.queue_declare(queue, passive=True)
+        except ChannelNotFoundEntity:
+            return False
+    return True
+
+
+async def _make_queue(connection: BrokerConnection, name: str, queue_type: str | None) -> None:
     arguments = {"x-queue-type": queue_type} if queue_type else {}
     async with connection.borrow_channel() as borrowed:
         try:
@@ -48,9 +72,6 @@ async def declare_queue(
                     name,
                     queue_type,
                 )
-    if queue_type == "quorum":
-        await save_quorum_queues(connection, name)
-    connection.declared.add(name)
 
 
 async def save_quorum_queues(connection: BrokerConnection, beside: str) -> None:

@@ -1,7 +1,9 @@
 """Publishes a batch, and reads what the broker's answers mean for each message."""
 
 import re
+from itertools import groupby
 
+import msgspec
 from aiormq.exceptions import (
     ChannelPreconditionFailed,
     ConnectionFrameError,
@@ -49,14 +51,19 @@ async def publish(connection: BrokerConnection, batch: wire.Batch) -> list[Messa
         connection.note_failure()
     if taken == len(batch.messages):
         return []
-    turned_away = _mark_failures(batch, answers)
+    turned_away, bystanders = _mark_failures(batch, answers)
     for message in batch.messages:
         if message.verdict:  # Someone may have deleted its queue or exchange.
             connection.declared.discard(batch.exchange or batch.key_of(message))
+    # The broker names one forbidden key and closes the channel. If the rest were retried beside
+    # that key or another like it, they would never get through.
+    for _, run in groupby(bystanders, batch.key_of):
+        turned_away += await publish(connection, msgspec.structs.replace(batch, messages=list(run)))
     return turned_away
 
 
-def _mark_failures(batch: wire.Batch, answers: wire.Answers) -> list[Message]:
+def _mark_failures(batch: wire.Batch, answers: wire.Answers) -> tuple[list[Message], list[Message]]:
+    """Return those that were turned away, and the unmarked ones that a forbidden key cut off."""
     cause = describe(answers.closed_by) if answers.closed_by else "the connection was lost"
     size_limit = _SIZE_LIMIT.search(cause)
     if isinstance(answers.closed_by, _BAD_MESSAGE_ERRORS) and not size_limit:
@@ -64,13 +71,14 @@ def _mark_failures(batch: wire.Batch, answers: wire.Answers) -> list[Message]:
     forbidden = _find_forbidden(batch, cause)
     returned = find_returned(batch, answers.returns)
     turned_away = []
+    bystanders = []
     for message, state in zip(batch.messages, answers.states, strict=True):
         if size_limit and len(message.payload) > int(size_limit[1]):
             message.reject(f"larger than RabbitMQ's limit of {size_limit[1]} bytes")
         elif message in forbidden:
             turned_away.append(message.defer(f"RabbitMQ forbids its routing key: {cause}"))
         elif state == wire.UNCONFIRMED and forbidden:
-            message.postpone()  # The channel closed for another message, so it need not wait.
+            bystanders.append(message)
         elif state == wire.UNCONFIRMED:
             message.defer(f"RabbitMQ did not confirm it, outcome unknown: {cause}")
         elif state == wire.NACKED:
@@ -82,7 +90,7 @@ def _mark_failures(batch: wire.Batch, answers: wire.Answers) -> list[Message]:
                 f"{batch.key_of(message)!r}; declare or bind one"
             )
             turned_away.append(message)
-    return turned_away
+    return turned_away, bystanders
 
 
 def _find_forbidden(batch: wire.Batch, cause: str) -> set[Message]:
