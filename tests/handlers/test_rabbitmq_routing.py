@@ -96,6 +96,25 @@ async def test_without_mandatory_nobody_need_be_listening(rabbitmq, exchange):
     assert rabbitmq.bodies(queue) == [b"2"]
 
 
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize("trouble", ["unbound", "full"])
+async def test_a_key_that_is_turned_away_delays_no_other(rabbitmq, exchange, trouble, ordered):
+    good = rabbitmq.bind(exchange, "good")
+    if trouble == "full":
+        rabbitmq.bind(exchange, "bad", x_max_length=0, x_overflow="reject-publish")
+    sender = make_sender(routing(rabbitmq, exchange), retry=NEVER_AGAIN, ordered=ordered)
+    await sender.start()
+    for number in range(3):
+        retried = sender.stats().retried
+        sender.enqueue(number, "clicks", key="bad")
+        await until(lambda: sender.stats().retried > retried)  # noqa: B023
+        with anyio.fail_after(10):
+            await sender.send(number, "clicks", key="good")
+    with pytest.raises(UndeliveredError) as raised:
+        await sender.aclose(0)
+    assert numbers(payloads(raised.value.messages)) == numbers(rabbitmq.bodies(good)) == [0, 1, 2]
+
+
 async def test_an_unroutable_message_is_logged_and_sent_once_it_is_bound(
     rabbitmq, exchange, caplog
 ):

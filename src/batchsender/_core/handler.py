@@ -40,7 +40,8 @@ class MessageHandler(Protocol):
     partitions_by_key: bool = False
 
     #: True if one batch may go to several places, so that a worker does not rest the whole
-    #: channel while one of them is down.
+    #: channel while one of them is down. Nor does a sender, for messages that are deferred with
+    #: a `retry_after` of their own.
     has_several_destinations: bool = False
 
     #: The SQLite file that it writes to. A sender refuses a handler whose file is its own spool.

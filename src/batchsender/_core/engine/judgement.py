@@ -24,7 +24,7 @@ def judge(attempt: Attempt, outcome: Outcome, now: float, jitter: float) -> list
     record_feedback((outcome.error is None and attempt.turns) or {}, outcome.delayed, now)
     cause = _cause_of(outcome)
     tried = [m for m in (*outcome.failed, *outcome.delayed) if m.verdict != "postponed"]
-    has_failed = any(message.verdict != "throttled" for message in tried)
+    has_failed = not all(_concerns_one_part(channel, message) for message in tried)
     given_up = outcome.rejected + _give_up_the_spent(attempt, outcome, tried)
 
     if channel.binding.ordered:
@@ -57,6 +57,13 @@ def record_overdue(attempt: Attempt, now: float, jitter: float) -> None:
     """The call has passed its timeout and goes on. The circuits do not wait for its answer."""
     _record_failure(attempt, "unknown", True, now, jitter)
     attempt.is_overdue = True
+
+
+def _concerns_one_part(channel: Channel, message: Message) -> bool:
+    """Whether its failure leaves the rest of the destination, and so the circuits, untouched."""
+    if message.verdict == "deferred" and history_of(message).retry_after:
+        return getattr(channel.destination.handler, "has_several_destinations", False)
+    return message.verdict == "throttled"
 
 
 def _cause_of(outcome: Outcome) -> Cause:
