@@ -6,7 +6,7 @@ import anyio
 import pika
 import pytest
 
-from batchsender import InvalidMessage, MessageTooLarge
+from batchsender import GzipCodec, InvalidMessage, JsonCodec, MessageTooLarge
 from batchsender.handlers.rabbitmq import RabbitMQHandler, properties
 from batchsender.queues import Worker, WorkerSettings, delivery, open_queue
 
@@ -70,12 +70,15 @@ async def test_properties_survive_a_relay(rabbitmq, queue, tmp_path, kind):
     assert_has_all_that_was_asked(rabbitmq, queue)
 
 
-async def test_a_relay_keeps_the_properties_that_another_program_set(rabbitmq, queue):
+@pytest.mark.parametrize("codec", [JsonCodec(), GzipCodec()])
+async def test_a_relay_keeps_the_properties_that_another_program_set(rabbitmq, queue, codec):
     inbox, theirs = rabbitmq.declare(), {**ASKED, "correlation_id": b"\xff", "app_id": "shop"}
     with rabbitmq.channel() as channel:
         channel.basic_publish("", inbox, b"1", pika.BasicProperties(**theirs))
     async with open_queue(rabbitmq.url) as source:
-        await relay_one(source, inbox, RabbitMQHandler(rabbitmq.url, routing_key=queue))
+        await relay_one(
+            source, inbox, RabbitMQHandler(rabbitmq.url, routing_key=queue, codec=codec)
+        )
     [(got, _)] = rabbitmq.drain(queue)
     assert {name: getattr(got, name) for name in theirs} == theirs
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from copy import deepcopy
 from math import ceil
 
+from msgspec.structs import asdict, replace
+
 from ..._core.binding import HandlerBinding
 from ..._core.codec import BINARY, JsonCodec, decompress, format_of, is_built_in, kind_of
 from ..._core.handler import Outcome, describe
@@ -177,6 +179,9 @@ def _message_of(
     message = binding.adopt(message)
     if message.format == envelope.format and _is_custom(envelope.format):
         message.payload = envelope.body  # The same codec made it, and `decode` could not undo that.
+    if message.format is not None and type(envelope.format) is not Format:
+        # A driver's own kind of format has more to pass on, such as AMQP properties.
+        message.format = replace(envelope.format, **asdict(message.format))
     return message
 
 
