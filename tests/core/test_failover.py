@@ -10,6 +10,7 @@ from batchsender import (
     BufferFull,
     Codec,
     ConfigurationError,
+    CustomMessageHandler,
     DestinationError,
     Failover,
     Format,
@@ -124,6 +125,17 @@ async def test_what_the_primary_rejects_is_given_up(sink, spare, dead_letters):
     async with make_sender(Failover(sink, spare, after=0), on_failure=dead_letters) as sender:
         sender.enqueue("bad", "events")
     assert (dead_letters.payloads, spare.batches) == (["bad"], [])
+
+
+async def test_one_key_that_the_primary_cannot_route_is_no_outage(spare):
+    async def route(messages, channel):
+        return [message.defer("unroutable", 1) for message in messages]
+
+    primary = CustomMessageHandler(route)
+    primary.has_several_destinations = True
+    async with make_sender(Failover(primary, spare), on_failure=FakeHandler()) as sender:
+        await produce(sender, range(200))
+    assert not spare.batches
 
 
 async def test_nothing_is_lost_while_both_are_down(sink, spare):

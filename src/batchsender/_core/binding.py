@@ -20,7 +20,8 @@ from .settings import SenderSettings
 from .sizes import SizeSampler, deep_size, size_if_all_text, text_size
 
 _LIMITS = ("max_batch_messages", "max_batch_bytes", "max_message_bytes")
-_MEMBERS = (*_LIMITS, "codec", "ordering", "check", "why_blocked", "open", "aclose", "send_batch")
+_TRAITS = ("codec", "ordering", "partitions_by_key", "has_several_destinations", "sqlite_file")
+_MEMBERS = (*_LIMITS, *_TRAITS, "check", "why_blocked", "open", "aclose", "send_batch")
 LONGEST_GIVEN_KEY = 64
 _TRACE_HEADERS = {"traceparent", "tracestate", "baggage"}
 

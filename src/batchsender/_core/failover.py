@@ -167,6 +167,10 @@ class Failover(HandlerWrapper):
         return f"Failover({self.inner!r}, {self._secondary.handler.inner!r}, after={self.after})"
 
 
+def _waits_for_its_own_place(message: Message) -> bool:
+    return message.verdict == "deferred" and bool(history_of(message).retry_after)
+
+
 def _codec_for(primary: MessageHandler, secondary: MessageHandler) -> Codec | None:
     """The primary's, unless the secondary needs a payload that its bytes would not give back."""
     codec = primary.codec
@@ -294,6 +298,8 @@ class _Side:
 
     def _record_answer(self, messages: list[Message], began_at: float) -> None:
         unsent = [each for each in marked(messages) if each.verdict != "rejected"]
+        if self.handler.has_several_destinations:  # It answered, if only to turn one key away.
+            unsent = [each for each in unsent if not _waits_for_its_own_place(each)]
         if len(unsent) < len(messages):
             self._answered_at = anyio.current_time()
             self.usual_seconds = self._answered_at - began_at

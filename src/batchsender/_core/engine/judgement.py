@@ -62,7 +62,7 @@ def record_overdue(attempt: Attempt, now: float, jitter: float) -> None:
 def _concerns_one_part(channel: Channel, message: Message) -> bool:
     """Whether its failure leaves the rest of the destination, and so the circuits, untouched."""
     if message.verdict == "deferred" and history_of(message).retry_after:
-        return getattr(channel.destination.handler, "has_several_destinations", False)
+        return channel.destination.handler.has_several_destinations
     return message.verdict == "throttled"
 
 
