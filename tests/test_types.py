@@ -76,6 +76,7 @@ VALUES = [
     (Sale, Sale(Decimal("1.10"), UUID(int=7), (Click(NOON),))),
     (Paint, Paint(Color.RED)),
     (Signup, Signup(signedAt=NOON)),
+    (Signup, Signup()),
     (Row, {"at": NOON}),
     (list[Signup], [Signup(signedAt=NOON)]),
     (Color, Color.RED),
@@ -175,10 +176,23 @@ async def test_a_worker_sets_aside_what_does_not_fit_its_handlers_annotation():
     assert "is not a Click" in failed.last_error
 
 
-async def test_a_subclass_that_a_spool_would_cut_down_is_refused(sink, spool):
+class Login(pydantic.BaseModel):
+    password: pydantic.SecretStr
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (Click, DoubleClick(NOON)),
+        (list[Click], [DoubleClick(NOON)]),
+        (Login, Login(password="secret")),
+        (Row, {"at": NOON, "extra": 1}),
+    ],
+)
+async def test_a_payload_that_a_spool_would_change_is_refused(sink, spool, kind, value):
     async with make_sender(sink, spool=spool) as sender:
-        with pytest.raises(EncodeError, match="DoubleClick would come back"):
-            sender.channel("events", Click).enqueue(DoubleClick(NOON))
+        with pytest.raises(EncodeError, match="would not come back equal"):
+            sender.channel("events", kind).enqueue(value)
 
 
 async def test_another_class_is_refused_by_every_way_in(sink):
@@ -239,6 +253,7 @@ async def main() -> None:
     await clicks.put(Click("/"))
     await clicks.put(1)  # wrong
     await clicks.send(None)  # wrong
+    sender.broadcast(Click("/"), [clicks, "log"])
     blocking = BlockingSender().channel("clicks", Click)
     blocking.send(Click("/"))
     blocking.put("/")  # wrong

@@ -92,7 +92,9 @@ def test_it_has_the_constructor_and_the_methods_of_the_async_sender():
         theirs = getattr(QueueMessageSender, name)
         ours = getattr(BlockingSender, "close" if name == "aclose" else name)
         if callable(theirs):
-            assert inspect.signature(ours) == inspect.signature(theirs)
+            assert str(inspect.signature(ours)).replace("BlockingTyped", "Typed") == str(
+                inspect.signature(theirs)
+            )
             assert not inspect.iscoroutinefunction(ours)
 
 

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from datetime import date
 
 import anyio
 import pytest
@@ -14,13 +15,18 @@ from batchsender import (
     DestinationError,
     Failover,
     Format,
+    GlobalMessageHandler,
     GzipCodec,
     InvalidMessage,
     JsonCodec,
+    Message,
     MessageTooLarge,
     QueueMessageSender,
+    RetryPolicy,
     SenderSettings,
 )
+from batchsender.handlers.kinesis import KinesisHandler
+from batchsender.handlers.rabbitmq import properties
 from batchsender.testing import FakeHandler
 
 from ..support.helpers import Stopwatch, make_sender, payloads
@@ -70,7 +76,9 @@ async def test_traffic_moves_to_the_secondary_and_comes_back(sink, spare, outage
         OUTAGES[outage](sink)
         await produce(sender, range(10, 55))
         assert not spare.payloads
-        await produce(sender, range(55, 610))
+        await produce(sender, range(55, 140))
+        assert spare.payloads
+        await produce(sender, range(140, 610))
         assert failover.is_failed_over
         assert len(spare.payloads) > 500
         sink.recover()
@@ -136,6 +144,50 @@ async def test_one_key_that_the_primary_cannot_route_is_no_outage(spare):
     async with make_sender(Failover(primary, spare), on_failure=FakeHandler()) as sender:
         await produce(sender, range(200))
     assert not spare.batches
+
+
+async def test_a_probe_that_the_primary_rejects_brings_traffic_back(sink, spare, dead_letters):
+    for fake in (sink, spare):
+        fake.raise_error(times=None)
+    async with make_sender(Failover(sink, spare), ordered=True, on_failure=dead_letters) as sender:
+        sender.enqueue_many(["bad", "good"], "events")
+        await anyio.sleep(60)
+        sink.recover()
+        sink.reject("bad")
+        assert await sender.wait_for_idle(30)
+    assert (sink.payloads, dead_letters.payloads) == (["good"], ["bad"])
+
+
+async def test_a_failure_long_ago_does_not_keep_a_message_from_the_primary(sink, spare):
+    sink.raise_error()
+    retry = RetryPolicy(max_attempts=1)
+    async with make_sender(Failover(sink, spare), retry=retry) as sender:
+        sender.enqueue("lost", "events")
+        await anyio.sleep(3600)
+        await sender.send("later", "events")
+    assert sink.payloads == ["later"]
+
+
+async def test_no_message_passes_one_that_waits_for_the_primary_on_an_ordered_channel(sink, spare):
+    spare.max_message_bytes = 1
+    sink.raise_error(times=None)
+    async with make_sender(Failover(sink, spare), ordered=True) as sender:
+        sender.enqueue_many([b"0", b"too long", b"2"], "events")
+        await anyio.sleep(60)
+        sink.recover()
+        assert await sender.wait_for_idle(30)
+    assert (spare.payloads, sink.payloads) == ([b"0"], [b"too long", b"2"])
+
+
+async def test_a_secondary_function_gets_the_type_that_it_asks_for():
+    async def keep(messages: list[Message[date]]):
+        kept.extend(payloads(messages))
+
+    kept, primary = [], FakeHandler(codec=JsonCodec())
+    primary.raise_error(times=None)
+    async with make_sender(Failover(primary, GlobalMessageHandler(keep), after=0)) as sender:
+        await sender.send(date(2026, 1, 2), "events")
+    assert kept == [date(2026, 1, 2)]
 
 
 async def test_nothing_is_lost_while_both_are_down(sink, spare):
@@ -246,6 +298,30 @@ def test_a_broadcast_that_one_handler_refuses_is_accepted_on_none(sink, spare):
     with pytest.raises(MessageTooLarge):
         sender.broadcast("xx", ["a", "b"])
     assert sender.pending_message_count == 0
+
+
+def test_a_broadcast_keeps_to_max_channels(sink):
+    sender = make_sender(sink, max_channels=2)
+    with pytest.raises(BufferFull, match="max_channels"):
+        sender.broadcast("x", ["a", "b", "c"])
+    sender.broadcast("x", ["a", "b"])
+
+
+def test_a_broadcast_keeps_to_each_channels_type(sink):
+    sender = make_sender(sink)
+    dates = sender.channel("dates", date)
+    sender.broadcast(date(2026, 1, 2), [dates, "log"])
+    with pytest.raises(InvalidMessage, match="takes a date"):
+        sender.broadcast("today", ["log", "dates"])
+    assert sender.pending_message_count == 2
+
+
+def test_amqp_properties_do_not_keep_a_broadcast_from_a_destination_with_no_headers(sink):
+    sender = two_channels(sink, FakeHandler(like=KinesisHandler("clicks")))
+    sender.broadcast(1, ["a", "b"], headers=properties(priority=3, expiration=60))
+    with pytest.raises(InvalidMessage, match="no headers"):
+        sender.broadcast(1, ["a", "b"], headers=properties(priority=3, headers={"own": "one"}))
+    assert sender.pending_message_count == 2
 
 
 @pytest.mark.parametrize("channels", ["ab", []])

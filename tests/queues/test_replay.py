@@ -9,6 +9,7 @@ import pytest
 from batchsender import (
     BufferFull,
     Codec,
+    Failover,
     Format,
     GzipCodec,
     InvalidMessage,
@@ -73,6 +74,33 @@ async def test_a_worker_sends_a_dead_letter_as_the_sender_would_have(codec, tmp_
     [message] = destination.messages
     assert (message.payload, message.format) == codec.encode({"id": 7}, None)
     assert (message.key, message.headers) == ("k", {"h": "v"})
+
+
+@each_codec
+async def test_a_failover_encodes_no_dead_letter_twice(codec):
+    destination, spare = FakeHandler(codec=codec), FakeHandler(codec=JsonCodec())
+    async with open_queue("memory://") as dead:
+        await give_one_up(destination, dead)
+        await dead.retry("events")
+        if codec.encode(1, None)[1].content_encoding != "deflate":  # No worker can undo that one.
+            await drain(dead, Failover(destination, spare))
+    letters = FakeHandler(codec=codec)
+    await give_one_up(FakeHandler(codec=codec), Failover(letters, spare))
+    assert {*destination.payloads, *letters.payloads} == {codec.encode({"id": 7}, None)[0]}
+
+
+async def test_a_resubmitted_message_replaces_its_failed_row_in_the_spool(sink, tmp_path):
+    dead, spool = [], tmp_path / "events.db"
+    sink.reject("sent later", "fails again", "left alone")
+    async with make_sender(sink, spool=spool, on_failure=dead.extend) as sender:
+        sender.enqueue_many(["sent later", "fails again", "left alone"], "events")
+        await sender.flush()
+        sink.recover()
+        sink.reject("fails again")
+        sender.resubmit(dead[:2])
+    async with open_queue(f"sqlite:///{spool}") as queue:
+        failed = [envelope.payload for envelope in await queue.peek("events", "failed")]
+    assert (sink.payloads, failed) == (["sent later"], ["left alone", "fails again"])
 
 
 @each_codec

@@ -486,6 +486,19 @@ async def test_a_destination_that_refuses_everything_for_a_while_uses_no_try(que
         await until(lambda: len(sink.messages) == 300)
 
 
+@pytest.mark.parametrize(("ordered", "run"), [(True, 6), (False, 6), (False, 30)])
+async def test_a_run_of_refused_messages_strands_none_behind_it(queue, ordered, run):
+    async def handle(messages):
+        if any(50 <= message.payload < 50 + run for message in messages):
+            raise BatchRefused("400")
+        handled.extend(message.payload for message in messages)
+
+    handled = []
+    await queue.publish(range(200), "events", key="k")
+    async with running(make_worker(queue, handle, ordered=ordered)):
+        await until(lambda: len(handled) == 200 - run, timeout=600)
+
+
 async def test_a_long_retry_after_is_kept_beside_a_short_one(queue):
     async def handle(messages):
         seen.extend(message.payload for message in messages)

@@ -2,21 +2,24 @@
 
 import logging
 from contextlib import suppress
+from functools import cache, partial
 from math import inf
 
 import anyio
 
 from .binding import HandlerBinding, check_handler
-from .codec import Codec, JsonCodec, decode, is_built_in
+from .codec import Codec, JsonCodec, is_built_in
 from .errors import ConfigurationError, DestinationError
 from .forks import renew_after_fork
-from .handler import MessageHandler, clear_marks, describe, marked, read_outcome
+from .handler import MessageHandler, clear_marks, describe, mark_failed, marked, read_outcome
 from .log_throttle import log_safely
 from .message import Message, count_within, history_of
+from .runtime.adapters import payload_type_of
 from .runtime.wrapper import HandlerWrapper
 
-#: A primary that has never answered gets this long for a call, before it counts as hung.
-FIRST_CALL_SECONDS = 30.0
+#: A primary that has never answered gets this long for a call. No other call gets longer,
+#: unless `after` is.
+FIRST_CALL_SECONDS = 25.0
 #: No probe holds up its batch for longer than this.
 LONGEST_PROBE_SECONDS = 20.0
 #: At the start, messages for the primary wait no longer than this for the secondary to open.
@@ -60,6 +63,8 @@ class Failover(HandlerWrapper):
     def _reset(self) -> None:
         #: Whether the secondary is in use.
         self.is_failed_over = False
+        #: The calls of the primary that are running, each with how long it may stay silent.
+        self._calls: dict[anyio.CancelScope, float] = {}
         self._probe_at = inf
         self._probe_seconds = 0.0
         self._primary.reset()
@@ -95,20 +100,41 @@ class Failover(HandlerWrapper):
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
         clear_marks(messages)
-        if not self._must_fail_over():
-            await self._send_to(self._primary, messages, channel)
-            if not self._must_fail_over():
+        unsent = messages
+        if not self.is_failed_over:
+            await self._send_to_the_primary(messages, channel)
+            if not self.is_failed_over:
                 return marked(messages)
             unsent = [each for each in marked(messages) if each.verdict != "rejected"]
         elif anyio.current_time() >= max(self._probe_at, self._primary.paused_until):
             unsent = messages[1:] if await self._probe(messages[0], channel) else messages
-        else:
-            unsent = messages
         clear_marks(unsent)
-        await self._send_to(
-            self._secondary if self.is_failed_over else self._primary, unsent, channel
-        )
+        try:
+            if self.is_failed_over:
+                await self._send_to(self._secondary, unsent, channel)
+            else:
+                await self._send_to_the_primary(unsent, channel)
+        except Exception as error:
+            if len(unsent) == len(messages):
+                raise
+            mark_failed(unsent, error)  # To raise would send the others again too.
         return marked(messages)
+
+    async def _send_to_the_primary(self, messages: list[Message], channel: str) -> None:
+        """A call that stays silent is cancelled, or such calls would come to hold every slot."""
+        patience = self._primary.patience_for(len(messages), self.after)
+        with anyio.move_on_after(patience) as scope:
+            self._calls[scope] = patience
+            try:
+                await self._send_to(self._primary, messages, channel)
+            finally:
+                self._calls.pop(scope, None)
+        if scope.cancelled_caught:
+            mark_failed(messages, DestinationError("the primary does not answer"))
+        if self._primary.failing_since == inf:  # It answers, so its other calls are only slow.
+            for other, seconds in self._calls.items():
+                other.deadline = anyio.current_time() + seconds
+        self._fail_over_if_due()
 
     async def _send_to(self, side: "_Side", messages: list[Message], channel: str) -> None:
         """A pause that one side asks for must not also keep messages from the other."""
@@ -121,7 +147,9 @@ class Failover(HandlerWrapper):
         try:
             await side.send(messages, channel, must_check=side is self._secondary)
         except Exception as error:
-            if side.paused_until <= now and not (side is self._primary and self._must_fail_over()):
+            if side.paused_until <= now and not (
+                side is self._primary and self._fail_over_if_due()
+            ):
                 raise
             pause = min(side.paused_until - anyio.current_time(), longest_wait)
             for message in messages:
@@ -131,9 +159,10 @@ class Failover(HandlerWrapper):
             for history in map(history_of, marked(messages)):
                 history.retry_after = history.retry_after and min(history.retry_after, longest_wait)
 
-    def _must_fail_over(self) -> bool:
+    def _fail_over_if_due(self) -> bool:
+        """Return whether the secondary is in use."""
         now = anyio.current_time()
-        if not self.is_failed_over and self._primary.has_failed_for(self.after, now):
+        if not self.is_failed_over and now - self._primary.failing_since >= self.after:
             self.is_failed_over = True
             self._probe_seconds = max(self.after, 1.0, 2 * (self._primary.usual_seconds or 0))
             self._probe_at = now + self.after
@@ -142,26 +171,28 @@ class Failover(HandlerWrapper):
         return self.is_failed_over
 
     async def _probe(self, message: Message, channel: str) -> bool:
-        """Return whether the primary has taken the message, and so is in use again."""
+        """Return whether the primary has taken or rejected the message, and so is in use again."""
         # It gets a copy, since a thread that is left behind could mark the message much later.
         copy = message.copy()
         began_at, self._probe_at = anyio.current_time(), inf
-        is_sent = False
+        has_answered = False
         try:
             with anyio.move_on_after(min(self._probe_seconds, LONGEST_PROBE_SECONDS)) as scope:
                 with suppress(Exception):
                     await self._primary.send([copy], channel)
-                    is_sent = copy.verdict is None
+                    has_answered = copy.verdict in (None, "rejected")
             if scope.cancelled_caught:  # It may be slow, and not hung.
                 self._probe_seconds = min(2 * self._probe_seconds, LONGEST_PROBE_SECONDS)
         finally:
             # A probe holds up its batch, so probes that hang get a tenth of the time at most.
             now = anyio.current_time()
             self._probe_at = now + max(self.after, 1.0, 9 * (now - began_at))
-        if is_sent:
+        if has_answered:
+            if copy.verdict:
+                message.mark_like(copy)
             self.is_failed_over = False
             log_safely(_logger, logging.WARNING, "sending to the primary again")
-        return is_sent
+        return has_answered
 
     def __repr__(self) -> str:
         return f"Failover({self.inner!r}, {self._secondary.handler.inner!r}, after={self.after})"
@@ -172,9 +203,11 @@ def _waits_for_its_own_place(message: Message) -> bool:
 
 
 def _codec_for(primary: MessageHandler, secondary: MessageHandler) -> Codec | None:
-    """The primary's, unless the secondary needs a payload that its bytes would not give back."""
-    codec = primary.codec
-    return codec if codec is None or is_built_in(codec) or codec is secondary.codec else None
+    """The primary's, unless a codec of the user's own needs the payload as it was enqueued."""
+    codecs = [each for each in (primary.codec, secondary.codec) if each is not None]
+    return (
+        primary.codec if primary.codec is secondary.codec or all(map(is_built_in, codecs)) else None
+    )
 
 
 class _Side:
@@ -182,7 +215,9 @@ class _Side:
 
     def __init__(self, handler: MessageHandler, shared_codec: Codec | None) -> None:
         self.handler = HandlerWrapper(handler)
-        self._binding = HandlerBinding(handler)
+        payload_type = cache(partial(payload_type_of, handler))
+        self._binding = HandlerBinding(handler, type_of=lambda channel: payload_type())
+        self._has_custom_codec = handler.codec is not None and not is_built_in(handler.codec)
         are_both_json = type(handler.codec) is JsonCodec and type(shared_codec) is JsonCodec
         self.takes_the_same_bytes = handler.codec is shared_codec or are_both_json
 
@@ -195,16 +230,14 @@ class _Side:
         #: What its latest good call took, and when that ended.
         self.usual_seconds: float | None = None
         self._answered_at = -inf
-        self._running_since: list[float] = []
+        self._usual_count = 1
 
-    def has_failed_for(self, seconds: float, now: float) -> bool:
-        """A call that is silent for much longer than usual counts as failing."""
-        usual = self.usual_seconds
-        patience = max(seconds, FIRST_CALL_SECONDS if usual is None else max(1.0, 4 * usual))
-        silent_since = min(
-            (at for at in self._running_since if at >= self._answered_at), default=inf
-        )
-        return now - self.failing_since >= seconds or now - silent_since >= patience
+    def patience_for(self, count: int, least: float) -> float:
+        """How long a call of that many messages may stay silent: four times the usual."""
+        expected = FIRST_CALL_SECONDS
+        if self.usual_seconds is not None:
+            expected = 4 * self.usual_seconds * max(1, count / self._usual_count)
+        return max(least, 1.0, min(expected, FIRST_CALL_SECONDS), 2 * (self.usual_seconds or 0))
 
     async def try_to_open(self, seconds: float) -> Exception | None:
         """Return why it did not open, unless it only needs more time."""
@@ -230,8 +263,17 @@ class _Side:
     def fit(self, message: Message) -> Message:
         """A copy in this handler's own encoding. Raises if the handler cannot take it."""
         copy = message.copy()
-        if copy.format is not None and not self.takes_the_same_bytes:
-            copy.payload, copy.format = decode(copy.payload, copy.format), None
+        history = copy._history
+        if (
+            self._has_custom_codec
+            and history
+            and (history.has_custom_encoding or history.encoded_form)
+        ):
+            # It is a dead letter that such a codec has encoded already.
+            copy.payload, copy.format = history.encoded_form or (copy.payload, copy.format)
+        elif copy.format is not None and not self.takes_the_same_bytes:
+            copy.payload = self._binding.decode(copy.payload, copy.format, copy.channel)
+            copy.format = None
         return self._binding.adopt(copy)
 
     async def send(self, messages: list[Message], channel: str, must_check: bool = False) -> None:
@@ -242,8 +284,6 @@ class _Side:
         if not messages:
             return
         began_at = anyio.current_time()
-        self._running_since.append(began_at)
-        running = self._running_since
         try:
             if not self._is_open:
                 await self._ensure_open()
@@ -257,8 +297,6 @@ class _Side:
             is_error = isinstance(error, Exception)
             self._record_failure(began_at, describe(error) if is_error else None)
             raise
-        finally:
-            running.remove(began_at)
         self._record_answer(messages, began_at)
 
     async def _call(self, messages: list[Message], channel: str) -> None:
@@ -270,8 +308,8 @@ class _Side:
         held_keys = set()
         for message in messages:
             try:
-                if message.key is not None and message.key in held_keys:
-                    message.postpone(1)  # It must not pass the earlier one of its key.
+                if message.key in held_keys:
+                    message.postpone()  # On an ordered channel it then waits for the earlier one.
                 else:
                     originals[self.fit(message)] = message
             except Exception as error:
@@ -303,6 +341,7 @@ class _Side:
         if len(unsent) < len(messages):
             self._answered_at = anyio.current_time()
             self.usual_seconds = self._answered_at - began_at
+            self._usual_count = len(messages)
             self.failing_since = inf
         elif any(each.verdict != "postponed" for each in unsent):
             self._record_failure(began_at, unsent[0].last_error)

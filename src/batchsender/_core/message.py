@@ -82,6 +82,8 @@ class History(msgspec.Struct, gc=False):
     is_dead_letter: bool = False
     #: As a dead letter, it holds bytes that a user's own codec made for its destination.
     has_custom_encoding: bool = False
+    #: Those bytes, if a worker has decoded them for a handler that has no codec itself.
+    encoded_form: tuple[bytes, Format] | None = None
     #: Several messages that were given up together have this one. `history_of` copies it first.
     is_shared: bool = False
 

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
+from dataclasses import fields, is_dataclass
 from functools import cache, cached_property
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -93,6 +94,41 @@ def _by_name_too(model: Any) -> dict[str, bool]:
     """`JsonCodec` writes the names of fields, not their aliases. pydantic 2.11 can read either."""
     parameters = inspect.signature(model.model_validate_json).parameters
     return {"by_name": True} if "by_name" in parameters else {}
+
+
+def is_the_same(given: Any, back: Any) -> bool:
+    """JSON data may stand for any type that it fits, as it does on the command line."""
+    if given == back:
+        return True
+    if isinstance(given, list | tuple) and isinstance(back, list | tuple):
+        return type(given) in (list, tuple, type(back)) and all(map(is_the_same, given, back))
+    if isinstance(given, dict) and isinstance(back, dict):
+        if all(type(key) is str for key in given):  # which may stand for numbers or dates
+            return len(given) == len(back) and all(map(is_the_same, given.values(), back.values()))
+        return given.keys() == back.keys() and all(is_the_same(given[k], back[k]) for k in given)
+    if is_dataclass(back) and type(given) in (dict, type(back)):
+        parts, known = given if type(given) is dict else _fields_of(given), _fields_of(back)
+        return all(name in known and is_the_same(parts[name], known[name]) for name in parts)
+    if is_json_data(given):
+        return not isinstance(back, bytes | bytearray)  # the text would be read as base64
+    has_no_equality = not any("__eq__" in vars(kind) for kind in type(given).__mro__[:-1])
+    return type(given) is type(back) and has_no_equality
+
+
+def _fields_of(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name, None) for field in fields(value)}
+
+
+def is_json_data(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(is_json_data, value))
+    if type(value) is dict:
+        return all(type(key) is str and is_json_data(each) for key, each in value.items())
+    return (
+        value is None
+        or type(value) in (str, int, bool)
+        or (type(value) is float and value - value == 0)
+    )
 
 
 def annotated_on(function: Any) -> PayloadType | None:

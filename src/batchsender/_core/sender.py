@@ -37,7 +37,7 @@ from .runtime.state import State
 from .settings import DestinationOptions, SenderSettings, check_channel, check_weight
 from .sizes import SizeSampler
 from .stats import Stats
-from .typed_channel import TypedChannel
+from .typed_channel import ChannelView, TypedChannel
 
 T = TypeVar("T")
 Headers = Mapping[str, Any] | None
@@ -330,12 +330,22 @@ class QueueMessageSender:
         await accepting.send(self._lifecycle, binding, message, timeout)
 
     def broadcast(
-        self, payload: Any, channels: Iterable[str], key: str | None = None, headers: Headers = None
+        self,
+        payload: T,
+        channels: Iterable[str | ChannelView[T]],
+        key: str | None = None,
+        headers: Headers = None,
     ) -> None:
         """As `enqueue`, on every one of the channels or on none. It raises the same errors."""
-        names = [] if isinstance(channels, str) else list(dict.fromkeys(channels))
-        if not names:
-            raise InvalidMessage("channels must be a list of one or more names")
+        names = dict.fromkeys(
+            each.name if isinstance(each, ChannelView) else each for each in channels
+        )
+        if not names or isinstance(channels, str):
+            raise InvalidMessage("channels must be a list of one or more names or typed channels")
+        for name in names:
+            payload_type = self._state.payload_types.get(name)
+            if payload_type is not None and not isinstance(payload, payload_type.classes):
+                raise payload_type.refusal(payload, name)
         wrapped = [self._wrap(payload, name, key, headers) for name in names]
         accepting.offer_together(self._lifecycle, [(binding, [each]) for binding, each in wrapped])
 

@@ -35,8 +35,8 @@ class _Sender(Protocol):
     ) -> Any: ...
 
 
-class _View(Generic[T]):
-    """Each method is the sender's own, and also raises InvalidMessage for another class."""
+class ChannelView(Generic[T]):
+    """What both views share. Each method is the sender's own, but refuses another class."""
 
     def __init__(self, sender: _Sender, name: str, payload_type: PayloadType) -> None:
         self._sender = sender
@@ -71,7 +71,7 @@ class _View(Generic[T]):
         return f"<{type(self).__name__} {self.name!r} of {self._type.name}>"
 
 
-class TypedChannel(_View[T]):
+class TypedChannel(ChannelView[T]):
     """From `QueueMessageSender.channel`."""
 
     async def put(
@@ -95,7 +95,7 @@ class TypedChannel(_View[T]):
         await self._sender.send(payload, self.name, key=key, headers=headers, timeout=timeout)
 
 
-class BlockingTypedChannel(_View[T]):
+class BlockingTypedChannel(ChannelView[T]):
     """From `BlockingSender.channel`."""
 
     def put(

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, is_dataclass
 from functools import cached_property
 from inspect import Parameter
 from typing import Any, get_origin, get_type_hints
@@ -10,7 +9,7 @@ from typing import Any, get_origin, get_type_hints
 import msgspec
 
 from .._core.errors import ConfigurationError, InvalidMessage
-from .._core.payload_types import to_model, without_values
+from .._core.payload_types import is_the_same, to_model, without_values
 
 _MANY = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -68,7 +67,7 @@ class Arguments:
     def encode(self, name: str, value: Any) -> msgspec.Raw:
         """Raises unless the job would get this very value back."""
         data = to_json(value, f"job {self._job!r}: argument {name!r}")
-        if not _is_the_same(value, self.decode_one(name, data)):
+        if not is_the_same(value, self.decode_one(name, data)):
             raise InvalidMessage(
                 f"job {self._job!r}: argument {name!r}, a {type(value).__name__}, would not come "
                 "back equal; annotate the parameter with its exact type, or pass JSON data"
@@ -121,41 +120,6 @@ def _from_model(value: Any) -> Any:
 
 
 _encode = msgspec.json.Encoder(enc_hook=_from_model).encode
-
-
-def _is_the_same(given: Any, back: Any) -> bool:
-    """JSON data may stand for any type that it fits, as it does on the command line."""
-    if given == back:
-        return True
-    if isinstance(given, list | tuple) and isinstance(back, list | tuple):
-        return type(given) in (list, tuple, type(back)) and all(map(_is_the_same, given, back))
-    if isinstance(given, dict) and isinstance(back, dict):
-        if all(type(key) is str for key in given):  # which may stand for numbers or dates
-            return len(given) == len(back) and all(map(_is_the_same, given.values(), back.values()))
-        return given.keys() == back.keys() and all(_is_the_same(given[k], back[k]) for k in given)
-    if is_dataclass(back) and type(given) in (dict, type(back)):
-        parts, known = given if type(given) is dict else _fields_of(given), _fields_of(back)
-        return all(name in known and _is_the_same(parts[name], known[name]) for name in parts)
-    if is_json_data(given):
-        return not isinstance(back, bytes | bytearray)  # the text would be read as base64
-    has_no_equality = not any("__eq__" in vars(kind) for kind in type(given).__mro__[:-1])
-    return type(given) is type(back) and has_no_equality
-
-
-def _fields_of(value: Any) -> dict[str, Any]:
-    return {field.name: getattr(value, field.name, None) for field in fields(value)}
-
-
-def is_json_data(value: Any) -> bool:
-    if type(value) in (list, tuple):
-        return all(map(is_json_data, value))
-    if type(value) is dict:
-        return all(type(key) is str and is_json_data(each) for key, each in value.items())
-    return (
-        value is None
-        or type(value) in (str, int, bool)
-        or (type(value) is float and value - value == 0)
-    )
 
 
 def _annotated_part(function: Any) -> Any:

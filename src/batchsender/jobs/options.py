@@ -8,8 +8,8 @@ from typing import Any, TypedDict
 import msgspec
 
 from .._core.errors import ConfigurationError, InvalidMessage
+from .._core.payload_types import is_json_data
 from ..queues.delivery import LONGEST_SECONDS, Seconds, delivery
-from .arguments import is_json_data
 from .wire import Options
 
 

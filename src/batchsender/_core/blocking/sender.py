@@ -16,7 +16,7 @@ from ..payload_types import declare
 from ..sender import Headers, QueueMessageSender, lifecycle_of
 from ..settings import DestinationOptions, SenderSettings
 from ..stats import Stats
-from ..typed_channel import BlockingTypedChannel
+from ..typed_channel import BlockingTypedChannel, ChannelView
 from .lifecycle import BlockingLifecycle
 
 T = TypeVar("T")
@@ -121,7 +121,11 @@ class BlockingSender:
                 self._sender.enqueue_many(payloads, channel)
 
     def broadcast(
-        self, payload: Any, channels: Iterable[str], key: str | None = None, headers: Headers = None
+        self,
+        payload: T,
+        channels: Iterable[str | ChannelView[T]],
+        key: str | None = None,
+        headers: Headers = None,
     ) -> None:
         """As `enqueue`, on every one of the channels or on none. It raises the same errors."""
         with self._lifecycle.using():

@@ -96,6 +96,10 @@ class Admission:
             self.offer(binding, messages, now, force=True)
 
     def _why_not_together(self, offers: list[Offer]) -> str | None:
+        known, busy = self._registry.channels, self._registry.busy
+        waking = sum(known.get(messages[0].channel) not in busy for _, messages in offers)
+        if len(busy) + waking > self._settings.max_channels and not self.is_closed:
+            raise self._too_many_channels()
         all_count = all_size = 0
         for _, messages in offers:
             channel = self._registry.channels.get(messages[0].channel)
@@ -157,11 +161,14 @@ class Admission:
         if self.is_closed:
             return sender_closed()
         if channel is None and not self._registry.has_room_for_a_channel:
-            return BufferFull(
-                f"all {self._settings.max_channels:,} channels have messages pending; "
-                "use fewer channel names, or raise max_channels"
-            )
+            return self._too_many_channels()
         return None
+
+    def _too_many_channels(self) -> BufferFull:
+        return BufferFull(
+            f"all {self._settings.max_channels:,} channels have messages pending; "
+            "use fewer channel names, or raise max_channels"
+        )
 
     def room_for(self, messages: list[Message], size: int) -> int:
         """The bytes that these messages, of this size, need. A spool has another answer."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .. import log_throttle
 from ..binding import HandlerBinding
-from ..engine.admission import Admission
+from ..engine.admission import Admission, Offer
 from ..engine.channel import Channel
 from ..engine.registry import ChannelRegistry
 from ..engine.scheduler import Scheduler
@@ -75,6 +75,11 @@ class SpoolAdmission(Admission):
     ) -> None:
         super().offer(binding, messages, now, force)
         self.pager.advance(self._registry.channels[messages[0].channel])
+
+    def offer_together(self, offers: list[Offer], now: float) -> None:
+        super().offer_together(offers, now)
+        for _, messages in offers:
+            self.journal.resubmitted += [each for each in spooled(messages) if each._is_resubmitted]
 
     def _why_no_channel(self, channel: Channel | None) -> BatchSenderError | None:
         return super()._why_no_channel(channel) or copy(self.journal.error)

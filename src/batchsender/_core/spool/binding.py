@@ -8,7 +8,7 @@ from ..codec import BINARY, DEFAULT_CODEC, JSON, format_of, pack_headers, unpack
 from ..errors import BatchSenderError, EncodeError, InvalidMessage
 from ..handler import describe
 from ..message import Format, Message, is_unicode
-from ..payload_types import PayloadType
+from ..payload_types import PayloadType, is_the_same
 from ..settings import SenderSettings
 from ..sizes import SizeSampler, deep_size
 
@@ -37,6 +37,7 @@ class SpooledMessage(Message):
     _holder: int = 0
     #: The type as which its body was decoded.
     _decoded_as: PayloadType | None = None
+    _is_resubmitted: bool = False
 
 
 def spooled(messages: list[Message]) -> list[SpooledMessage]:
@@ -81,7 +82,9 @@ class SpoolBinding(HandlerBinding):
         return self._with_a_row(HandlerBinding.wrap(self, payload, channel, key, headers, sampler))
 
     def renew(self, old: Message) -> SpooledMessage:
-        return self._with_a_row(super().renew(old))
+        message = self._with_a_row(super().renew(old))
+        message._is_resubmitted = True
+        return message
 
     def _with_a_row(self, message: Message) -> SpooledMessage:
         payload, channel, key = message.payload, message.channel, message.key
@@ -98,10 +101,17 @@ class SpoolBinding(HandlerBinding):
                 raise
             except Exception as error:
                 raise encoding_failed(error, payload, channel) from error
-            if payload_type is not None:
-                _check_its_class(message.payload, payload, channel)
+            if payload_type is not None and not is_the_same(message.payload, payload):
+                raise EncodeError(
+                    f"this {type(message.payload).__name__} would not come back equal from the "
+                    f"spool as a {payload_type.name}; give each field its exact type, and use a "
+                    "union of tagged types for subclasses"
+                )
             if len(body) > self.max_size:
                 self._check_size(len(body), len(body), channel)
+            if self._check is not None and payload is not message.payload:
+                message.payload = payload  # The handler must accept what it will really get.
+                self._check(message)
         if not is_unicode(channel if key is None else channel + key):
             raise InvalidMessage("the channel or key has a lone surrogate; use valid Unicode")
         headers = message.headers
@@ -189,13 +199,3 @@ class SpoolBinding(HandlerBinding):
             if room <= 0:
                 break
         return messages
-
-
-def _check_its_class(given: object, decoded: object, channel: str) -> None:
-    """An instance of a subclass would lose its own fields without a word."""
-    kind = type(decoded)
-    if type(given) is not kind and isinstance(given, kind) and kind.__module__ != "builtins":
-        raise EncodeError(
-            f"a {type(given).__name__} would come back from the spool as a {kind.__name__}; "
-            f"give channel {channel!r} a union of tagged types, or use a channel for each class"
-        )

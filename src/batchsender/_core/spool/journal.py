@@ -25,6 +25,8 @@ class Changes:
         self.given_up: list[FailureRecord] = []
         #: The messages that were failing when the sender closed.
         self.left_behind: list[FailureRecord] = []
+        #: Each of these takes the place of any failed row that has its id.
+        self.resubmitted: list[SpooledMessage] = []
         #: The puts that wait for their commit.
         self.requests: list[PutRequest] = []
 
@@ -41,7 +43,14 @@ class Changes:
         return self.removed + [record[0] for record in self.given_up + self.left_behind]
 
     def _lists(self) -> list[list[Any]]:
-        return [self.accepted, self.removed, self.given_up, self.left_behind, self.requests]
+        return [
+            self.accepted,
+            self.removed,
+            self.given_up,
+            self.left_behind,
+            self.resubmitted,
+            self.requests,
+        ]
 
 
 class Journal(Changes):

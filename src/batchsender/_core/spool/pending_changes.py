@@ -45,6 +45,9 @@ class PendingChanges(Changes):
             self._insert()
         self._record_failures(self.given_up, given_up=True)
         self._record_failures(self.left_behind, given_up=False)
+        if replacing := [each for each in self.resubmitted if each._row != UNWRITTEN]:
+            self._store.delete_replaced(replacing)
+            self.resubmitted = [each for each in self.resubmitted if each._row == UNWRITTEN]
 
     def sort_out_the_removed(self) -> None:
         """A removed message that has a row is to be deleted. One that has none is skipped."""
@@ -122,6 +125,7 @@ class PendingChanges(Changes):
         self.accepted = []
         self.given_up = []
         self.left_behind = []
+        self.resubmitted = []
         self.undeleted = set()
 
     def take_written_bytes(self) -> int:

@@ -201,6 +201,20 @@ class Store:
             if not connection.execute(delete, [as_json(rows), self._owner_id()]).rowcount:
                 self._check_owner(connection)
 
+    def delete_replaced(self, resubmitted: list[SpooledMessage]) -> None:
+        """Delete the failed rows that these messages, now written or sent, take the place of."""
+        ids: defaultdict[str, list[str]] = defaultdict(list)
+        for message in resubmitted:
+            ids[message.channel].append(message.id)
+        # Their own rows may have failed again already, and those must stay.
+        before = min((each._row for each in resubmitted if each._row > 0), default=2**62)
+        with self.database.transaction() as connection:
+            connection.executemany(
+                f"DELETE FROM messages WHERE channel = ? AND holder = {FAILED} AND seq < ? "
+                f"AND id IN {JSON_LIST}",
+                [(channel, before, as_json(some)) for channel, some in ids.items()],
+            )
+
     def count_given_up(self) -> int:
         with self.database.connected() as connection:
             query = f"SELECT count(*) FROM messages WHERE holder = {FAILED} AND channel = ?"

@@ -11,6 +11,7 @@ from typing import Any
 
 from ... import InvalidMessage, Message
 from ...toolkit import DELAY, DELIVERY_HEADERS, DUE_AT, EXPIRES_AT, PRIORITY, TTL
+from ..headers import AMQP_PREFIX
 from .content import Fields, is_short_string, short_string
 
 #: The channel that gave a dead letter up.
@@ -18,7 +19,7 @@ CHANNEL = "batchsender-channel"
 LONGEST_SECONDS = 10 * 365 * 86400  # RabbitMQ refuses a longer expiration.
 
 _HEADER_FOR = {
-    name: "batchsender-amqp-" + name.replace("_", "-")
+    name: AMQP_PREFIX + name.replace("_", "-")
     for name in ("priority", "expiration", "correlation_id", "reply_to", "type", "message_id")
 }
 #: The headers that ask for something, and that no consumer sees.

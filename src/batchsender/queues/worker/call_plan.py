@@ -1,5 +1,6 @@
 """The handler calls that one lease needs. Usually there is one. It never waits."""
 
+import random
 from math import inf
 
 from ..._core.engine.throttle import NEEDS_NO_TURN, ThrottleQueues, Turns, record_feedback
@@ -10,6 +11,8 @@ from .poller import ChannelPoller
 
 #: This many refused calls in a row are more than a bisection needs, so the receiver is at fault.
 MOST_REFUSALS = 12
+
+_shuffle = random.Random().shuffle  # This leaves the program's own random numbers alone.
 
 
 class CallPlan:
@@ -74,10 +77,15 @@ class CallPlan:
             self._throttles.hold(held, now, made_progress=bool(outcome.sent))
         if outcome.sent:
             self._refused_calls = 0
-            self._poller.refused_calls = 0
+            self._poller.refused.clear()
         if refused := [m for m in outcome.failed if m.verdict in REFUSALS]:
             self._refused_calls += 1
-            self._poller.refused_calls += self._is_new
+            # The calls of one search are one piece of evidence, however many they are.
+            # A message that has used a try is already thought to be bad, so it is none.
+            is_evidence = self._is_new and self._refused_calls == 1
+            is_evidence |= len(refused) == 1 and not refused[0].retry_count
+            if is_evidence and len(self._poller.refused) <= MOST_REFUSALS:
+                self._poller.refused.add(refused[0].id)
             if self._search(refused, now):
                 again = set(refused)
                 outcome.failed = [message for message in outcome.failed if message not in again]
@@ -98,7 +106,7 @@ class CallPlan:
 
         is_confirmed = len(refused) == 1 and refused[0] in self._refused_alone
         if is_confirmed or self._refused_calls > MOST_REFUSALS:
-            accepts_others = is_confirmed and self._poller.refused_calls <= MOST_REFUSALS
+            accepts_others = is_confirmed and len(self._poller.refused) <= MOST_REFUSALS
             for history in map(history_of, refused):
                 history.verdict = "failed" if accepts_others else "deferred"
             return False
@@ -108,5 +116,8 @@ class CallPlan:
         if len(refused) == 1:  # One stray refusal must not cost a try.
             self._refused_alone.update(refused)
         middle = len(refused) // 2
-        self._parts += filter(None, (refused[middle:], refused[:middle]))
+        halves = [refused[middle:], refused[:middle]]
+        if self._order is None and not self._is_new:
+            _shuffle(halves)  # Otherwise bad messages at the front would use up every search.
+        self._parts += filter(None, halves)
         return True

@@ -167,6 +167,8 @@ def _message_of(
         message._history = History(envelope.attempts - 1, envelope.last_error)
     if is_marked and codec is not None and not is_built_in(codec):
         return binding.adopt(message)
+    if is_marked:
+        history_of(message).encoded_form = body, body_format
 
     if body_format.content_encoding:
         body = message.payload = decompress(body, body_format.content_encoding, max_bytes)

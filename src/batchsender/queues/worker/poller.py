@@ -90,10 +90,11 @@ class ChannelPoller:
         self._poll_seconds = SHORTEST_POLL_SECONDS
 
         self.lease_error: QueueError | None = None
-        #: These three count failures in a row.
+        #: These two count failures in a row.
         self.failed_leases = 0
         self.deferred_calls = 0
-        self.refused_calls = 0
+        #: The ids of the messages that were refused since the last delivery, up to a dozen or so.
+        self.refused: set[str] = set()
         self._deferring_since = -inf
         self._all_back_by = -inf
 
