@@ -328,7 +328,7 @@ async def test_an_outage_with_no_traffic_does_not_count_toward_being_stuck(sink,
         await anyio.sleep(600)
         sink.recover()
         sink.fail(*range(5, 50), times=3)
-        await sender.wait_for_idle()
+        assert await sender.wait_for_idle(3600)
     assert sender.stats().failed == 0
 
 
