@@ -53,12 +53,16 @@ class Connection:
                 with anyio.move_on_after(GOODBYE_SECONDS, shield=True), suppress(Exception):
                     await driver.aclose()
 
-    async def call(self, request: Callable[[Driver], Awaitable[T]]) -> T:
+    async def call(
+        self, request: Callable[[Driver], Awaitable[T]], timeout: float | None = None
+    ) -> T:
+        seconds = min(timeout or CALL_SECONDS, CALL_SECONDS)
         driver = self._drivers.get(loop := current_token()) or self._new_driver(loop)
         try:
-            with anyio.move_on_after(CALL_SECONDS):
+            with anyio.move_on_after(seconds):
                 return await request(driver)
-            reason = f"no answer within {CALL_SECONDS:g} s"
+            driver.drop_connections()
+            reason = f"no answer within {seconds:g} s"
         except ConfigurationError:
             raise
         except (DestinationError, SpoolError) as error:

@@ -9,6 +9,7 @@ import msgspec
 from .._core.handler import NO_LIMIT
 from .._core.settings import MIB
 from .envelope import Envelope
+from .errors import Unsupported
 
 State = Literal["pending", "in_progress", "failed"]
 
@@ -79,8 +80,9 @@ class Driver(ABC):
         """Take up to `count` that are due: by priority, then oldest first. Do not wait for any.
 
         Each has a `receipt`, and one more in `attempts`, which must survive this process's death.
-        One whose last lease was never settled has ABANDONED as its `last_error`. If the service
-        cannot hold a message back until its `due_at`, return it: `Queue` releases it again.
+        Leases that were never settled count in its `deaths`; see `Envelope.record_deaths`. If the
+        service cannot hold a message back until its `due_at`, return it: `Queue` releases it again.
+        Take no more once their bodies have reached `max_batch_bytes`.
         """
 
     #: Whether it has `lease_in_order`.
@@ -98,19 +100,28 @@ class Driver(ABC):
         raise NotImplementedError
 
     async def glance(self, channels: list[str]) -> list[str]:
-        """Those of them that have a message due, in one request that is cheaper than a lease."""
+        """Those of them that may have a message due, for far less than a lease of each.
+
+        A worker asks about all of its idle channels at once, and there may be thousands. A delay
+        or a lease that has ended makes a message due.
+        """
         raise NotImplementedError
 
     # The next four take envelopes that `lease` returned. Where a lease has since passed to someone
-    # else, they change nothing. Called again after an error, they lose nothing.
+    # else, all but `acknowledge` change nothing. Called again after an error, they lose nothing.
 
     @abstractmethod
-    async def extend(self, channel: str, envelopes: list[Envelope], seconds: float) -> None:
-        """Make their leases end no sooner than `seconds` from now."""
+    async def extend(
+        self, channel: str, envelopes: list[Envelope], seconds: float
+    ) -> list[Envelope] | None:
+        """Make their leases end no sooner than `seconds` from now.
+
+        Return those whose lease is lost, or None if the service does not say.
+        """
 
     @abstractmethod
     async def acknowledge(self, channel: str, envelopes: list[Envelope]) -> None:
-        """Remove them for good."""
+        """Remove them for good. The work is done, so do it after a lost lease too, if possible."""
 
     @abstractmethod
     async def release(self, channel: str, envelopes: list[Envelope], delay: float) -> None:
@@ -136,6 +147,10 @@ class Driver(ABC):
 
     # Looking after it.
 
+    async def exists(self) -> bool:
+        """False if the queue needs a file, a folder or tables that are not there. It makes none."""
+        return True
+
     @abstractmethod
     async def channels(self) -> list[str]:
         """All that hold messages, and perhaps some that do not. Never another program's."""
@@ -143,9 +158,30 @@ class Driver(ABC):
     @abstractmethod
     async def length(self, channel: str) -> Length: ...
 
+    async def waiting_since(self, channel: str) -> float | None:
+        """The Unix time at which the next message to be leased was stored, or became due.
+
+        None if none is due. It must stay cheap under a large backlog, and change nothing.
+        """
+        raise Unsupported("this queue cannot tell how long its messages have waited")
+
     @abstractmethod
     async def peek(self, channel: str, state: State, start: int, stop: int) -> list[Envelope]:
         """That slice of the messages in that state, in order. It changes nothing."""
+
+    async def find(self, channel: str, state: State, id: str) -> Envelope | None:
+        """The message of that id, as `peek` would give it. Override it if there is a faster way."""
+        start = 0
+        while page := await self.peek(channel, state, start, start + self.max_batch_messages):
+            for each in page:
+                if each.id == id:
+                    return each
+            start += len(page)
+        return None
+
+    async def delete(self, channel: str, state: State, id: str) -> int:
+        """Delete every copy of that id in that state, which is never "in_progress". Count them."""
+        raise Unsupported("this queue cannot delete one message; use purge for all that failed")
 
     @abstractmethod
     async def retry(self, channel: str, ids: list[str] | None, limit: int) -> list[str]:
@@ -173,6 +209,13 @@ class Driver(ABC):
     def ddl(self) -> str | None:
         """The SQL that `migrate` runs, for a service that has tables."""
         return None
+
+    def drop_connections(self) -> None:
+        """A call got no answer in time. Have the next use a new connection. It must not wait.
+
+        After a failover or at a NAT, the other connections that are open may be silent too.
+        """
+        return
 
     async def aclose(self) -> None:
         return

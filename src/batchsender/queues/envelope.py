@@ -12,6 +12,10 @@ ROOM_FOR_AN_ERROR = 6 * MAX_ERROR_LENGTH + 100  # in JSON, with the attempts and
 
 #: The `last_error` of a message whose last lease ended with no word from its worker.
 ABANDONED = "its worker died, or let the lease run out"
+#: The same for one such lease in a row, for two, and so on. This is how every queue stores that
+#: count, so the words are part of the stored formats.
+ABANDONMENTS = (ABANDONED, *(f"{ABANDONED}, {count} times in a row" for count in range(2, 6)))
+_DEATHS: dict[str | None, int] = {text: count for count, text in enumerate(ABANDONMENTS, 1)}
 
 
 class Envelope(msgspec.Struct, eq=False, kw_only=True):
@@ -36,6 +40,15 @@ class Envelope(msgspec.Struct, eq=False, kw_only=True):
     def payload(self) -> Any:
         """The body, unpacked and decoded. Raises if it cannot be."""
         return decode(self.body, self.format)
+
+    @property
+    def deaths(self) -> int:
+        """How many of its latest leases ended with no word from their worker, up to five."""
+        return _DEATHS.get(self.last_error, 0)
+
+    def record_deaths(self, count: int = 1) -> None:
+        """For a driver that finds that so many more of its leases were never settled."""
+        self.last_error = ABANDONMENTS[min(self.deaths + count, len(ABANDONMENTS)) - 1]
 
     def __repr__(self) -> str:
         return f"<Envelope {self.id}, attempts={self.attempts}>"

@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from math import inf
-from typing import Self, get_args
+from typing import Self, TypeVar, get_args
 
 from anyio.lowlevel import checkpoint
 
@@ -17,6 +17,8 @@ from .driver import Driver, Length, State
 from .envelope import Envelope
 from .errors import Unsupported
 from .publishing import QueuePublisher
+
+T = TypeVar("T")
 
 EXPIRED = "its time to live ran out"
 CLOCK_SLACK = 0.002  # between a driver's reading of a time and ours
@@ -138,45 +140,70 @@ class Queue(QueuePublisher):
                 fit.append(each)
         return fit, unfit
 
-    # The next four take what `lease` returned. They change nothing that has passed to another.
+    # The next four take what `lease` returned. All but `acknowledge` change nothing that has passed
+    # to another. A request that passes its `timeout` raises QueueError, and the next connects anew.
 
-    async def extend(self, channel: str, envelopes: list[Envelope], seconds: float = 30) -> None:
-        """Keep them for `seconds` from now."""
+    async def extend(
+        self,
+        channel: str,
+        envelopes: list[Envelope],
+        seconds: float = 30,
+        *,
+        timeout: float | None = None,
+    ) -> list[Envelope]:
+        """Keep them for `seconds` from now. Return those whose lease is known to be lost."""
         _check_seconds("seconds", seconds, least=0.001)
-        await self._settle(channel, envelopes, lambda d: partial(d.extend, seconds=seconds))
+        answers = await self._settle(
+            channel, envelopes, lambda d: partial(d.extend, seconds=seconds), timeout
+        )
+        return [each for lost in answers for each in lost or ()]
 
-    async def acknowledge(self, channel: str, envelopes: list[Envelope]) -> None:
-        """Remove them for good."""
-        await self._settle(channel, envelopes, lambda d: d.acknowledge)
+    async def acknowledge(
+        self, channel: str, envelopes: list[Envelope], *, timeout: float | None = None
+    ) -> None:
+        """Remove them for good, even after their lease has ended, where the service allows that."""
+        await self._settle(channel, envelopes, lambda d: d.acknowledge, timeout)
 
     async def release(
-        self, channel: str, envelopes: list[Envelope], *, delay: float = 0, error: str | None = None
+        self,
+        channel: str,
+        envelopes: list[Envelope],
+        *,
+        delay: float = 0,
+        error: str | None = None,
+        timeout: float | None = None,
     ) -> None:
         """Make them pending again after `delay`. `error` becomes their `last_error`."""
         _check_seconds("delay", delay, least=0)
         _note(envelopes, error)
-        await self._settle(channel, envelopes, lambda d: partial(d.release, delay=delay))
+        await self._settle(channel, envelopes, lambda d: partial(d.release, delay=delay), timeout)
 
     async def set_aside(
-        self, channel: str, envelopes: list[Envelope], *, error: str | None = None
+        self,
+        channel: str,
+        envelopes: list[Envelope],
+        *,
+        error: str | None = None,
+        timeout: float | None = None,
     ) -> None:
         """Make them failed, until someone retries or purges them."""
         _note(envelopes, error)
-        await self._settle(channel, envelopes, lambda d: d.set_aside)
+        await self._settle(channel, envelopes, lambda d: d.set_aside, timeout)
 
     async def _settle(
         self,
         channel: str,
         envelopes: list[Envelope],
-        method: Callable[[Driver], Callable[[str, list[Envelope]], Awaitable[None]]],
-    ) -> None:
+        method: Callable[[Driver], Callable[[str, list[Envelope]], Awaitable[T]]],
+        timeout: float | None,
+    ) -> list[T]:
         name = self._name_of(channel)
 
-        def tell(driver: Driver, batch: list[Envelope]) -> Awaitable[None]:
+        def tell(driver: Driver, batch: list[Envelope]) -> Awaitable[T]:
             return method(driver)(name, batch)
 
-        for batch in self._in_batches(envelopes):
-            await self._call(partial(tell, batch=batch))
+        batches = self._in_batches(envelopes)
+        return [await self._call(partial(tell, batch=batch), timeout) for batch in batches]
 
     # For jobs that wait for a group.
 
@@ -196,6 +223,10 @@ class Queue(QueuePublisher):
 
     # Looking after it.
 
+    async def exists(self) -> bool:
+        """False if its file, folder or tables are not there. It creates nothing."""
+        return await self._call(lambda d: d.exists())
+
     async def channels(self, *, of_longer_prefixes: bool = False) -> list[str]:
         """Those that hold messages, and on some services those that once did."""
         names = await self._call(lambda d: d.channels())
@@ -205,19 +236,37 @@ class Queue(QueuePublisher):
         name = self._name_of(channel)
         return await self._call(lambda d: d.length(name))
 
+    async def waiting_since(self, channel: str) -> float | None:
+        """The Unix time from which the next message has waited. None if none is due."""
+        name = self._name_of(channel)
+        return await self._call(lambda d: d.waiting_since(name))
+
     async def peek(
         self, channel: str, state: State = "pending", start: int = 0, stop: int = 10
     ) -> list[Envelope]:
         """That slice of the channel's messages in that state. It changes nothing."""
         name = self._name_of(channel)
-        if state not in get_args(State):
-            raise ConfigurationError(f"{state=} is not valid; use one of {get_args(State)}")
+        _check_state(state, get_args(State))
         if not 0 <= start <= stop < 2**31:
             raise ConfigurationError(f"{start} to {stop} is no range; use 0 <= start <= stop")
         found = await self._call(lambda d: d.peek(name, state, start, stop)) if start < stop else []
         for each in found:
             each.last_error = each.damage or each.last_error
         return found
+
+    async def find(self, channel: str, state: State, id: str) -> Envelope | None:
+        """The message of that id, if it is in that state. It changes nothing."""
+        name = self._name_of(channel)
+        _check_state(state, get_args(State))
+        if found := await self._call(lambda d: d.find(name, state, id)):
+            found.last_error = found.damage or found.last_error
+        return found
+
+    async def delete(self, channel: str, state: State, id: str) -> int:
+        """Delete the pending or failed message of that id for good. Return the number of copies."""
+        name = self._name_of(channel)
+        _check_state(state, ("pending", "failed"))
+        return await self._call(lambda d: d.delete(name, state, id))
 
     async def retry(
         self, channel: str, ids: Iterable[str] | None = None, *, limit: int | None = None
@@ -283,6 +332,11 @@ def _note(envelopes: list[Envelope], error: str | None) -> None:
     if error is not None:
         for each in envelopes:
             each.last_error = as_last_error(error)
+
+
+def _check_state(state: str, allowed: tuple[str, ...]) -> None:
+    if state not in allowed:
+        raise ConfigurationError(f"{state=} is not valid; use one of {allowed}")
 
 
 def _check_seconds(name: str, seconds: float, least: float) -> None:

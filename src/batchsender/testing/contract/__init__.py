@@ -2,9 +2,11 @@
 
 from .admin import AdminTests
 from .faults import FaultTests
+from .leases import LeaseTests
+from .looking import LookingTests
 from .messages import MessageTests
 from .order import OrderTests
 
 
-class QueueContract(MessageTests, OrderTests, AdminTests, FaultTests):
+class QueueContract(MessageTests, LeaseTests, OrderTests, LookingTests, AdminTests, FaultTests):
     """Subclass it as `TestSomething`, with a `url` fixture. `Base` has what else can be set."""

@@ -21,7 +21,9 @@ class Base:
     #: "channels", "order", "in_progress" (count them), "processes" (be shared by several),
     #: "expiry" (leases last as long as their connection), "stale receipts" (tell them apart),
     #: "envelopes" (it stores fields, not what `pack` makes), "pending alone" (its count of
-    #: pending includes those in progress).
+    #: pending includes those in progress), "late acknowledgements" (after the lease has passed to
+    #: another), "exact byte limit" (of a lease), "glance", "age" (`waiting_since`), "age before a
+    #: lease" (it learns that from what it leases), "delete pending", "delete failed".
     lacks: frozenset[str] = frozenset()
 
     @pytest.fixture

@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from ... import GzipCodec, InvalidMessage, MessageTooLarge, QueueMessageSender
-from ...queues import ABANDONED, Queue, Unsupported, delivery
+from ...queues import Queue, Unsupported, delivery
 from .base import PATIENCE_SECONDS, Base
 
 PAYLOADS = [b"", b"\x00\xff", "", "é\x00\uffff\r\n<&'\"", '{"batchsender":1}', {"a": [1, None]}, 0]
@@ -192,36 +192,3 @@ class MessageTests(Base):
         assert [answer for answer in answers if answer] == [results, results]
         await queue._forget("g")
         assert await queue._join("g", 0, 2, b"") is None
-
-    async def test_a_stale_lease_ends_and_its_holder_can_change_nothing(
-        self, queue: Queue, connect: Callable[..., Queue]
-    ) -> None:
-        await queue.publish(range(3), "events")
-        async with connect() as slow:
-            stale = await self.take(slow, 3, seconds=self.moment)
-            if "expiry" in self.lacks:
-                await slow.aclose()
-            fresh = await self.take(queue, 3)
-            assert [(each.attempts, each.last_error) for each in fresh] == [(2, ABANDONED)] * 3
-            if "stale receipts" not in self.lacks:
-                await slow.extend("events", stale, self.moment)
-                await slow.acknowledge("events", stale[:1])
-                await slow.release("events", stale[1:2])
-                await slow.set_aside("events", stale[2:])
-            await self.has_length(queue, 0, 3, 0)
-        await queue.acknowledge("events", fresh)
-        await self.has_length(queue, 0, 0, 0)
-
-    async def test_an_extended_lease_outlasts_its_first_end(
-        self, queue: Queue, connect: Callable[..., Queue]
-    ) -> None:
-        await queue.publish(["a"], "events")
-        leased = await self.take(queue, 1, seconds=2 * self.moment)
-        async with connect() as rival:
-            until = time.time() + 2.5 * self.moment
-            while time.time() < until:
-                await queue.extend("events", leased, 60)
-                await anyio.sleep(self.moment / 4)
-                assert await rival.lease("events") == []
-        await queue.acknowledge("events", leased)
-        await self.has_length(queue, 0, 0, 0)
