@@ -54,6 +54,8 @@ class Driver(ABC):
     poll_seconds = 0.1
     #: The pause between two calls of `glance`, for a driver that has it.
     glance_seconds: float | None = None
+    #: For one that has not, the most polls of idle channels in a second, over all of them.
+    polls_per_second = 100.0
     #: Text that no error may show. The URL's password is known without this.
     secrets: tuple[str, ...] = ()
 

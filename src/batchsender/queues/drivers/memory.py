@@ -2,30 +2,37 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy, deepcopy
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from itertools import count, islice
-from math import inf
-from typing import Self
+from typing import Any, Self
 
 from ..driver import Driver, Length, Refusal, State
-from ..envelope import ABANDONED, Envelope
+from ..envelope import Envelope
 from .ordering import Head, OrderedLease, Row, line_of
 
 #: Minus its priority, its sequence number, and itself.
 _Entry = tuple[int, int, Envelope]
 
 
-class _OrderedReceipt:
-    """A message that is leased with one goes back to its key's line."""
+class _Receipt:
+    """Stands for one lease of one message. An ordered one goes back to its key's line."""
+
+    __slots__ = ("is_ordered", "number")
+
+    def __init__(self, number: int, *, is_ordered: bool) -> None:
+        self.number = number
+        self.is_ordered = is_ordered
 
 
 class _Channel:
+    """Owns a channel's stored envelopes. The `receipt` of each is the time that it became due."""
+
     def __init__(self) -> None:
         self.ready: list[_Entry] = []  # two heaps
         self.delayed: list[tuple[float, int, Envelope]] = []
-        self.leased: dict[object, tuple[float, int, Envelope]] = {}  # by receipt, with its end
+        self.leased: dict[_Receipt, tuple[float, int, Envelope]] = {}  # by receipt, with its end
         self.failed: dict[int, Envelope] = {}
         self.lines: dict[float, list[_Entry]] = {}  # heaps, of what ordered leases have parked
 
@@ -43,17 +50,43 @@ class _Channel:
         for receipt, (ends_at, number, envelope) in list(self.leased.items()):
             if ends_at <= now:
                 del self.leased[receipt]
-                envelope.last_error = ABANDONED
-                self.add(number, envelope, parked=isinstance(receipt, _OrderedReceipt))
+                envelope.record_deaths()
+                self.add(number, envelope, parked=receipt.is_ordered)
         while self.delayed and self.delayed[0][0] <= now:
-            _, number, envelope = heappop(self.delayed)
+            due_at, number, envelope = heappop(self.delayed)
+            envelope.receipt = due_at
             envelope.due_at = None
             self.add(number, envelope)
 
     def parked(self) -> list[_Entry]:
         return [entry for line in self.lines.values() for entry in line]
 
-    def hold(self, number: int, stored: Envelope, seconds: float, receipt: object) -> Envelope:
+    def first_due(self) -> Envelope | None:
+        now = time.time()
+        firsts = [heap[0] for heap in (self.ready, *self.lines.values()) if heap]
+        due = [entry for entry in firsts if (entry[2].due_at or 0) <= now]
+        return min(due)[2] if due else None
+
+    def remove_pending(self, is_doomed: Callable[[int, Envelope], bool]) -> int:
+        """It reads every pending message, so it is only for what is rare."""
+        removed = 0
+        heaps: list[list[Any]] = [self.ready, self.delayed, *self.lines.values()]
+        for heap in heaps:
+            kept = [entry for entry in heap if not is_doomed(*entry[1:])]
+            removed += len(heap) - len(kept)
+            heap[:] = kept
+            heapify(heap)
+        self.lines = {line: heap for line, heap in self.lines.items() if heap}
+        return removed
+
+    def remove_from_anywhere(self, numbers: set[int]) -> None:
+        self.remove_pending(lambda number, _: number in numbers)
+        self.leased = {r: entry for r, entry in self.leased.items() if r.number not in numbers}
+        for number in numbers:
+            self.failed.pop(number, None)
+
+    def hold(self, number: int, stored: Envelope, seconds: float, *, is_ordered: bool) -> Envelope:
+        receipt = _Receipt(number, is_ordered=is_ordered)
         stored.attempts += 1
         stored.due_at = None
         self.leased[receipt] = time.time() + seconds, number, stored
@@ -73,8 +106,10 @@ class _Channel:
 class _OrderedLease(OrderedLease):
     """Owns the messages that it has read, and so taken off their heaps, until they are placed."""
 
-    def __init__(self, channel: _Channel, count: int, per_key: int, seconds: float) -> None:
-        super().__init__(count, per_key, inf)
+    def __init__(
+        self, channel: _Channel, count: int, per_key: int, most_bytes: int, seconds: float
+    ) -> None:
+        super().__init__(count, per_key, most_bytes)
         self._channel = channel
         self._seconds = seconds
         self._read: dict[int, Envelope] = {}
@@ -113,13 +148,13 @@ class _OrderedLease(OrderedLease):
     def _pop(self, heap: list[_Entry]) -> Row:
         _, number, envelope = heappop(heap)
         self._read[number] = envelope
-        return number, line_of(envelope.key), 0
+        return number, line_of(envelope.key), len(envelope.body)
 
     def hold(self, numbers: list[int]) -> None:
         for number in numbers:
             stored = self._read.pop(number)
-            receipt = _OrderedReceipt()
-            self._envelopes.append(self._channel.hold(number, stored, self._seconds, receipt))
+            leased = self._channel.hold(number, stored, self._seconds, is_ordered=True)
+            self._envelopes.append(leased)
 
     def park(self, rows: Sequence[Row]) -> None:
         for number, _, _ in rows:
@@ -139,7 +174,7 @@ _named: dict[str, _Store] = {}
 
 
 class MemoryDriver(Driver):
-    poll_seconds = 0.02
+    poll_seconds = glance_seconds = 0.02
     has_groups = keeps_order = runs_on_trio = True
 
     def __init__(self, url: str) -> None:
@@ -150,16 +185,21 @@ class MemoryDriver(Driver):
     def for_a_loop(self) -> Self:
         return self
 
+    def _as_it_was(self, name: str) -> _Channel:
+        """With any leases that have run out still in place. One that is empty is not kept."""
+        return self._store.channels.get(name) or _Channel()
+
     def _channel(self, name: str) -> _Channel:
-        """One that is empty is not kept."""
-        channel = self._store.channels.get(name) or _Channel()
+        channel = self._as_it_was(name)
         channel.catch_up()
         return channel
 
     async def put(self, channel: str, envelopes: list[Envelope], *, failed: bool) -> list[Refusal]:
         with self._lock:
             target = self._store.channels.setdefault(channel, _Channel())
-            for number, envelope in zip(self._store.numbers, map(_twin, envelopes), strict=False):
+            now = time.time()
+            for number, each in zip(self._store.numbers, envelopes, strict=False):
+                envelope = _twin(each, now)
                 if failed:
                     target.failed[number] = envelope
                 else:
@@ -174,9 +214,11 @@ class MemoryDriver(Driver):
                 source.add(number, stored)
             source.lines.clear()
             source.catch_up()
-            while source.ready and len(leased) < count:
+            room = self.max_batch_bytes
+            while source.ready and len(leased) < count and room > 0:
                 _, number, stored = heappop(source.ready)
-                leased.append(source.hold(number, stored, seconds, object()))
+                room -= len(stored.body)
+                leased.append(source.hold(number, stored, seconds, is_ordered=False))
             self._drop_if_empty(channel, source)
         return leased
 
@@ -185,35 +227,46 @@ class MemoryDriver(Driver):
     ) -> list[Envelope] | None:
         with self._lock:
             source = self._channel(channel)
-            leased = _OrderedLease(source, count, per_key, seconds).run()
+            leased = _OrderedLease(source, count, per_key, self.max_batch_bytes, seconds).run()
             self._drop_if_empty(channel, source)
         return leased
+
+    async def glance(self, channels: list[str]) -> list[str]:
+        with self._lock:
+            known = [name for name in channels if name in self._store.channels]
+            return [name for name in known if self._channel(name).first_due()]
 
     def _drop_if_empty(self, name: str, channel: _Channel) -> None:
         if not any((channel.ready, channel.leased, channel.delayed, channel.failed, channel.lines)):
             self._store.channels.pop(name, None)
 
-    async def extend(self, channel: str, envelopes: list[Envelope], seconds: float) -> None:
+    async def extend(
+        self, channel: str, envelopes: list[Envelope], seconds: float
+    ) -> list[Envelope]:
         with self._lock:
-            leased = self._channel(channel).leased
+            leased = self._as_it_was(channel).leased
             for receipt in (each.receipt for each in envelopes if each.receipt in leased):
                 leased[receipt] = time.time() + seconds, *leased[receipt][1:]
+            return [each for each in envelopes if each.receipt not in leased]
 
     async def acknowledge(self, channel: str, envelopes: list[Envelope]) -> None:
         with self._lock:
-            self._channel(channel).take_back(envelopes)
+            source, receipts = self._as_it_was(channel), [each.receipt for each in envelopes]
+            if late := {each.number for each in receipts if not source.leased.pop(each, None)}:
+                source.remove_from_anywhere(late)
+            self._drop_if_empty(channel, source)
 
     async def release(self, channel: str, envelopes: list[Envelope], delay: float) -> None:
         with self._lock:
-            source = self._channel(channel)
+            source = self._as_it_was(channel)
             for each in envelopes:
                 for number, stored in source.take_back([each]):
                     stored.due_at = time.time() + delay if delay else None
-                    source.add(number, stored, parked=isinstance(each.receipt, _OrderedReceipt))
+                    source.add(number, stored, parked=each.receipt.is_ordered)
 
     async def set_aside(self, channel: str, envelopes: list[Envelope]) -> None:
         with self._lock:
-            source = self._channel(channel)
+            source = self._as_it_was(channel)
             source.failed.update(source.take_back(envelopes))
 
     async def join(self, group: str, member: int, size: int, result: bytes) -> list[bytes] | None:
@@ -233,6 +286,20 @@ class MemoryDriver(Driver):
             found = self._channel(channel)
             pending = len(found.ready) + len(found.delayed) + sum(map(len, found.lines.values()))
             return Length(pending, len(found.leased), len(found.failed))
+
+    async def waiting_since(self, channel: str) -> float | None:
+        with self._lock:
+            first = self._channel(channel).first_due()
+            return None if first is None else first.due_at or first.receipt
+
+    async def delete(self, channel: str, state: State, id: str) -> int:
+        with self._lock:
+            found = self._channel(channel)
+            if state == "pending":
+                return found.remove_pending(lambda _, envelope: envelope.id == id)
+            before = len(found.failed)
+            found.failed = {n: each for n, each in found.failed.items() if each.id != id}
+            return before - len(found.failed)
 
     async def peek(self, channel: str, state: State, start: int, stop: int) -> list[Envelope]:
         with self._lock:
@@ -256,6 +323,7 @@ class MemoryDriver(Driver):
             for number, envelope in chosen:
                 del found.failed[number]
                 envelope.attempts, envelope.due_at, envelope.expires_at = 0, None, None
+                envelope.receipt = time.time()
                 found.add(number, envelope)
             return [envelope.id for _, envelope in chosen]
 

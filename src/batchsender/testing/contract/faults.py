@@ -99,7 +99,9 @@ class FaultTests(Base):
         await queue.retry("events")
         [envelope] = await self.take(queue, 1)
         assert envelope.payload == "die"
-        assert envelope.last_error == f"failed 2 attempt(s); last error: {ABANDONED}"
+        assert (
+            envelope.last_error == f"failed 2 attempt(s); last error: {ABANDONED}, 2 times in a row"
+        )
 
     async def test_a_sender_and_a_worker_lose_nothing_across_a_restart_of_the_server(
         self, queue: Queue, connect: Callable[..., Queue], restart_server: Callable[[], object]

@@ -89,7 +89,7 @@ class OrderTests(Base):
         await queue.release("events", stale)
         await queue.acknowledge("events", stale)
         assert await _lease(queue) == []
-        await self.has_length(queue, 1, 2, 0)
+        await self.has_length(queue, 1, 1, 0)
 
     async def test_a_key_goes_on_after_a_message_is_set_aside(self, queue: Queue) -> None:
         if await _is_refused(queue):
