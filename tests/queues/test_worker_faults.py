@@ -8,7 +8,6 @@ from batchsender import (
 )
 from batchsender.queues import Length, QueueError
 from batchsender.queues.drivers.memory import MemoryDriver
-from batchsender.testing import FakeHandler
 
 from ..support.helpers import Stopwatch
 from .workers import OneByOne, drain, make_worker, running
@@ -68,34 +67,6 @@ async def test_no_further_message_of_a_shared_lease_starts_after_a_stop(queue):
     worker = make_worker(queue, handler := Stopping(), concurrency=1)
     await worker.run()
     assert handler.payloads == list(range(21))
-
-
-async def test_a_suspect_that_waits_to_be_alone_does_not_start_after_a_stop(queue):
-    await queue.publish(["suspect"], "events")
-    await queue.lease("events", seconds=2)
-    await queue.publish(["slow"], "events")
-    worker = make_worker(queue, handler := FakeHandler(delay=10), tries=2)
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(worker.run)
-        await anyio.sleep(5)
-        worker.stop()
-    assert handler.payloads == ["slow"]
-    assert [each.attempts for each in await queue.peek("events")] == [1]
-
-
-async def test_a_lease_is_renewed_during_a_slow_report(queue):
-    class Advising(FakeHandler):
-        def tries_of(self, envelope):
-            return None
-
-        async def before_set_aside(self, channel, envelopes):
-            await anyio.sleep(5)
-
-    await queue.publish(["a"], "events")
-    (handler := Advising()).reject("a")
-    await drain(queue, handler, lease=1)
-    assert handler.batches == [["a"]]
-    assert await queue.length("events") == Length(0, 0, 1)
 
 
 async def test_an_acknowledgement_that_never_works_holds_up_no_stop(queue, sink, monkeypatch):

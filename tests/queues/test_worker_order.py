@@ -93,9 +93,9 @@ async def test_other_keys_pass_a_failing_one_which_goes_on_once_it_is_set_aside(
             raise ValueError("no")
         arrived.extend(message.payload for message in messages)
 
-    await drain(queue, deliver, ordered=True, concurrency=1)
+    await drain(queue, deliver, ordered=True, concurrency=1, tries=7)
     assert arrived == ["other", *range(1, 6000)]
-    assert await failures(queue) == [(0, "failed 10 attempt(s); last error: ValueError: no")]
+    assert await failures(queue) == [(0, "failed 7 attempt(s); last error: ValueError: no")]
 
 
 @asyncio_only
@@ -135,7 +135,7 @@ async def test_a_worker_whose_lease_may_have_passed_on_makes_no_more_calls(queue
             await anyio.sleep(5)
             raise BatchTooLarge("no")  # which would have it send each half
 
-    async def unreachable(*_):
+    async def unreachable(*_, **__):
         raise QueueError("no answer")
 
     monkeypatch.setattr(queue, "extend", unreachable)

@@ -41,3 +41,9 @@ class OneByOne(FakeHandler):
     async def send_batch(self, messages, channel):
         await anyio.sleep(100 if messages[0].payload == "slow" else 0)
         return await super().send_batch(messages, channel)
+
+
+def seldom_looking(queue):
+    """For a test that lasts for hours of virtual time."""
+    queue.poll_seconds = queue.glance_seconds = 5
+    return queue

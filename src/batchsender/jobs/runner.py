@@ -22,7 +22,7 @@ from .._core.errors import (
 from .._core.handler import MessageHandler, describe
 from .._core.message import Message, as_last_error
 from ..queues import Envelope, QueueError
-from ..queues.worker.poller import Advisor
+from ..queues.worker.advice import NO_ADVICE, Advice, Advisor
 from .arguments import to_json
 from .attempt import attempt
 from .context import JobRejected, RunningJob
@@ -202,10 +202,12 @@ class Runner(MessageHandler, Advisor):
 
     # What the worker asks.
 
-    def tries_of(self, envelope: Envelope) -> int | None:
-        stored = self._job_in(envelope)
-        known = self._registered.get(stored.job) if stored else None
-        return (stored and stored.tries) or (known._options.tries if known else None)
+    def advise(self, envelope: Envelope) -> Advice:
+        if (stored := self._job_in(envelope)) is None:
+            return NO_ADVICE
+        if (known := self._registered.get(stored.job)) is None:
+            return Advice(None, stored.tries)
+        return Advice(known.name, stored.tries or known._options.tries)
 
     async def before_set_aside(self, channel: str, envelopes: list[Envelope]) -> None:
         errors = {}

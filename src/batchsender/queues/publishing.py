@@ -19,6 +19,7 @@ from .prefixes import Prefix
 T = TypeVar("T")
 
 LONGEST_CHANNEL = 200
+MOST_REMEMBERED_CHANNELS = 20_000
 
 
 class QueuePublisher(MessageHandler):
@@ -32,7 +33,7 @@ class QueuePublisher(MessageHandler):
         self.codec = codec
         self.max_batch_messages = self._driver.max_batch_messages
         self.max_batch_bytes = self._driver.max_batch_bytes
-        self._valid_channel: object = object()
+        self._valid_channels: set[str] = set()
 
     def check_channel(self, channel: str) -> None:
         """Raise InvalidMessage for a name that the service does not allow."""
@@ -40,13 +41,15 @@ class QueuePublisher(MessageHandler):
 
     def _name_of(self, channel: str) -> str:
         """The channel's name in the service."""
-        if channel != self._valid_channel:
+        if type(channel) is not str or channel not in self._valid_channels:
             if not (isinstance(channel, str) and 0 < len(channel) <= LONGEST_CHANNEL):
                 raise InvalidMessage(f"a queue's channel has 1 to {LONGEST_CHANNEL} characters")
             if not (self.prefix + channel).isprintable():
                 raise InvalidMessage(f"channel {channel!r} is not valid; use printable characters")
             self._driver.check_channel(self.prefix + channel)
-            self._valid_channel = channel
+            if len(self._valid_channels) >= MOST_REMEMBERED_CHANNELS:
+                self._valid_channels.clear()
+            self._valid_channels.add(channel)
         return self.prefix + channel
 
     def check(self, message: Message) -> None:

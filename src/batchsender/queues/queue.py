@@ -25,7 +25,7 @@ CLOCK_SLACK = 0.002  # between a driver's reading of a time and ours
 
 ALL = 2**31 - 1  # a limit that every service can hold
 
-_RESTART = "restart"
+_RESTART, _CREATED = "restart", "created"  # The names of marks.
 
 
 class Queue(QueuePublisher):
@@ -44,6 +44,7 @@ class Queue(QueuePublisher):
         self.max_unpacked_bytes = max_unpacked_bytes
         self.poll_seconds = self._driver.poll_seconds
         self.glance_seconds = self._driver.glance_seconds
+        self.polls_per_second = self._driver.polls_per_second
         self.sqlite_file = self._driver.sqlite_file
         self.keeps_order = self._driver.keeps_order
 
@@ -226,6 +227,12 @@ class Queue(QueuePublisher):
     async def exists(self) -> bool:
         """False if its file, folder or tables are not there. It creates nothing."""
         return await self._call(lambda d: d.exists())
+
+    async def create(self) -> None:
+        """Make it exist, as the first message would."""
+        if not await self.exists():
+            name = self._name_of(_CREATED)
+            await self._call(lambda d: d.set_mark(name, "yes"))
 
     async def channels(self, *, of_longer_prefixes: bool = False) -> list[str]:
         """Those that hold messages, and on some services those that once did."""

@@ -35,6 +35,8 @@ class CallPlan:
         self._turns: Turns = {}
         self._refused_calls = 0
         self._refused_alone: set[Message] = set()
+        #: Those that were refused alone twice, by a receiver that accepts others.
+        self.unacceptable: set[Message] = set()
 
     def due_at(self) -> float:
         """Infinity when no call is left."""
@@ -109,6 +111,7 @@ class CallPlan:
             accepts_others = is_confirmed and len(self._poller.refused) <= MOST_REFUSALS
             for history in map(history_of, refused):
                 history.verdict = "failed" if accepts_others else "deferred"
+            self.unacceptable.update(refused if accepts_others else ())
             return False
 
         for history in map(history_of, refused):

@@ -25,8 +25,6 @@ class WorkerContext:
     ) -> None:
         self.queue = queue
         self.settings = settings
-        #: Where glances find the work, polls are only a safeguard.
-        self.longest_poll = queue.poll_seconds * (1 if queue.glance_seconds is None else 4)
         self.loop = Loop.current()
         #: A sender's kind of clock, since a handler's rate limiters may serve a sender too.
         self.clock = Clock()
@@ -41,8 +39,12 @@ class WorkerContext:
         self.is_stopping = False
         #: What is left of `max_messages`, less what the running tasks may still use.
         self.budget = settings.max_messages or inf
-        #: The task whose message may kill the process. No other starts while there is one.
-        self.isolated: object = None
+        #: When the task began whose message may kill the process. There is at most one.
+        self.suspect_since: float | None = None
+        #: No task starts before this, so that the suspect is alone if it kills at once.
+        self.quiet_until = -inf
+        #: When the loop last looked for leases to renew. If that is long ago, it was blocked.
+        self.renewals_ran_at = self.clock()
         self._changed = anyio.Event()
 
     def wake(self) -> None:

@@ -17,6 +17,9 @@ from .poller import ChannelPoller
 #: How long messages that a handler takes one by one may wait behind each other.
 SLICE_SECONDS = 0.05
 
+#: Such a call ends after so many failures, which may be an outage.
+MOST_FAILURES = 10
+
 #: The verdicts that blame the destination, and so use no try.
 DESTINATIONS_FAULT = ("deferred", "doubtful")
 
@@ -74,7 +77,7 @@ class HandlerCall:
         total.delayed += outcome.delayed
         total.error = outcome.error or total.error
         is_down = any(message.verdict in DESTINATIONS_FAULT for message in outcome.failed)
-        return not (outcome.delayed or is_down)
+        return not (outcome.delayed or is_down) and len(total.failed) < MOST_FAILURES
 
     async def wait(self, seconds: float | None = None) -> bool:
         with anyio.move_on_after(seconds):

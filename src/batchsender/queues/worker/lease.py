@@ -1,104 +1,85 @@
-"""One lease: which of its messages go to the handler, and what becomes of each. It never waits."""
+"""One lease: where each of its messages stands, and what becomes of it. It never waits."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from copy import deepcopy
+from collections.abc import Callable, Container
 from math import ceil
 
-from msgspec.structs import asdict, replace
-
-from ..._core.binding import HandlerBinding
-from ..._core.codec import BINARY, JsonCodec, decompress, format_of, is_built_in, kind_of
-from ..._core.handler import Outcome, describe
-from ..._core.message import Format, History, Message, as_last_error, explain_giving_up, history_of
-from ..delivery import ENCODED
-from ..envelope import ABANDONED, Envelope
+from ..._core.handler import Outcome
+from ..._core.message import Message, as_last_error, explain_giving_up, history_of
+from ..envelope import Envelope
+from .advice import NO_ADVICE, Advice
+from .decoding import message_of, why_undecodable
 from .poller import ChannelPoller
-from .settings import WorkerSettings
+from .settings import USUAL_TRIES, WorkerSettings
 
-ALONE_AFTER_DEATHS = 2
 SCATTERED_PARTS = 4
+#: Time does not cure a message that its receiver refuses, so by default it gets a few quick tries.
+TRIES_IF_REFUSED = 10
 
 
 class Lease:
-    """Owns the leased envelopes, each in one of `running`, `done`, `failed` and `released`."""
+    """Owns the leased envelopes.
+
+    Each goes from `waiting` to `running`, and then to `done`, `failed` or `released`.
+    """
 
     def __init__(
-        self, poller: ChannelPoller, leased: list[Envelope], settings: WorkerSettings
+        self,
+        poller: ChannelPoller,
+        settings: WorkerSettings,
+        leased: list[Envelope],
+        unfit: list[Envelope],
     ) -> None:
         self._poller = poller
+        self._tries = settings.tries
+        advisor = poller.advisor
+        self._advice = {each: advisor.advise(each) for each in leased} if advisor else {}
         #: Those whose lease is renewed, because the queue has not heard of their end.
-        self.held = dict.fromkeys(leased)
+        self.held = dict.fromkeys(leased + unfit)
+        #: Those that the queue no longer counts as ours.
+        self.lost: set[Envelope] = set()
+        #: Later leases of the same messages, by the envelope whose outcome they will share.
+        self.twins: dict[Envelope, list[Envelope]] = {}
         self.has_failed_before = any(each.last_error for each in leased)
-        self._tries = {each: poller.tries_of(each) or settings.tries for each in leased}
-        #: False if it has a message that must not share a call.
-        self.may_be_larger = True
+        self.waiting = leased
         self.running: dict[Message, Envelope] = {}
         # What the queue is yet to hear.
         self.done: list[Envelope] = []
-        self.failed: list[Envelope] = []
+        self.failed = unfit
         self.released: defaultdict[float, list[Envelope]] = defaultdict(list)  # By delay.
 
-    def choose(self, max_unpacked_bytes: int, now: float) -> None:
-        """Fill `running` with as many as one call may have."""
-        binding, most, unfit = self._poller.binding, len(self.held), set(self.failed)
-        envelopes = [each for each in self.held if each not in unfit]
-        has_a_single_try = self._poller.is_one_by_one and 1 in self._tries.values()
-        if has_a_single_try or any(each.attempts > 1 for each in envelopes):
-            envelopes = list(filter(self._has_a_try_left, envelopes))
-            if not self._poller.is_ordered:
-                envelopes.sort(key=self._largest_batch_for)
-            most = self._longest_start_of(envelopes)
-            self.may_be_larger = most > 1
+    def advice_of(self, envelope: Envelope) -> Advice:
+        return self._advice.get(envelope, NO_ADVICE)
+
+    def chosen_tries_of(self, envelope: Envelope) -> int | None:
+        return self.advice_of(envelope).tries or self._tries
+
+    def tries_of(self, envelope: Envelope) -> int:
+        return self.chosen_tries_of(envelope) or USUAL_TRIES
+
+    def is_on_last_try(self, envelope: Envelope) -> bool:
+        return envelope.attempts >= self.tries_of(envelope)
+
+    def start(self, batch: list[Envelope], max_unpacked_bytes: int, now: float) -> None:
+        """Decode as many of these as one call may have. The rest of them go back."""
+        binding, name, starting = self._poller.binding, self._poller.name, set(batch)
+        self.waiting = [each for each in self.waiting if each not in starting]
         room = min(binding.handler.max_batch_bytes, max_unpacked_bytes)
-        for position, envelope in enumerate(envelopes):
+        for position, envelope in enumerate(batch):
             try:
-                message = _message_of(envelope, self._poller.name, binding, max_unpacked_bytes)
+                message = message_of(envelope, name, binding, max_unpacked_bytes)
             except Exception as error:
-                self._set_aside_untried(envelope, f"its handler cannot take it: {_why(error)}")
+                why = f"its handler cannot take it: {why_undecodable(error)}"
+                self.set_aside_untried(envelope, why)
                 continue
             room -= message._size
-            if self.running and (position >= most or room < 0):
-                self.give_back(envelopes[position:])
+            if self.running and room < 0:
+                self.give_back(batch[position:])
                 break
             message._accepted_at = now
             self.running[message] = envelope
 
-    def is_crash_suspect(self, envelope: Envelope) -> bool:
-        """Such a message runs with nothing else in the process, so a crash costs no other a try."""
-        if envelope.last_error != ABANDONED:
-            return False
-        return envelope.attempts > min(ALONE_AFTER_DEATHS, self._tries[envelope] - 1)
-
-    def _has_a_try_left(self, envelope: Envelope) -> bool:
-        if envelope.attempts <= self._tries[envelope]:
-            return True
-        why = f"failed {envelope.attempts - 1} attempt(s); last error: {envelope.last_error}"
-        self._set_aside_untried(envelope, why)
-        return False
-
-    def _longest_start_of(self, envelopes: list[Envelope]) -> int:
-        """How many of the first may share a call."""
-        most = len(self.held)
-        for count, envelope in enumerate(envelopes):
-            most = min(most, self._largest_batch_for(envelope))
-            if most <= count:
-                return count
-        return min(most, len(envelopes))
-
-    def _largest_batch_for(self, envelope: Envelope) -> int:
-        """Batches shrink with each attempt, so that one bad message dooms no other."""
-        attempts, tries = envelope.attempts, self._tries[envelope]
-        if self.is_crash_suspect(envelope):
-            return 0
-        # Those with a single try may share a call, but must not wait where another can kill them.
-        if attempts == tries and (tries > 1 or self._poller.is_one_by_one):
-            return 1
-        return (
-            max(1, self._poller.usual >> 2 * (attempts - 1)) if attempts > 1 else self._poller.most
-        )
-
-    def _set_aside_untried(self, envelope: Envelope, why: str) -> None:
+    def set_aside_untried(self, envelope: Envelope, why: str) -> None:
         envelope.attempts -= 1
         envelope.last_error = as_last_error(why)
         self.failed.append(envelope)
@@ -107,28 +88,24 @@ class Lease:
         """Release them, with this attempt not counted."""
         for envelope in envelopes:
             envelope.attempts -= 1
-        self.released[delay] += envelopes
+            self.released[delay].append(envelope)
 
-    def give_back_the_rest(self, delay: float = 0) -> None:
+    def give_back_the_waiting(self) -> None:
+        self.give_back(self.waiting)
+        self.waiting = []
+
+    def give_back_the_running(self, delay: float = 0) -> None:
         self.give_back(list(self.running.values()), delay)
         self.running.clear()
 
-    def scatter_the_rest(self, longest_delay: float, random: Callable[[], float]) -> None:
+    def scatter_the_running(self, longest_delay: float, random: Callable[[], float]) -> None:
         """Give them back to return at different times, in case one breaks the destination."""
         step = longest_delay / SCATTERED_PARTS
         for envelope in self.running.values():
             self.give_back([envelope], step * (1 + int(random() * SCATTERED_PARTS)))
         self.running.clear()
 
-    def take_reports(self) -> tuple[list[Envelope], list[Envelope], dict[float, list[Envelope]]]:
-        """What is done, failed and released, and has not been reported yet."""
-        reports = self.done, self.failed, self.released
-        self.done = []
-        self.failed = []
-        self.released = defaultdict(list)
-        return reports
-
-    def judge(self, outcome: Outcome, jitter: float) -> list[Message]:
+    def judge(self, outcome: Outcome, refused: Container[Message], jitter: float) -> list[Message]:
         """Return those that are given up. What waits for no set time stays in `running`."""
         self.done += map(self.running.pop, outcome.sent)
         given_up = list(outcome.rejected)
@@ -141,58 +118,41 @@ class Lease:
                 continue
             if message.verdict != "failed":
                 continue
-            if envelope.attempts < self._tries[envelope]:
-                delay = self._poller.destination.policy.delay(envelope.attempts, jitter)
-                self.released[delay].append(self.running.pop(message))
-            else:
+            tries, policy = self.tries_of(envelope), self._poller.destination.policy
+            if message in refused and self.chosen_tries_of(envelope) is None:
+                tries, policy = TRIES_IF_REFUSED, self._poller.backoff
+            if envelope.attempts >= tries:
                 explain_giving_up([message], f"failed {envelope.attempts} attempt(s)")
                 given_up.append(message)
+            else:
+                delay = policy.delay(envelope.attempts, jitter)
+                self.released[delay].append(self.running.pop(message))
         for message in given_up:
             self.running[message].last_error = message.last_error
             self.failed.append(self.running.pop(message))
         return given_up
 
+    # Telling the queue.
 
-def _message_of(
-    envelope: Envelope, channel: str, binding: HandlerBinding, max_bytes: int
-) -> Message:
-    """The message in the form that the handler takes, encoded no more than once."""
-    body, body_format, codec = envelope.body, envelope.format, binding.handler.codec
-    headers = envelope.headers and deepcopy(envelope.headers)
-    is_marked = bool(headers and headers.pop(ENCODED, None))
-    message = Message(
-        body, channel, envelope.key, headers or None, body_format, len(body), 0, envelope.id
-    )
-    if envelope.attempts > 1 or envelope.last_error:
-        message._history = History(envelope.attempts - 1, envelope.last_error)
-    if is_marked and codec is not None and not is_built_in(codec):
-        return binding.adopt(message)
-    if is_marked:
-        history_of(message).encoded_form = body, body_format
+    def take_reports(self) -> tuple[list[Envelope], list[Envelope], dict[float, list[Envelope]]]:
+        """What is done, failed and released, and has not been reported yet."""
+        reports = self.done, self.failed, self.released
+        self.done = []
+        self.failed = []
+        self.released = defaultdict(list)
+        return reports
 
-    if body_format.content_encoding:
-        body = message.payload = decompress(body, body_format.content_encoding, max_bytes)
-        body_format = message.format = format_of(body_format.content_type)
-        message._size = len(body)
-    if type(codec) is not JsonCodec:  # That one would only make the same bytes again.
-        message.payload, message.format = binding.decode(body, body_format, channel), None
-    if binding.is_plain and len(body) <= binding.max_size:
-        return message
-    message = binding.adopt(message)
-    if message.format == envelope.format and _is_custom(envelope.format):
-        message.payload = envelope.body  # The same codec made it, and `decode` could not undo that.
-    if message.format is not None and type(envelope.format) is not Format:
-        # A driver's own kind of format has more to pass on, such as AMQP properties.
-        message.format = replace(envelope.format, **asdict(message.format))
-    return message
+    def adopt(self, original: Envelope, twin: Envelope) -> None:
+        self.held[twin] = None
+        self.twins.setdefault(original, []).append(twin)
 
-
-def _is_custom(body_format: Format) -> bool:
-    content_type = body_format.content_type
-    return kind_of(content_type) is None and content_type != BINARY.content_type
-
-
-def _why(error: Exception) -> str:
-    if isinstance(error, UnicodeError):  # Its own words quote a byte of the payload.
-        return "its text is not UTF-8"
-    return describe(error).rpartition("\n")[2]
+    def let_go(self, envelopes: list[Envelope]) -> list[Envelope]:
+        """Stop holding them. Return their twins, of which the queue must hear the same."""
+        twins = []
+        for each in envelopes:
+            del self.held[each]
+        for each in envelopes if self.twins else ():
+            for twin in self.twins.pop(each, ()):
+                twin.attempts, twin.last_error = each.attempts, each.last_error
+                twins.append(twin)
+        return twins

@@ -1,8 +1,9 @@
 """One session of a worker: which channel gets each free slot, and when the session is over."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
@@ -17,6 +18,8 @@ from ..._core.errors import InvalidMessage, needs_extra
 from ..._core.runtime.session import GRACE_SECONDS
 from ..errors import QueueError
 from .context import WorkerContext
+from .holdings import Holdings
+from .idle_watcher import IdleWatcher
 from .lease_task import LeaseTask
 from .poller import ChannelPoller
 from .subscriptions import Subscriptions, make_destination
@@ -28,6 +31,12 @@ USUAL_BATCH = 100
 QUICK_BATCH = 1000
 #: The time between looks for a restart, and for new channels.
 WATCH_SECONDS = 0.5
+#: With many channels, the time between two lists of them is this for each.
+LIST_SECONDS_PER_CHANNEL = 0.002
+#: If more channels than this appear together, they wait for a glance instead of a poll each.
+MOST_FIRST_POLLS = 10
+#: How long a suspect waits for the other calls to end, and then how long it keeps new ones away.
+QUIET_SECONDS = 0.75
 #: How long a channel that the queue no longer lists is still polled after its last message.
 KEEP_POLLER_SECONDS = 60.0
 
@@ -54,11 +63,13 @@ class WorkerSession:
         self._is_past_its_memory = _memory_alarm(context.settings.max_memory)
         self.pollers: dict[str, ChannelPoller] = {}
         self.tasks: dict[LeaseTask, None] = {}
+        self._holdings: dict[str, Holdings] = {}
+        self._idle_watcher = IdleWatcher(context, self._expect_work, self._busy_slots)
         self._destinations: dict[int, Destination] = {}  # By the `id` of the handler.
         self._fairness: Fairness[ChannelPoller, Destination] = Fairness()
         self._timers: list[tuple[float, int, ChannelPoller]] = []
         self._numbers = count()
-        #: When a destination that has refused a ready channel may take it.
+        #: When a ready channel that has been refused a free slot may have it.
         self._unblocked_at = inf
         self._reason: Reason | None = None
         self._idle_since = context.clock()
@@ -80,26 +91,28 @@ class WorkerSession:
         await self._queue.open()
         try:
             async with anyio.create_task_group() as self._group:
-                watching = anyio.CancelScope(shield=True)
-                glancing = anyio.CancelScope(shield=True)
-                renewing = anyio.CancelScope(shield=True)
-                self._group.start_soon(self._watch_the_queue, watching)
-                if seconds := self._queue.glance_seconds:
-                    self._group.start_soon(self._glance_at_idle_channels, seconds, glancing)
-                self._group.start_soon(self._renew_leases, renewing)
+                chores = [
+                    self._watch_the_queue,
+                    self._idle_watcher.glance,
+                    self._idle_watcher.poll_in_turn,
+                    self._renew_leases,
+                ]
+                scopes = [anyio.CancelScope(shield=True) for _ in chores]
+                for chore, scope in zip(chores, scopes, strict=True):
+                    self._group.start_soon(self._run_chore, chore, scope)
                 try:
                     await self._hand_out_slots()
                 finally:
                     self.stop("stopped", release=True)
-                    watching.cancel()
-                    glancing.cancel()
-                    renewing.cancel()
+                    for scope in scopes:
+                        scope.cancel()
         finally:
             with anyio.CancelScope(shield=True):
                 await self._clean_up()
         if self._fatal is not None:
             raise self._fatal
-        errors = [self._watch_error, *(poller.lease_error for poller in self.pollers.values())]
+        errors = [self._watch_error, self._idle_watcher.error]
+        errors += [poller.lease_error for poller in self.pollers.values()]
         if self._reason == "max_idle" and (error := next(filter(None, errors), None)):
             raise error  # It was not idle, but cut off.
         assert self._reason is not None
@@ -114,7 +127,7 @@ class WorkerSession:
             while self._timers and self._timers[0][0] <= now:
                 self._review(heappop(self._timers)[-1], now)
             self._stop_if_finished(now)
-            self._unblocked_at = inf
+            self._unblocked_at = context.quiet_until if context.quiet_until > now else inf
             while self._has_a_free_slot and (share := self._fairness.pick(now, self._access_of)):
                 self._begin_task(share.owner, now)
             if not context.log.is_quiet:
@@ -127,9 +140,13 @@ class WorkerSession:
     @property
     def _has_a_free_slot(self) -> bool:
         context = self.context
-        is_open = not context.is_stopping and context.isolated is None and context.budget > 0
+        is_quiet = context.clock() < context.quiet_until
+        is_open = not (context.is_stopping or is_quiet) and context.budget > 0
         # A restart just after a lease could be missed before the first look at the restart mark.
         return is_open and self._watched_at > -inf and len(self.tasks) < self._concurrency()
+
+    def _busy_slots(self) -> int:
+        return len(self.tasks) if len(self.tasks) >= self._concurrency() else 0
 
     def _access_of(self, destination: Destination) -> Access:
         if not destination.slots.has_room_in("regular"):
@@ -150,7 +167,7 @@ class WorkerSession:
 
     # Pollers.
 
-    def open_poller(self, name: str) -> None:
+    def open_poller(self, name: str, *, is_idle: bool = False) -> None:
         if name in self.pollers:
             return
         self._queue.check_channel(name)
@@ -163,14 +180,18 @@ class WorkerSession:
         chosen = options.get("requests_per_worker") or self._settings.batch_size
         limit = self._queue.max_batch_messages
         self.pollers[name] = ChannelPoller(
+            self.context,
             name,
             destination,
             self._subscriptions.labels.claim(name),
             usual=min(chosen or USUAL_BATCH, limit),
             largest=min(chosen or QUICK_BATCH, limit),
             is_ordered=self._settings.ordered or self._subscriptions.is_ordered(name),
+            is_catch_all=name not in self._subscriptions.handlers,
             type_of=self._subscriptions.type_of,
         )
+        self.pollers[name].is_idle = is_idle
+        self._holdings[name] = Holdings()
         self.reweigh(name)
 
     def reweigh(self, name: str) -> None:
@@ -181,8 +202,20 @@ class WorkerSession:
             self._review(poller, now)
             self.wake()
 
+    def _expect_work(self, poller: ChannelPoller) -> None:
+        now = self.context.clock()
+        poller.expect_work(now)
+        self._review(poller, now)
+        self.wake()
+
     def _review(self, poller: ChannelPoller, now: float) -> None:
+        """Put it where it now belongs: in the fair queue, on a timer, or with the idle ones."""
         is_ours = self.pollers.get(poller.name) is poller
+        idle = self._idle_watcher.idle
+        if is_ours and poller.is_idle:
+            idle[poller.name] = poller
+        elif idle.get(poller.name) is poller:
+            del idle[poller.name]
         is_ready = is_ours and poller.is_ready(now)
         self._fairness.set_ready(poller.share, poller.destination if is_ready else None, now)
         if is_ours and poller.timer_at != poller.rests_until > now:
@@ -192,8 +225,8 @@ class WorkerSession:
     # Tasks.
 
     def _begin_task(self, poller: ChannelPoller, now: float) -> None:
-        most = int(min(poller.count, self.context.budget))
-        task = LeaseTask(self.context, poller, most, now)
+        most = int(min(poller.next_count, self.context.budget))
+        task = LeaseTask(self.context, poller, self._holdings[poller.name], most, now)
         self.context.budget -= most
         self.tasks[task] = None
         poller.is_looking = True
@@ -209,29 +242,35 @@ class WorkerSession:
             self._review(poller, context.clock())
             self.wake()
 
-        async def until_it_is_alone() -> None:
-            while context.isolated is task and len(self.tasks) > 1:
-                await context.wait_for_a_change()
-
         try:
-            await task.run(leased, until_it_is_alone)
+            await task.run(leased, partial(self._make_room_for, task))
         except Exception as error:
             self._fail(error)
         finally:
             now = context.clock()
             del self.tasks[task]
-            if context.isolated is task:
-                context.isolated = None
+            if task.has_the_suspect:
+                context.suspect_since, context.quiet_until = None, -inf
             poller.destination.slots.free(task.call)
             self._fairness.call_ended(poller.share, task.call.started_at, now)
             if task.found_work and poller.is_ordered:
-                poller.expect_work()  # Its keys are free again.
+                poller.expect_work(now)  # Its keys are free again.
             self._review(poller, now)
             if task.found_work:
                 self._idle_since = now
                 if self._is_past_its_memory():
                     self.stop("max_memory")
             self.wake()
+
+    async def _make_room_for(self, suspect: LeaseTask) -> None:
+        """Let it run alone, if that holds the other slots up for only a moment."""
+        context = self.context
+        starts = [task.call.started_at for task in self.tasks if task is not suspect]
+        with anyio.move_on_after(max(starts, default=-inf) + QUIET_SECONDS - context.clock()):
+            while len(self.tasks) > 1:
+                await context.wait_for_a_change()
+        context.quiet_until = context.clock() + QUIET_SECONDS if len(self.tasks) == 1 else -inf
+        self.wake()
 
     def _fail(self, error: Exception) -> None:
         """For what no waiting will cure, such as a thing that the service cannot do."""
@@ -240,73 +279,59 @@ class WorkerSession:
 
     # In the background.
 
-    async def _watch_the_queue(self, scope: anyio.CancelScope) -> None:
-        marks: set[str | None] = set()
+    async def _run_chore(
+        self, chore: Callable[[], Awaitable[None]], scope: anyio.CancelScope
+    ) -> None:
         with scope:
-            while True:
-                began_at = self.context.clock()
-                try:
-                    marks.add(mark := await self._queue.restart_mark())
-                    if len(marks) > 1 and mark is not None:  # A mark that is lost asks for nothing.
-                        self.stop("restart")
-                    elif self._subscriptions.has_every_channel:
-                        self._follow(await self._queue.channels())
-                    self._watch_error = None
-                except QueueError as error:
-                    self.context.note_trouble(error)
-                    self._watch_error = error
-                except Exception as error:
-                    self._fail(error)
-                self._watched_at = began_at
-                self.wake()
-                await anyio.sleep(max(WATCH_SECONDS, 2 * self._queue.poll_seconds))
+            try:
+                await chore()
+            except Exception as error:
+                self._fail(error)
 
-    async def _glance_at_idle_channels(self, seconds: float, scope: anyio.CancelScope) -> None:
-        clock, pause = self.context.clock, seconds
-        with scope:
-            while True:
-                await anyio.sleep(pause)
-                began_at, pause = clock(), seconds
-                idle = {name: each for name, each in self.pollers.items() if each.is_idle(began_at)}
-                if not (idle and self._has_a_free_slot):
-                    continue
-                try:
-                    for name in await self._queue.glance(idle):
-                        idle[name].expect_work()
-                        self._review(idle[name], clock())
-                        self.wake()
-                    # Slow glances must not load the service.
-                    pause = max(seconds, 4 * (clock() - began_at))
-                except QueueError:  # The polls report it.
-                    pause = inf
-                except Exception as error:
-                    self._fail(error)
-                pause = min(pause, self.context.longest_poll)
+    async def _watch_the_queue(self) -> None:
+        marks: set[str | None] = set()
+        list_at = -inf
+        while True:
+            began_at = self.context.clock()
+            is_listing_due = began_at >= list_at
+            try:
+                if not marks:
+                    await self._queue.create()  # Or `restart` would say that there is no queue.
+                marks.add(mark := await self._queue.restart_mark())
+                if len(marks) > 1 and mark is not None:  # A mark that is lost asks for nothing.
+                    self.stop("restart")
+                elif self._subscriptions.has_every_channel and is_listing_due:
+                    self._follow(await self._queue.channels())
+                    list_at = began_at + LIST_SECONDS_PER_CHANNEL * len(self.pollers)
+                self._watch_error = None
+            except QueueError as error:
+                self.context.note_trouble(error)
+                self._watch_error = error
+            if is_listing_due:
+                self._watched_at = began_at
+            self.wake()
+            await anyio.sleep(max(WATCH_SECONDS, 2 * self._queue.poll_seconds))
 
     def _follow(self, channels: list[str]) -> None:
-        for name in channels:
+        new = [name for name in channels if name not in self.pollers]
+        is_idle = self._queue.glance_seconds is not None and len(new) > MOST_FIRST_POLLS
+        for name in new:
             with suppress(InvalidMessage):  # It is another program's name, which we cannot ask for.
-                self.open_poller(name)
+                self.open_poller(name, is_idle=is_idle)
         for name in self.pollers.keys() - {*channels, *self._subscriptions.named_channels()}:
             poller, now = self.pollers[name], self.context.clock()
             if not poller.share.running_since and now > poller.found_work_at + KEEP_POLLER_SECONDS:
-                del self.pollers[name]
+                del self.pollers[name], self._holdings[name]
                 self._review(poller, now)
 
-    async def _renew_leases(self, scope: anyio.CancelScope) -> None:
-        with scope:
-            async with anyio.create_task_group() as renewals:
-                while True:
-                    await anyio.sleep(self._settings.lease / 8)
-                    for task in self.tasks:
-                        if task.needs_renewing:
-                            renewals.start_soon(self._renew, task)
-
-    async def _renew(self, task: LeaseTask) -> None:
-        try:
-            await task.renew()
-        except Exception as error:
-            self._fail(error)
+    async def _renew_leases(self) -> None:
+        async with anyio.create_task_group() as renewals:
+            while True:
+                await anyio.sleep(self._settings.lease / 8)
+                for task in self.tasks:
+                    if keeper := task.claim_a_renewal():
+                        renewals.start_soon(self._run_chore, keeper.renew, anyio.CancelScope())
+                self.context.renewals_ran_at = self.context.clock()
 
     async def _clean_up(self) -> None:
         context = self.context

@@ -1,9 +1,14 @@
 """The worker's settings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..._core.errors import ConfigurationError
 from ..._core.settings import Count, PositiveSeconds, RetryPolicy, Seconds, validate
+
+#: With the usual delays, so many tries span about two hours.
+USUAL_TRIES = 25
+USUAL_RETRY = RetryPolicy(max_delay=900)
+LONGEST_LEASE = 43_200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,10 +17,10 @@ class WorkerSettings:
 
     concurrency: Count = 3
     batch_size: Count | None = None
-    tries: Count = 10
+    tries: Count | None = None
     lease: PositiveSeconds = 30
     handler_timeout: PositiveSeconds | None = 600
-    retry: RetryPolicy = field(default_factory=RetryPolicy)
+    retry: RetryPolicy = USUAL_RETRY
     ordered: bool = False
     max_messages: Count | None = None
     max_memory: Count | None = None  # In bytes.
@@ -24,7 +29,7 @@ class WorkerSettings:
     def __post_init__(self) -> None:
         check_retry(self.retry)
         validate(self)
-        if not 0.1 <= self.lease <= 43_200:
+        if not 0.1 <= self.lease <= LONGEST_LEASE:
             raise ConfigurationError(f"lease={self.lease!r} is not valid; use 0.1 s to 12 hours")
 
 

@@ -1,10 +1,15 @@
-"""What a worker logs, besides the failed attempts that a sender logs too."""
+"""What a worker logs."""
 
-import logging
+from logging import ERROR, WARNING
 
 from ..._core.log_throttle import Topic
 
-SET_ASIDE = Topic(logging.ERROR, "channel %r: set %d message(s) aside as failed: %s")
-UNREPORTED = Topic(logging.WARNING, "channel %r: %d message(s) will be given out again: %s")
-OVERDUE = Topic(logging.WARNING, "channel %r: %d renewal(s) of a call past handler_timeout: %s")
-QUEUE_FAILING = Topic(logging.WARNING, "%s: %d request(s) to the queue failed: %s")
+FAILING = Topic(WARNING, "channel %r: %d failed attempt(s) to handle a message: %s")
+PAUSED = Topic(WARNING, "channel %r: paused %d time(s), since many messages fail in a row: %s")
+RESUMED = Topic(WARNING, "channel %r: ended %d pause(s): %s")
+SET_ASIDE = Topic(ERROR, "channel %r: set %d message(s) aside as failed: %s")
+JOBS_LEFT_ALONE = Topic(WARNING, "channel %r: left %d job(s) in the queue: %s")
+LEASE_LOST = Topic(WARNING, "channel %r: lost the lease of %d message(s), which may run twice: %s")
+UNREPORTED = Topic(WARNING, "channel %r: %d message(s) will be given out again: %s")
+OVERDUE = Topic(WARNING, "channel %r: %d renewal(s) of a call past handler_timeout: %s")
+QUEUE_FAILING = Topic(WARNING, "%s: %d request(s) to the queue failed: %s")

@@ -94,6 +94,8 @@ class Worker:
             self.queue.check_order()
         if channel is not None:
             check_channel(channel)
+            if channel in (self.channels or [channel]):
+                self.queue.check_channel(channel)
         if channel in self._subscriptions.handlers or (
             self._session and channel in self._session.pollers
         ):
@@ -101,7 +103,6 @@ class Worker:
             raise ConfigurationError(f"{which} has a handler already; give each channel one")
         self._subscriptions.add(handler, channel, ordered, options)
         if channel is not None and channel in self._subscriptions.named_channels():
-            self.queue.check_channel(channel)
             self._tell(lambda session: session.open_poller(channel))
 
     def channel(self, name: str, payload_type: type) -> None:
@@ -207,7 +208,7 @@ class Worker:
 def _load_of(poller: ChannelPoller, concurrency: int) -> Load:
     destination = poller.destination
     return Load(
-        open_circuits=int(poller.deferred_calls > 0),
+        open_circuits=int(poller.is_paused),
         has_open_error=destination.open_error is not None,
         concurrency_limit=min(concurrency, destination.slots.cap),
         batch_size_limit=min(poller.most, destination.batch_size.messages),
