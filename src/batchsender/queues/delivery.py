@@ -9,12 +9,12 @@ from typing import Any
 from .._core.delivery_headers import DELAY, DELIVERY_HEADERS, DUE_AT, EXPIRES_AT, PRIORITY, TTL
 from .._core.errors import InvalidMessage
 from .._core.message import Message
+from .envelope import HIGHEST_PRIORITY as HIGHEST_PRIORITY
 from .envelope import Envelope
 
 #: Marks a dead letter whose body a user's codec has made for its destination already.
 ENCODED = "batchsender-encoded"
 
-HIGHEST_PRIORITY = 100
 LONGEST_SECONDS = 10 * 365 * 86400
 
 Seconds = float | timedelta

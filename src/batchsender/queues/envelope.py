@@ -1,5 +1,6 @@
 """A message as a queue keeps it, and its one-piece form for services that store only a body."""
 
+import time
 from typing import Annotated, Any
 
 import msgspec
@@ -15,7 +16,16 @@ ABANDONED = "its worker died, or let the lease run out"
 #: The same for one such lease in a row, for two, and so on. This is how every queue stores that
 #: count, so the words are part of the stored formats.
 ABANDONMENTS = (ABANDONED, *(f"{ABANDONED}, {count} times in a row" for count in range(2, 6)))
+#: From each of those to the one that follows it, for drivers that count in their service.
+NEXT_ABANDONMENT = dict(zip(ABANDONMENTS, (*ABANDONMENTS[1:], ABANDONMENTS[-1]), strict=True))
 _DEATHS: dict[str | None, int] = {text: count for count, text in enumerate(ABANDONMENTS, 1)}
+
+# The bounds on numbers that another program may have stored. Every service can hold these.
+MOST_ATTEMPTS = 10**9
+HIGHEST_PRIORITY = 100
+#: Longer than any delay or time to live that `publish` allows.
+HORIZON_SECONDS = 11 * 365 * 86400
+NEVER_DUE = "its due time is no Unix time within the next 10 years"
 
 
 class Envelope(msgspec.Struct, eq=False, kw_only=True):
@@ -49,6 +59,18 @@ class Envelope(msgspec.Struct, eq=False, kw_only=True):
     def record_deaths(self, count: int = 1) -> None:
         """For a driver that finds that so many more of its leases were never settled."""
         self.last_error = ABANDONMENTS[min(self.deaths + count, len(ABANDONMENTS)) - 1]
+
+    def check_times(self, now: float) -> None:
+        """Drop a time that has no effect, and note as `damage` one that makes no sense."""
+        due_at, expires_at = self.due_at or 0, self.expires_at or 0
+        if not isinstance(due_at, int | float) or not due_at <= now + HORIZON_SECONDS:  # NaN too
+            self.due_at, self.damage = None, self.damage or NEVER_DUE
+        elif due_at < 0:
+            self.due_at = None
+        if not isinstance(expires_at, int | float):
+            self.expires_at, self.damage = None, self.damage or "its expiry is no Unix time"
+        elif not expires_at <= now + HORIZON_SECONDS:
+            self.expires_at = None
 
     def __repr__(self) -> str:
         return f"<Envelope {self.id}, attempts={self.attempts}>"
@@ -125,18 +147,23 @@ def unpack(data: bytes | str, bare_id: str) -> Envelope:
             headers = unpack_headers(packed.headers_msgpack)
     except (ValueError, RecursionError):
         return Envelope(id=bare_id, body=body, damage=_why_unreadable(body))
-    return Envelope(
+    envelope = Envelope(
         id=packed.id,
         body=packed.base64 or b"" if packed.text is None else packed.text.encode(),
         format=format_of(packed.content_type, packed.content_encoding),
         key=packed.key,
         headers=headers,
-        attempts=packed.attempts,
+        attempts=packed.attempts and min(packed.attempts, MOST_ATTEMPTS),
         last_error=packed.last_error,
-        priority=packed.priority,
+        priority=packed.priority and max(-HIGHEST_PRIORITY, min(packed.priority, HIGHEST_PRIORITY)),
         due_at=packed.due_at,
         expires_at=packed.expires_at,
     )
+    if packed.due_at or packed.expires_at:
+        envelope.check_times(time.time())
+        if envelope.damage:
+            return Envelope(id=bare_id, body=body, damage=envelope.damage)
+    return envelope
 
 
 def repack(envelope: Envelope) -> bytes:

@@ -14,7 +14,7 @@ from .._core.errors import ConfigurationError
 from .._core.message import as_last_error
 from .connection import Connection
 from .driver import Driver, Length, State
-from .envelope import Envelope
+from .envelope import MOST_ATTEMPTS, Envelope
 from .errors import Unsupported
 from .publishing import QueuePublisher
 
@@ -88,7 +88,7 @@ class Queue(QueuePublisher):
             if type(per_key) is not int or per_key < 1:
                 raise ConfigurationError(f"{per_key=} is not valid; use 1 or more")
         while count > 0 and (leased := await self._take(name, count, seconds, per_key)):
-            if any(each.damage or each.due_at or each.expires_at for each in leased):
+            if _needs_sorting_out(leased):
                 leased, failed = await self._sort_out(channel, leased)
                 if unfit is None:
                     await self.set_aside(channel, failed)
@@ -131,6 +131,8 @@ class Queue(QueuePublisher):
         """Release those that are not due. Return the fit and the unfit."""
         now, fit, unfit = time.time(), [], []
         for each in leased:
+            each.attempts = max(1, min(each.attempts, MOST_ATTEMPTS))
+            each.check_times(now)
             if each.damage or (each.expires_at or inf) <= now:
                 each.attempts, each.last_error = each.attempts - 1, each.damage or EXPIRED
                 unfit.append(each)
@@ -333,6 +335,13 @@ class Queue(QueuePublisher):
     def ddl(self) -> str | None:
         """The SQL that `migrate` runs; None for a service with no tables."""
         return self._driver.ddl()
+
+
+def _needs_sorting_out(leased: list[Envelope]) -> bool:
+    return any(
+        each.damage or each.due_at or each.expires_at or not 0 < each.attempts <= MOST_ATTEMPTS
+        for each in leased
+    )
 
 
 def _note(envelopes: list[Envelope], error: str | None) -> None:
