@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
@@ -121,6 +122,39 @@ class FaultTests(Base):
             while set(handler.payloads) != set(range(60)):
                 await anyio.sleep(0.05)
             await self.has_length(queue, 0, 0, 0)
+
+    async def test_absurd_numbers_in_an_envelope_stop_no_worker(
+        self,
+        queue: Queue,
+        prefix: str,
+        publish_bare: Callable[[str, str], Awaitable[object]] | None,
+    ) -> None:
+        harmless: list[tuple[str, object]]
+        fatal: list[tuple[str, object]]
+        either: list[tuple[str, object]]
+        harmless = [("priority", 10**18), ("priority", -101), ("due_at", -1e300)]
+        harmless += [("expires_at", 1e300)]
+        fatal = [("attempts", -1), ("attempts", "1"), ("priority", 0.5)]
+        fatal += [("due_at", 1e300), ("due_at", time.time() * 1000), ("due_at", math.nan)]
+        fatal += [("expires_at", -1e300), ("expires_at", "never")]
+        either = [("attempts", 2**63 - 1)]  # Some services keep the count outside the envelope.
+        if publish_bare is None or "envelopes" in self.lacks:
+            harmless, fatal, either = [], [], []
+        else:
+            for text, numbers in {"harmless": harmless, "fatal": fatal, "either": either}.items():
+                fields = {"batchsender": 1, "content_type": "text/plain", "text": text}
+                for name, value in numbers:
+                    envelope = {**fields, "id": f"{name}={value}", name: value}
+                    await publish_bare(f"{prefix}events", json.dumps(envelope))
+        await queue.publish(["harmless"], "events")
+        handler, count = FakeHandler(), len(harmless + fatal + either) + 1
+        async with _working(queue, handler, tries=3):
+            while len(handler.payloads) + (await queue.length("events")).failed < count:
+                await anyio.sleep(0.05)
+        assert handler.payloads.count("harmless") == len(harmless) + 1
+        assert "fatal" not in handler.payloads
+        if "peek failed" not in self.lacks:
+            assert all(each.last_error for each in await queue.peek("events", "failed", 0, 20))
 
     async def test_messages_that_cannot_be_decoded_are_set_aside_whole(
         self,
