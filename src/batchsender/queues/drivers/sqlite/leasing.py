@@ -26,6 +26,11 @@ ONE_MORE_DEATH = "CASE last_error {} ELSE '{}' END".format(
     " ".join(f"WHEN '{was}' THEN '{now}'" for was, now in NEXT_ABANDONMENT.items()), ABANDONED
 )
 
+_ONE_MORE_ATTEMPT = (
+    f"CASE WHEN attempts < 0 THEN 1 WHEN attempts < {MOST_ATTEMPTS} THEN attempts + 1 "
+    f"ELSE {MOST_ATTEMPTS} END"
+)
+
 #: Of holders that nobody answers for: an ended lease, a key's line, or a dead sender's.
 IS_FORSAKEN = "owner IS NULL AND ifnull(expires_at, 0) <= :now"
 _FORSAKEN = f"FROM holders WHERE channel = :channel AND {IS_FORSAKEN}"
@@ -119,8 +124,8 @@ def hold(
     ).lastrowid
     # An error undoes the whole transaction anyway. To say so spares SQLite a copy of each page.
     connection.execute(
-        "UPDATE OR ROLLBACK messages SET holder = ?, "
-        f"attempts = max(1, min(attempts + 1, {MOST_ATTEMPTS})) WHERE seq IN {JSON_LIST}",
+        f"UPDATE OR ROLLBACK messages SET holder = ?, attempts = {_ONE_MORE_ATTEMPT} "
+        f"WHERE seq IN {JSON_LIST}",
         [holder, as_json([each.receipt for each in envelopes])],
     )
     for each in envelopes:

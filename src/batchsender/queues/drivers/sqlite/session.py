@@ -14,9 +14,6 @@ from ...._core.spool.database import Database, writing
 T = TypeVar("T")
 Work = Callable[[sqlite3.Connection], T]
 
-# Another program may have stored text that is not UTF-8, which must not fail a whole lease.
-_decode = partial(bytes.decode, errors="backslashreplace")
-
 
 def has_a_queue(path: str) -> bool:
     """To connect would make the file, or put tables in an empty one."""
@@ -36,7 +33,13 @@ class Session:
     async def run(self, work: Work[T], *, abandon_on_cancel: bool = False) -> T:
         def connect_and_work() -> T:
             with self.database.connected() as connection:
-                connection.text_factory = _decode
+                try:
+                    return work(connection)
+                except sqlite3.OperationalError as error:
+                    if not str(error).startswith("Could not decode"):
+                        raise
+                # Another program stored text that is not UTF-8. This way to read it is slower.
+                connection.text_factory = partial(bytes.decode, errors="backslashreplace")
                 return work(connection)
 
         return await anyio.to_thread.run_sync(
