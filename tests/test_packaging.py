@@ -74,6 +74,6 @@ def test_an_install_runs_the_first_example(sources, tmp_path, source, extras):
 
 def test_importing_the_package_loads_no_client_library():
     loaded = run_program("import sys, batchsender; print(*sys.modules)").stdout.split()
-    clients = {"aiormq", "botocore", "prometheus_client", "trio", "zstandard"}
+    clients = {"aiormq", "botocore", "filelock", "prometheus_client", "trio", "zstandard"}
     assert "batchsender._core.sender" in loaded
     assert clients.isdisjoint(loaded)

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
@@ -117,4 +118,7 @@ async def _read(process: Process, output: Output, is_read: anyio.Event) -> None:
 
 def _kill_group(process: Process) -> None:
     with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
+        if sys.platform == "win32":  # It has no such groups.
+            process.kill()
+        else:
+            os.killpg(process.pid, signal.SIGKILL)

@@ -1,11 +1,12 @@
 """The files that make up a database: which they are, and the lock for making or moving them."""
 
-import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import lock_descriptor
 
 from ..errors import SpoolError
 
@@ -39,15 +40,14 @@ def locked(path: str, timeout: float) -> Iterator[None]:
     deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
         with open(os.open(path, os.O_CREAT | os.O_RDWR, 0o600), "rb") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            if not lock_descriptor(file.fileno(), blocking=False):
                 time.sleep(0.005)
                 continue
             if inode_of(path) == inode_of(file.fileno()):  # The last holder may have removed it.
                 try:
                     yield
                 finally:
-                    remove(path)
+                    with suppress(PermissionError):  # Windows cannot remove an open file.
+                        remove(path)
                 return
     raise SpoolError(f"another process holds {path!r} while it repairs the file; try again later")

@@ -1,12 +1,13 @@
 """Which senders of a spool are alive. Each holds a lock that the kernel drops when it dies."""
 
-import fcntl
 import glob
 import os
 import sqlite3
 import time
 from contextlib import suppress
 from pathlib import Path
+
+from filelock import lock_descriptor, unlock_descriptor
 
 from ..forks import renew_after_fork
 from .database import Database
@@ -31,13 +32,13 @@ class Owner:
             self._path = _lock_path(database, self.id)
             self._descriptor = os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600)
             try:
-                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:  # A sender had this number in the file that this one replaced.
-                self._close_lock_file()
-                connection.execute("DELETE FROM owners WHERE id = ?", [self.id])
+                is_ours = lock_descriptor(self._descriptor, blocking=False)
             except OSError:
                 self.resign()
                 raise
+            if not is_ours:  # A sender had this number in the file that this one replaced.
+                self._close_lock_file()
+                connection.execute("DELETE FROM owners WHERE id = ?", [self.id])
 
     def has_its_lock_file(self) -> bool:
         return self._descriptor is not None and inode_of(self._path) == inode_of(self._descriptor)
@@ -92,11 +93,10 @@ def _lock_path(database: Database, owner: int) -> Path:
 
 
 def _is_locked(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        pass
+    """Of two processes that ask about a dead owner at once, only one may learn that it is dead."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        if not lock_descriptor(file.fileno(), blocking=False):
+            return True
+        # Closing is not enough: a child that was forked just now would keep the lock.
+        unlock_descriptor(file.fileno())
     return False

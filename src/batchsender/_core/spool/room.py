@@ -1,8 +1,8 @@
 """How much may still be written to a database, by its disk and by this process's limits."""
 
 import os
-import resource
 import shutil
+import sys
 
 #: This much of the disk is left free, because deleting rows needs room too.
 RESERVED_BYTES = 16 * 1024 * 1024
@@ -10,6 +10,10 @@ RESERVED_BYTES = 16 * 1024 * 1024
 
 def file_size_limit() -> int | None:
     """The largest file that this process may write, as `ulimit -f` sets it."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
     limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
     return None if limit == resource.RLIM_INFINITY else limit
 

@@ -1,10 +1,11 @@
 """Puts a job's output in a file."""
 
-import fcntl
 import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
+
+from filelock import lock_descriptor
 
 from ..._core.errors import ConfigurationError
 from ..._core.message import printable
@@ -45,7 +46,8 @@ def append_output(path: str | os.PathLike[str], *, when: When = "always") -> Hoo
         if job.output:
             file.parent.mkdir(parents=True, exist_ok=True)
             with file.open("ab") as stream:
-                fcntl.flock(stream, fcntl.LOCK_EX)  # a long text may take several writes
+                # A long text may take several writes.
+                lock_descriptor(stream.fileno(), poll_interval=0.005)
                 stream.write(printable(job.output).removesuffix("\n").encode() + b"\n")
 
     return Limited(append, when)
