@@ -149,6 +149,43 @@ async def test_cancelled_calls_leave_no_answer_for_a_later_one_and_use_up_no_con
             assert await queue.length("events") == Length(1, 0, 0)
 
 
+async def test_a_renewal_succeeds_at_its_second_try_when_all_connections_are_silent(server):
+    async with Proxy(server.port) as proxy, open_queue(f"redis://127.0.0.1:{proxy.port}") as queue:
+        await queue.publish(["a"], "events")
+        leased = await queue.lease("events")
+        async with anyio.create_task_group() as tasks:
+            for _ in range(20):
+                tasks.start_soon(queue.extend, "events", leased)
+                tasks.start_soon(queue.length, "events")
+        proxy.stall()
+        async with anyio.create_task_group() as tasks:
+            for _ in range(20):
+                tasks.start_soon(queue.length, "events")
+            with pytest.raises(QueueError, match="no answer"):
+                await queue.extend("events", leased, timeout=0.05)
+            assert await queue.extend("events", leased, timeout=5) == []
+            await queue.acknowledge("events", leased, timeout=5)
+            proxy.resume()
+        # The old connections are gone, and the requests that were only slow got their answers.
+        await until(lambda: len(server.client.client_list()) == 3)
+
+
+async def test_a_renewal_does_not_wait_behind_requests_that_hang(server):
+    async with Proxy(server.port) as proxy, open_queue(f"redis://127.0.0.1:{proxy.port}") as queue:
+        await queue.publish(["a"], "events")
+        leased = await queue.lease("events")
+        async with anyio.create_task_group() as tasks:
+            for _ in range(20):
+                tasks.start_soon(queue.length, "events")
+        proxy.stall()
+        async with anyio.create_task_group() as tasks:
+            for _ in range(20):
+                tasks.start_soon(queue.length, "events")
+            await anyio.wait_all_tasks_blocked()
+            assert await queue.extend("events", leased, timeout=5) == []
+            tasks.cancel_scope.cancel()
+
+
 async def test_more_tasks_than_connections_wait_their_turn(queue):
     async with anyio.create_task_group() as tasks:
         for number in range(200):
@@ -175,6 +212,23 @@ async def test_a_forgotten_script_is_loaded_again(server, queue):
     server.client.script_flush()
     await queue.publish(["b"], "events")
     assert payloads(await queue.lease("events", 9)) == ["a", "b"]
+
+
+async def test_it_works_without_the_commands_that_hosts_disable(tmp_path):
+    disabled = ("INFO", "CONFIG", "SCRIPT", "CLIENT", "HELLO", "KEYS", "SCAN", "COMMAND", "SELECT")
+    with RedisServer(tmp_path, disabled=disabled) as server:
+        async with open_queue(server.url) as queue:
+            await queue.publish(["a"], "events")
+            assert await queue.glance(await queue.channels()) == ["events"]
+            assert payloads(await queue.lease("events")) == ["a"]
+
+
+async def test_a_server_that_evicts_is_noticed_without_info(tmp_path):
+    evicting = {"maxmemory": "1gb", "maxmemory_policy": "allkeys-lru"}
+    with RedisServer(tmp_path, disabled=["INFO"], **evicting) as server:
+        async with open_queue(server.url) as queue:
+            with pytest.raises(QueueError, match="allkeys-lru, so it deletes messages"):
+                await queue.publish(["a"], "events")
 
 
 async def test_a_full_server_takes_nothing_new_and_can_still_be_drained(server, queue):
@@ -281,6 +335,63 @@ async def test_the_first_layout_opens_whole(server, queue):
     ]
 
 
+async def test_looking_makes_no_key_and_a_worker_does(server, queue):
+    assert (await queue.channels(), await queue.peek("a"), await queue.retry("a", "id")) == (
+        [],
+    ) * 3
+    assert (await queue.find("a", "failed", "id"), await queue.waiting_since("a")) == (None, None)
+    assert (await queue.delete("a", "pending", "id"), await queue.purge_failed("a")) == (0, 0)
+    assert (await queue.restart_mark(), await queue.exists()) == (None, False)
+    assert contents(server) == {}
+    await queue.lease("a")
+    assert await queue.exists()
+
+
+async def test_absurd_values_in_the_keys_stop_nothing(server, queue):
+    client = server.client
+    client.hset("{batchsender}:meta", "sequence", "1e300")
+    await queue.publish(range(5), "events")
+    tickets = client.zrange(key("ready"), 0, -1)
+    counts = ("many", "nan", "1e300", "-7", "1.5")
+    client.hset(key("attempts"), mapping=dict(zip(tickets, counts, strict=True)))
+    client.hset(key("errors"), tickets[0], b"\xff")
+    client.zadd(key("delayed"), {"early": "-inf", "never": "inf"})
+    assert await queue.waiting_since("events") <= time.time()
+    leased = await queue.lease("events", 9)
+    assert [(e.payload, e.attempts) for e in leased] == [(0, 1), (1, 1), (2, 1), (3, 1), (4, 2)]
+    assert await queue.length("events") == Length(1, 5, 1)
+
+
+async def test_a_late_acknowledgement_spares_another_message_with_its_ticket(server, queue):
+    sequence = ("{batchsender}:meta", "sequence", int((time.time() + 3600) * 1e6))
+    server.client.hset(*sequence)
+    await queue.publish(["lost in a failover"], "events")
+    stale = await queue.lease("events")
+    server.client.flushdb()
+    server.client.hset(*sequence)
+    await queue.publish(["another"], "events")
+    await queue.acknowledge("events", stale)
+    assert payloads(await queue.lease("events")) == ["another"]
+
+
+async def test_a_search_runs_across_pages_and_keys(server, queue):
+    foreign = '{"batchsender":1, "content_type":"text/plain", "id":"\\u00e9", "text":"%d"}'
+    server.client.rpush(key("inbox"), foreign % 1, "bare", *range(600), foreign % 2, foreign % 3)
+    ids = await queue.publish(range(600), "events") + await queue.publish([0], "events", delay=60)
+    [bare] = await queue.peek("events", "pending", 601, 602)
+    assert await queue.delete("events", "pending", "é") == 3
+    for id in (bare.id, ids[0], ids[599], ids[600]):
+        assert (await queue.find("events", "pending", id)).id == id
+        assert await queue.delete("events", "pending", id) == 1
+    assert await queue.length("events") == Length(600 + 598, 0, 0)
+
+
+async def test_a_glance_runs_across_pages_and_past_a_key_of_the_wrong_type(server, queue):
+    server.client.rpush(key("inbox", "c1500"), "bare")
+    server.client.set(key("delayed", "c7"), "another program's")
+    assert await queue.glance(f"c{number}" for number in range(1501)) == ["c7", "c1500"]
+
+
 async def test_a_drained_channel_leaves_no_key_and_other_data_is_untouched(server, queue, sink):
     server.client.rpush("events", "another program's")
     await queue.publish(range(3), "events")
@@ -319,9 +430,20 @@ async def test_a_peek_runs_across_pages_and_shows_when_a_message_is_due(server, 
     assert found[-1].due_at == pytest.approx(time.time() + 3600, abs=120)
 
 
-async def test_a_lease_of_large_messages_stops_at_sixteen_mebibytes(queue):
+async def test_a_lease_or_a_peek_of_large_messages_stops_at_sixteen_mebibytes(queue):
     with pytest.raises(MessageTooLarge):
         await queue.publish([b"x" * (16 * MIB + 1)], "events")
     await queue.publish([b"x" * 9 * MIB] * 3, "events")
+    assert len(await queue.peek("events")) == 2
     assert len(await queue.lease("events", 9)) == 2
     assert await queue.length("events") == Length(1, 2, 0)
+
+
+async def test_a_delayed_message_has_waited_only_since_it_became_due(queue):
+    before = time.time()
+    await queue.publish(range(2), "events", delay=0.1)
+    await anyio.sleep(0.15)
+    due_at = await queue.waiting_since("events")
+    assert due_at >= before + 0.09
+    await queue.lease("events")
+    assert await queue.waiting_since("events") >= before + 0.09

@@ -13,7 +13,7 @@ from .processes import Server, free_ports, require
 class RedisServer:
     """`settings` are those of redis.conf, with _ for -. `client` is an independent client."""
 
-    def __init__(self, folder, **settings):
+    def __init__(self, folder, disabled=(), **settings):
         self.folder = folder
         [self.port] = free_ports(1)
         self.url = f"redis://127.0.0.1:{self.port}"
@@ -21,11 +21,14 @@ class RedisServer:
         self._command = [require("redis-server")]
         for name, value in (defaults | settings).items():
             self._command += [f"--{name.replace('_', '-')}", str(value)]
+        for command in disabled:
+            self._command += ["--rename-command", command, ""]
         self.client = redis.Redis(
             "127.0.0.1",
             self.port,
             password=settings.get("requirepass"),
             retry=Retry(NoBackoff(), 0),
+            protocol=2,
         )
 
     def __enter__(self):

@@ -1,4 +1,4 @@
-"""`redis://` and `rediss://`. Each step is one call of `steps.lua`, whatever the batch's size."""
+"""`redis://` and `rediss://`. Each step is one call of a Lua script, whatever the batch's size."""
 
 from .driver import RedisDriver
 

@@ -2,27 +2,39 @@
 
 import os
 import time
-from typing import Self
+from collections.abc import AsyncIterator
+from typing import Any, Self
 
 import msgspec
 
 from ...._core.errors import ConfigurationError
 from ...._core.message import printable
+from ...delivery import HIGHEST_PRIORITY
 from ...driver import Driver, Length, Refusal, State
-from ...envelope import ABANDONED, Envelope, pack, unpack
+from ...envelope import ABANDONMENTS, Envelope, pack, unpack
 from .address import read_url
 from .server import Server
 
 BODY_IS_GONE = "its body is gone from the server, which evicted it or was told to delete it"
 
+# In the order in which messages move, so that a search misses none that becomes ready meanwhile.
+_KEYS_TO_SEARCH = {
+    "pending": ("inbox", "delayed", "leased", "ready"),
+    "in_progress": ("leased",),
+    "failed": ("failed",),
+}
+
 
 class _Row(msgspec.Struct, array_like=True, gc=False):
-    """What the script says of one message. Lua's lists cannot hold None, so False stands in."""
+    """What the script says of one message. Lua's lists cannot hold None, so False stands in.
+
+    The body and the last error come apart from it, since they need not be valid UTF-8.
+    """
 
     ticket: str
     size: int | bool
     attempts: int
-    last_error: str | bool
+    error_size: int | bool
     was_retried: bool
     due_at: float | None = None
 
@@ -32,6 +44,7 @@ _decode_rows = msgspec.msgpack.Decoder(list[_Row]).decode
 
 class RedisDriver(Driver):
     has_groups = True
+    glance_seconds = 0.07
 
     _server: Server
 
@@ -55,7 +68,7 @@ class RedisDriver(Driver):
         rows = [
             (
                 pack(each).decode(),
-                each.priority,
+                max(-HIGHEST_PRIORITY, min(each.priority, HIGHEST_PRIORITY)),
                 each.due_at - now if each.due_at else 0,
                 each.attempts,
                 each.last_error,
@@ -68,14 +81,29 @@ class RedisDriver(Driver):
 
     async def lease(self, channel: str, count: int, seconds: float) -> list[Envelope]:
         token = f":{os.urandom(8).hex()}"
-        arguments = (count, self.max_batch_bytes, seconds, token, ABANDONED)
+        arguments = (count, self.max_batch_bytes, seconds, token, ABANDONMENTS)
         return _envelopes_of(await self._server.run("lease", channel, *arguments), token)
 
-    async def extend(self, channel: str, envelopes: list[Envelope], seconds: float) -> None:
-        await self._server.run("extend", channel, [each.receipt for each in envelopes], seconds)
+    async def glance(self, channels: list[str]) -> list[str]:
+        due = []
+        for start in range(0, len(channels), self.max_batch_messages):
+            page = channels[start : start + self.max_batch_messages]
+            due += _names_in(await self._server.run("glance", None, page))
+        return due
+
+    async def extend(
+        self, channel: str, envelopes: list[Envelope], seconds: float
+    ) -> list[Envelope]:
+        receipts = [each.receipt for each in envelopes]
+        return [
+            envelopes[at] for at in await self._server.run("extend", channel, receipts, seconds)
+        ]
 
     async def acknowledge(self, channel: str, envelopes: list[Envelope]) -> None:
-        await self._server.run("acknowledge", channel, [each.receipt for each in envelopes])
+        receipts = [each.receipt for each in envelopes]
+        if lost := await self._server.run("acknowledge", channel, receipts):
+            rows = [(receipts[at], envelopes[at].id) for at in lost]
+            await self._server.run("acknowledge_late", channel, rows)
 
     async def release(self, channel: str, envelopes: list[Envelope], delay: float) -> None:
         rows = [(each.receipt, each.attempts, each.last_error) for each in envelopes]
@@ -94,21 +122,48 @@ class RedisDriver(Driver):
     async def forget(self, group: str) -> None:
         await self._server.run_on_group("forget", group)
 
+    async def exists(self) -> bool:
+        return bool(await self._server.run("exists", None))
+
     async def channels(self) -> list[str]:
-        return [name.decode(errors="replace") for name in await self._server.run("channels", None)]
+        return _names_in(await self._server.run("channels", None))
 
     async def length(self, channel: str) -> Length:
         return Length(*await self._server.run("length", channel))
 
+    async def waiting_since(self, channel: str) -> float | None:
+        waited = await self._server.run("waited", channel)  # The server's clock may differ.
+        return None if waited is None else time.time() - float(waited)
+
     async def peek(self, channel: str, state: State, start: int, stop: int) -> list[Envelope]:
         """In pages, because the server does nothing else while a script runs."""
         found: list[Envelope] = []
-        while count := min(stop - start - len(found), self.max_batch_messages):
-            arguments = (state, start + len(found), count, self.max_batch_bytes)
-            if not (page := _envelopes_of(await self._server.run("peek", channel, *arguments))):
+        room = self.max_batch_bytes
+        while room > 0 and (count := min(stop - start - len(found), self.max_batch_messages)):
+            answer = await self._server.run("peek", channel, state, start + len(found), count, room)
+            if not (page := _envelopes_of(answer)):
                 break
             found += page
+            room -= len(answer[1])
         return found
+
+    async def find(self, channel: str, state: State, id: str) -> Envelope | None:
+        async for answer in self._search("find", channel, state, id):
+            if answer:
+                return _envelopes_of(answer)[0]
+        return None
+
+    async def delete(self, channel: str, state: State, id: str) -> int:
+        return sum([count async for count in self._search("delete", channel, state, id)])
+
+    async def _search(self, step: str, channel: str, state: State, id: str) -> AsyncIterator[Any]:
+        """The step's answer for each page of each key that has messages in that state."""
+        for key in _KEYS_TO_SEARCH[state]:
+            cursor = None
+            while cursor != b"0":
+                arguments = (state, key, printable(id), (cursor or b"0").decode())
+                cursor, answer = await self._server.run(step, channel, *arguments)
+                yield answer
 
     async def retry(self, channel: str, ids: list[str] | None, limit: int) -> list[str]:
         wanted = None if ids is None else list(map(printable, ids))
@@ -124,18 +179,30 @@ class RedisDriver(Driver):
         mark = await self._server.run("get_mark", None, name)
         return None if mark is None else mark.decode()
 
+    async def migrate(self) -> None:
+        await self._server.run("create", None)
+
+    def drop_connections(self) -> None:
+        self._server.drop_connections()
+
     async def aclose(self) -> None:
         await self._server.aclose()
 
 
+def _names_in(answer: bytes) -> list[str]:
+    """They come as one value, because the client spends microseconds on each."""
+    return answer.decode(errors="replace").split("\0") if answer else []
+
+
 def _envelopes_of(answer: list[bytes], token: str = "") -> list[Envelope]:
-    rows, bodies = answer
+    rows, texts = answer
     envelopes, end = [], 0
     for row in _decode_rows(rows):
-        start, end = end, end + row.size
-        envelope = unpack(bodies[start:end], f"redis-{row.ticket}")
+        start, middle, end = end, end + row.size, end + row.size + row.error_size
+        envelope = unpack(texts[start:middle], f"redis-{row.ticket}")
         envelope.attempts, envelope.receipt = row.attempts, row.ticket + token
-        envelope.last_error = row.last_error if isinstance(row.last_error, str) else None
+        last_error = texts[middle:end].decode(errors="replace")
+        envelope.last_error = None if row.error_size is False else last_error
         if row.size is False:
             envelope.damage = BODY_IS_GONE
         if row.was_retried:
