@@ -2,6 +2,8 @@ import errno
 import os
 import stat
 import sys
+import threading
+import time
 
 import anyio
 import pytest
@@ -52,6 +54,10 @@ def pending(root):
 def write(path, data):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(data)
+
+
+def refuse(*_):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def contents(folder):
@@ -122,7 +128,12 @@ async def test_other_things_in_the_folder_are_left_alone(folder, root, queue):
 async def test_looking_at_a_missing_folder_does_not_make_it(folder, queue):
     assert (await queue.channels(), await queue.peek("a")) == ([], [])
     assert (await queue.retry("a", ["id"]), await queue.purge_failed("a")) == ([], 0)
+    assert (await queue.find("a", "failed", "id"), await queue.waiting_since("a")) == (None, None)
+    assert (await queue.delete("a", "pending", "id"), await queue.restart_mark()) == (0, None)
+    assert (await queue.length("a"), await queue.exists()) == (Length(0, 0, 0), False)
     assert not folder.exists()
+    await queue.glance(["a"])
+    assert await queue.exists()
 
 
 async def test_a_dropped_file_is_pending_under_the_id_that_it_keeps(pending, queue):
@@ -194,7 +205,7 @@ async def test_rivals_that_race_for_each_message_share_them_exactly(url, queue):
             while len(taken) < 150:
                 leased = await rival.lease("events", 2)
                 await rival.release("events", [each for each in leased if each.attempts == 1])
-                await rival.acknowledge("events", leased)
+                await rival.acknowledge("events", [each for each in leased if each.attempts > 1])
                 taken.extend(each.payload for each in leased if each.attempts > 1)
 
     with anyio.fail_after(60):
@@ -208,9 +219,6 @@ async def test_rivals_that_race_for_each_message_share_them_exactly(url, queue):
 
 @pytest.mark.parametrize("call", ["fsync", "replace"])
 async def test_a_full_disk_loses_nothing_and_leaves_no_draft(root, queue, monkeypatch, call):
-    def refuse(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
     await queue.publish(["a"], "events")
     leased = await take(queue, 1)
     with monkeypatch.context() as patch:
@@ -253,6 +261,100 @@ async def test_format_1_opens_whole(root, queue):
     assert found[3:] == [(3, 4, ABANDONED), (b"5", 1, None), (4, 1, None)]
 
 
+async def test_absurd_numbers_in_a_name_or_an_envelope_stop_nothing(root, pending, queue):
+    front = root / "channels/events/ready/100/17000/000/000"
+    for number, rest in enumerate(("p0.a" + "9" * 217, "p-" + "9" * 200 + ".a0", "p999.a-7")):
+        write(front / f"1700000000000000-{number:016x}.{rest}", b"%d" % number)
+    write(pending / "a", b'{"batchsender":1,"id":"m","content_type":"text/plain","due_at":1e308}')
+    await queue.release("events", await take(queue, 3), error="no")
+    await queue.acknowledge("events", leased := await take(queue, 3))
+    assert [each.body for each in leased] == [b"2", b"0", b"1"]
+    length = await queue.length("events")
+    assert (length.pending + length.failed, length.in_progress) == (1, 0)
+
+
+async def test_deaths_are_counted_under_names_that_format_1_allows(root, pending, queue):
+    write(pending / "a", b"\xff")
+    seen = [(await take(queue, 1, seconds=0.02))[0] for _ in range(4)]
+    assert [each.deaths for each in seen] == [0, 1, 2, 3]
+    assert {(each.id, each.body) for each in seen} == {(seen[0].id, b"\xff")}
+    assert [path.name for path in root.rglob("*.p0.*")] == [f"{seen[0].id}.p0.a4"]
+
+
+async def test_an_abandoned_message_is_leased_on_a_full_disk(queue, monkeypatch):
+    await queue.publish(["a"], "events")
+    await take(queue, 1, seconds=0.01)
+    monkeypatch.setattr(os, "fsync", refuse)
+    await queue.acknowledge("events", leased := await take(queue, 1))
+    assert (leased[0].deaths, await queue.length("events")) == (1, Length(0, 0, 0))
+
+
+async def test_a_late_acknowledgement_finds_a_retried_message_and_spares_its_namesake(
+    pending, queue
+):
+    same = b'{"batchsender":1,"id":"m","content_type":"text/plain"}'
+    write(pending / "a", same)
+    stale = await take(queue, 1, seconds=0.01)
+    await queue.set_aside("events", await take(queue, 1), error="no")
+    await queue.retry("events")
+    write(pending / "a", same)
+    for _ in range(2):
+        await queue.acknowledge("events", stale)
+    assert [each.last_error for each in await queue.peek("events")] == [None]
+
+
+async def test_a_renewal_does_not_wait_behind_writes_that_hang(queue, monkeypatch):
+    await queue.publish(["a"], "events")
+    leased, disk_answers = await take(queue, 1), threading.Event()
+    monkeypatch.setattr(os, "fsync", lambda _: disk_answers.wait(20))
+    async with anyio.create_task_group() as tasks:
+        for _ in range(10):
+            tasks.start_soon(queue.publish, ["b"], "events")
+        await anyio.wait_all_tasks_blocked()
+        assert await queue.extend("events", leased, timeout=5) == []
+        disk_answers.set()
+
+
+async def test_a_glance_lists_few_idle_channels_and_misses_no_message(root, queue, monkeypatch):
+    names = [f"c{number}" for number in range(1000)]
+    assert await queue.glance(names) == []
+    await queue.publish(["a"], "c900")
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
+    assert await queue.glance(names) == ["c900"]
+    assert len(listed) < 500
+    write(root / "channels/c99/pending/a", b"dropped")
+    with anyio.fail_after(10):
+        while await queue.glance(names) != ["c99", "c900"]:
+            pass
+
+
+async def test_a_glance_passes_over_what_no_lease_would_take(root, pending, queue):
+    write(pending / "a.tmp", b"half")
+    write(root / f"channels/events/in_progress/{0:016}-{0:016}/notes.txt", b"mine")
+    assert await queue.glance(["events"]) == []
+
+
+async def test_a_backlog_is_listed_again_only_where_it_has_changed(root, queue, monkeypatch):
+    for number in range(60):
+        at = str(1_700_000_000_000_000 + number * 5000)
+        write(root / f"channels/events/ready/100/17000/000/{at[8:11]}/{at}-{0:016}.p0.a0", b"")
+    await anyio.sleep(0.02)  # a tick of the file system's clock
+    later, listed, listdir = time.time_ns() + 10**10, [], os.listdir
+    monkeypatch.setattr(time, "time_ns", lambda: later)
+    assert await queue.length("events") == Length(60, 0, 0)
+    await take(queue, 1)
+    monkeypatch.setattr(os, "listdir", lambda path: listed.extend(listdir(path)) or listdir(path))
+    assert await queue.length("events") == Length(59, 1, 0)
+    assert len(listed) < 40
+
+
+async def test_a_peek_is_bounded_in_bytes(pending, queue):
+    for name in "abc":
+        write(pending / name, bytes(9 * 2**20))
+    assert len(await queue.peek("events")) == 2
+
+
 async def test_a_newer_format_is_left_alone(root, queue):
     write(root / "format", b"2\n")
     for call in (queue.lease, queue.length, lambda channel: queue.publish(["a"], channel)):
@@ -280,3 +382,13 @@ def test_a_bad_url_is_refused_without_being_quoted(rest):
     with pytest.raises(ConfigurationError) as caught:
         open_queue(f"file://{rest}")
     assert "hunter2" not in str(caught.value)
+
+
+async def test_a_delayed_message_has_waited_only_since_it_became_due(queue):
+    before = time.time()
+    await queue.publish(range(2), "events", delay=0.1)
+    await anyio.sleep(0.15)
+    due_at = await queue.waiting_since("events")
+    assert due_at >= before + 0.09
+    await queue.lease("events")
+    assert await queue.waiting_since("events") >= before + 0.09

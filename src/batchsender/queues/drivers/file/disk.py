@@ -28,6 +28,16 @@ def walk(folder: str, *, prune: bool = False) -> Iterator[Found]:
                 remove_if_empty(path)
 
 
+def walk_from(folder: str, digits: str) -> Iterator[Found]:
+    """As `walk`, less the branches before that of the time whose digits are given."""
+    for name in names_in(folder):
+        path = f"{folder}/{name}"
+        if file_name := FileName.parse(name):
+            yield path, file_name
+        elif name.isdecimal() and name >= digits[: len(name)]:
+            yield from walk_from(path, digits[len(name) :] if digits.startswith(name) else "")
+
+
 def remove_if_empty(folder: str) -> None:
     with suppress(OSError):
         os.rmdir(folder)

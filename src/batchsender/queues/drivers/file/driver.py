@@ -3,8 +3,8 @@
 import os
 import time
 from collections.abc import Callable
-from itertools import islice
-from typing import Self, TypeVar, get_args
+from functools import partial
+from typing import Self, TypeVar
 from urllib.parse import unquote
 
 import anyio.to_thread
@@ -13,7 +13,10 @@ from ...._core.errors import ConfigurationError, InvalidMessage
 from ...driver import Driver, Length, Refusal, State
 from ...envelope import Envelope
 from ..options import numbers_from
-from .channel import ChannelFolder, read
+from .changes import Watcher
+from .channel import ChannelFolder
+from .counting import Tally
+from .listing import Listing
 from .names import LONGEST_NAME, escape
 from .root import Root
 
@@ -25,8 +28,11 @@ SWEEP_SECONDS = 0.1  # between looks for dropped files
 class FileDriver(Driver):
     max_batch_messages = 250  # each is synced to the disk
     runs_on_trio = True
+    glance_seconds = 0.07
 
     def __init__(self, url: str, *, quiet_seconds: float = 2) -> None:
+        if os.name != "posix":
+            raise ConfigurationError("a file queue needs a POSIX system; use a sqlite:// queue")
         address, _, query = url.partition("://")[2].partition("?")
         host, slash, path = address.partition("/")
         path = unquote(slash + path, errors="surrogateescape")
@@ -42,10 +48,19 @@ class FileDriver(Driver):
 
     def for_a_loop(self) -> Self:
         driver = super().for_a_loop()
-        driver._threads, driver._sweep_at = anyio.CapacityLimiter(8), {}
+        driver._threads = anyio.CapacityLimiter(8)
+        driver._renewing_threads = anyio.CapacityLimiter(4)
+        driver._glancing_thread = anyio.CapacityLimiter(1)
+        driver._watcher = Watcher(self._root, self._quiet_seconds)
+        driver._tallies = {}
+        driver._sweep_at = {}
         return driver
 
     _threads: anyio.CapacityLimiter
+    _renewing_threads: anyio.CapacityLimiter  # A renewal must not wait behind slow writes.
+    _glancing_thread: anyio.CapacityLimiter
+    _watcher: Watcher
+    _tallies: dict[str, Tally]
     _sweep_at: dict[str, float]
 
     def check_channel(self, channel: str) -> None:
@@ -55,19 +70,36 @@ class FileDriver(Driver):
                 "bytes and takes three for each but a-z, 0-9, '.', '_' and '-'; shorten it"
             )
 
-    async def _run(self, check: Callable[[], object], work: Callable[[], T]) -> T:
+    async def _run(
+        self,
+        check: Callable[[], object],
+        work: Callable[[], T],
+        threads: anyio.CapacityLimiter | None = None,
+        *,
+        may_abandon: bool = False,
+    ) -> T:
+        """A cancelled call waits for its work to end, unless it may abandon that."""
+
         def check_and_work() -> T:
             check()
             return work()
 
-        return await anyio.to_thread.run_sync(check_and_work, limiter=self._threads)
+        return await anyio.to_thread.run_sync(
+            check_and_work, limiter=threads or self._threads, abandon_on_cancel=may_abandon
+        )
 
     async def _change(self, channel: str, work: Callable[[ChannelFolder], T]) -> T:
         return await self._run(self._root.prepare, lambda: work(ChannelFolder(self._root, channel)))
 
-    async def _look(self, channel: str, work: Callable[[ChannelFolder], T]) -> T:
-        """A mistyped name should not leave a folder behind."""
-        return await self._run(self._root.check, lambda: work(ChannelFolder(self._root, channel)))
+    # With the next two, a mistyped name leaves no folder behind.
+
+    async def _look_after(self, channel: str, work: Callable[[ChannelFolder], T]) -> T:
+        folder = ChannelFolder(self._root, channel)
+        return await self._run(self._root.allow_changes, lambda: work(folder))
+
+    async def _look(self, channel: str, work: Callable[[Listing], T]) -> T:
+        listing = Listing(self._root.channel_path(channel))
+        return await self._run(self._root.check, lambda: work(listing), may_abandon=True)
 
     async def put(self, channel: str, envelopes: list[Envelope], *, failed: bool) -> list[Refusal]:
         await self._change(channel, lambda folder: folder.put(envelopes, failed=failed))
@@ -84,8 +116,15 @@ class FileDriver(Driver):
 
         return await self._change(channel, lease)
 
-    async def extend(self, channel: str, envelopes: list[Envelope], seconds: float) -> None:
-        await self._change(channel, lambda folder: folder.extend(envelopes, seconds))
+    async def glance(self, channels: list[str]) -> list[str]:
+        glance = partial(self._watcher.glance, channels)
+        return await self._run(self._root.prepare, glance, self._glancing_thread)
+
+    async def extend(
+        self, channel: str, envelopes: list[Envelope], seconds: float
+    ) -> list[Envelope]:
+        extend = partial(ChannelFolder(self._root, channel).extend, envelopes, seconds)
+        return await self._run(self._root.prepare, extend, self._renewing_threads, may_abandon=True)
 
     async def acknowledge(self, channel: str, envelopes: list[Envelope]) -> None:
         await self._change(channel, lambda folder: folder.acknowledge(envelopes))
@@ -96,29 +135,39 @@ class FileDriver(Driver):
     async def set_aside(self, channel: str, envelopes: list[Envelope]) -> None:
         await self._change(channel, lambda folder: folder.give_back(envelopes, failed=True))
 
+    async def exists(self) -> bool:
+        return await anyio.to_thread.run_sync(self._root.exists, limiter=self._threads)
+
     async def channels(self) -> list[str]:
         return await self._run(self._root.check, self._root.channels)
 
     async def length(self, channel: str) -> Length:
-        def count(folder: ChannelFolder) -> Length:
-            return Length(*(sum(1 for _ in folder.find(state)) for state in get_args(State)))
+        return await self._look(
+            channel, lambda listing: self._tallies.setdefault(channel, Tally(listing)).length()
+        )
 
-        return await self._look(channel, count)
+    async def waiting_since(self, channel: str) -> float | None:
+        return await self._look(channel, lambda listing: listing.waiting_since(self._quiet_seconds))
 
     async def peek(self, channel: str, state: State, start: int, stop: int) -> list[Envelope]:
-        def peek(folder: ChannelFolder) -> list[Envelope]:
-            found = (read(*each) for each in islice(folder.find(state), start, stop))
-            return [each for each in found if each is not None]
+        room = self.max_batch_bytes
+        return await self._look(channel, lambda listing: listing.peek(state, start, stop, room))
 
-        return await self._look(channel, peek)
+    async def find(self, channel: str, state: State, id: str) -> Envelope | None:
+        found = await self._look(channel, lambda listing: next(listing.with_id(state, id), None))
+        return None if found is None else found[1]
+
+    async def delete(self, channel: str, state: State, id: str) -> int:
+        return await self._look_after(channel, lambda folder: folder.delete(state, id))
 
     async def retry(self, channel: str, ids: list[str] | None, limit: int) -> list[str]:
-        if not await self.peek(channel, "failed", 0, 1):
-            return []
-        return await self._change(channel, lambda folder: folder.retry(ids, limit))
+        return await self._look_after(channel, lambda folder: folder.retry(ids, limit))
 
     async def purge_failed(self, channel: str, limit: int) -> int:
-        return await self._change(channel, lambda folder: folder.purge_failed(limit))
+        return await self._look_after(channel, lambda folder: folder.purge_failed(limit))
+
+    async def migrate(self) -> None:
+        await anyio.to_thread.run_sync(self._root.prepare, limiter=self._threads)
 
     async def set_mark(self, name: str, value: str) -> None:
         await self._run(self._root.prepare, lambda: self._root.set_mark(name, value))

@@ -1,6 +1,5 @@
 """Files that other programs drop into a channel's `pending` folder."""
 
-import fcntl
 import hashlib
 import os
 import signal
@@ -15,20 +14,25 @@ from .names import FileName
 UNFINISHED = (".tmp", ".part", ".partial", ".filepart", ".crdownload", "~")
 
 
-def dropped_in(folder: str) -> Iterator[Found]:
+def entries_in(folder: str) -> Iterator[os.DirEntry[str]]:
     """In no order. Never a link, which could lead out of the queue, nor a pipe or a folder."""
-    with suppress(FileNotFoundError), os.scandir(folder) as entries:
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
         for entry in entries:
             is_unfinished = entry.name.startswith(".") or entry.name.lower().endswith(UNFINISHED)
             if not is_unfinished and entry.is_file(follow_symlinks=False):
-                try:
-                    changed_at = entry.stat(follow_symlinks=False).st_ctime_ns // 1000
-                except FileNotFoundError:
-                    continue
-                # Not random, so that `peek` shows the id that the message will have.
-                identity = os.fsencode(f"{entry.inode()}/{entry.name}")
-                unique = hashlib.blake2b(identity, digest_size=8).hexdigest()
-                yield entry.path, FileName(changed_at, unique, is_dropped=True)
+                yield entry
+
+
+def dropped_in(folder: str) -> Iterator[Found]:
+    for entry in entries_in(folder):
+        try:
+            changed_at = entry.stat(follow_symlinks=False).st_ctime_ns // 1000
+        except FileNotFoundError:
+            continue
+        # Not random, so that `peek` shows the id that the message will have.
+        identity = os.fsencode(f"{entry.inode()}/{changed_at}/{entry.name}")
+        unique = hashlib.blake2b(identity, digest_size=8).hexdigest()
+        yield entry.path, FileName(changed_at, unique, is_dropped=True)
 
 
 def is_finished(path: str, file_name: FileName, quiet_seconds: float) -> bool:
@@ -39,6 +43,8 @@ def is_finished(path: str, file_name: FileName, quiet_seconds: float) -> bool:
 def _is_open_for_writing(path: str) -> bool:
     """Linux tells, by refusing a read lease. Elsewhere only the quiet time is left to go by."""
     if sys.platform == "linux":
+        import fcntl
+
         try:
             with open(path, "rb", buffering=0) as file:
                 # A writer that comes just now would otherwise end this process with SIGIO.

@@ -3,24 +3,30 @@
 import os
 import re
 import time
+from functools import lru_cache
 from typing import NamedTuple, Self
 from urllib.parse import unquote
 
 from ...delivery import HIGHEST_PRIORITY
 
 LONGEST_NAME = 255
+MOST_ATTEMPTS = 2**31 - 2
+REMEMBERED_NAMES = 2**14  # An idle worker asks about each channel many times a second.
 
 # Lower-case ASCII stays apart on file systems that fold case or normalize Unicode.
 _UNSAFE = re.compile(rb"[^a-z0-9_.-]|^\.|\.\Z")
-_FILE_NAME = re.compile(
-    r"(?:(\d{16})-for-)?(\d{16})-([0-9a-f]{16})\.p(-?\d+)\.a(-?\d+)(\.dropped)?(\.abandoned)?"
+FILE_NAME = re.compile(
+    r"(?:(\d{16})-for-)?(\d{16})-([0-9a-f]{16})\.p(-?\d+)\.a(-?\d+)(\.dropped)?(\.abandoned)?",
+    re.ASCII,
 )
 
 
+@lru_cache(REMEMBERED_NAMES)
 def escape(channel: str) -> str:
     return _UNSAFE.sub(lambda match: b"%%%02x" % ord(match[0]), channel.encode()).decode()
 
 
+@lru_cache(REMEMBERED_NAMES)
 def unescape(name: str) -> str | None:
     """None for a name that `escape` did not make."""
     return unquote(name) if name.isascii() and escape(unquote(name)) == name else None
@@ -28,11 +34,17 @@ def unescape(name: str) -> str | None:
 
 def microseconds(*, after: float = 0) -> int:
     """The Unix time, `after` seconds from now. It always fits in 16 digits."""
-    return min(time.time_ns() // 1000 + int(after * 1e6), 10**16 - 1)
+    return min(time.time_ns() // 1000 + int(min(after, 1e10) * 1e6), 10**16 - 1)
 
 
 def random_name() -> str:
     return os.urandom(8).hex()
+
+
+def in_range(priority: int, attempts: int) -> tuple[int, int]:
+    """Another program's numbers could make a name too long, or put it where no lease looks."""
+    priority = max(-HIGHEST_PRIORITY, min(priority, HIGHEST_PRIORITY))
+    return priority, max(0, min(attempts, MOST_ATTEMPTS))
 
 
 class FileName(NamedTuple):
@@ -43,15 +55,15 @@ class FileName(NamedTuple):
     priority: int = 0
     attempts: int = 0
     is_dropped: bool = False  # the file is still as another program wrote it
-    is_abandoned: bool = False
+    is_abandoned: bool = False  # it has had one more death than the file's `last_error` says
     due_at: int | None = None
 
     @classmethod
     def parse(cls, name: str) -> Self | None:
-        if not (match := _FILE_NAME.fullmatch(name)):
+        if not (match := FILE_NAME.fullmatch(name)):
             return None
         due_at, stored_at, unique, priority, attempts, dropped, abandoned = match.groups()
-        numbers = int(priority), int(attempts)
+        numbers = in_range(int(priority), int(attempts))
         due = int(due_at) if due_at else None
         return cls(int(stored_at), unique, *numbers, bool(dropped), bool(abandoned), due)
 
@@ -75,7 +87,11 @@ class FileName(NamedTuple):
     def pending_path(self) -> str:
         if self.due_at is not None:
             return f"delayed/{self.branch}"
-        return f"ready/{HIGHEST_PRIORITY - self.priority:03}/{self.branch}"
+        return f"{self.ready_folder}/{self.branch}"
+
+    @property
+    def ready_folder(self) -> str:
+        return f"ready/{HIGHEST_PRIORITY - self.priority:03}"
 
     @property
     def failed_path(self) -> str:

@@ -38,17 +38,32 @@ class Root:
             )
         return True
 
+    def exists(self) -> bool:
+        """Another program may have made it, to drop files in it."""
+        return self.check() or os.path.isdir(self.path)
+
     def prepare(self) -> None:
-        """Before any change."""
+        """Before any change that may be the first."""
         if is_new := not self.check():
             disk.make_folders(self.path)
+        self._check_owner()
+        if is_new:
+            self._store("format", _FORMAT)
+
+    def allow_changes(self) -> None:
+        """Before a change to what is there already. It creates nothing."""
+        if self.exists():
+            self._check_owner()
+
+    def _check_owner(self) -> None:
         if (owner := os.stat(self.path).st_uid) != os.geteuid():
             raise ConfigurationError(
                 f"{self.path} belongs to user {owner}, who could not read what this one writes; "
                 "run as that user"
             )
-        if is_new:
-            self._store("format", _FORMAT)
+
+    def channel_path(self, channel: str) -> str:
+        return f"{self.path}/channels/{escape(channel)}"
 
     @contextmanager
     def draft(self, data: bytes) -> Iterator[str]:
