@@ -67,7 +67,8 @@ end
 -- The number before the first of `count` new ones. They follow the clock, so that the ids of bare
 -- messages do not repeat after the database is emptied.
 local function reserve_numbers(count)
-  local last = math.max(number_in(call('HGET', meta, 'sequence'), 2 ^ 52), clock[1] * 1e6 + clock[2])
+  local given = number_in(call('HGET', meta, 'sequence'), 2 ^ 52)
+  local last = math.max(given, clock[1] * 1e6 + clock[2])
   call('HSET', meta, 'version', VERSION, 'sequence', string.format('%d', last + count))
   call('SADD', channels, channel)
   return last
