@@ -3,7 +3,8 @@
 import asyncio
 import sys
 from collections.abc import Sequence
-from contextlib import closing, redirect_stdout
+from contextlib import closing, redirect_stdout, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +23,26 @@ from .terminal import complain, say, say_json
 _LIBRARY = (str(Path(__file__).parents[1]), str(Path(asyncio.__file__).parent))
 
 
+class _When(Seconds):
+    name = "seconds|time"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if ":" not in value:
+            return super().convert(value, param, ctx)
+        with suppress(ValueError):
+            if (moment := datetime.fromisoformat(value)).tzinfo is not None:
+                return moment
+        self.fail("write a time with its zone, as in 2030-01-02T09:00+01:00.", param, ctx)
+
+
 @command
 @click.argument("target", metavar="MODULE:JOBS")
 @click.argument("name")
 @click.argument("arguments", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--queue", metavar="NAME", help="One of the queues that the Jobs names.")
-@click.option("--delay", type=Seconds(min=0), help="Do not run it before this has passed.")
+@click.option("--delay", type=_When(min=0), help="Do not run it before then.")
 @click.option("--priority", type=int, metavar="N", help="From -100 to 100; higher goes first.")
-@click.option("--ttl", type=Seconds(min=0), help="Set it aside unless it has begun by then.")
+@click.option("--ttl", type=_When(min=0), help="Set it aside unless it has begun by then.")
 @click.option("--timeout", type=Seconds(min=0, min_open=True), help="For each attempt.")
 @click.option("--tries", type=click.IntRange(1), metavar="N", help="Before it is set aside.")
 @click.option("--header", "headers", multiple=True, metavar="KEY=TEXT", help="May be repeated.")
@@ -52,6 +65,7 @@ def dispatch(
     Examples:
       batchsender dispatch app:jobs mail to=ann@example.com order='{"total": 12}'
       batchsender dispatch app:jobs shop.reports.build day=2030-01-02 --channel slow --delay 60
+      batchsender dispatch app:jobs remind user=7 --delay 2030-01-02T09:00Z
       batchsender dispatch app:jobs echo text=hello --url sync://
     """
     # Not the variable's or the file's, which say what workers read.

@@ -1,7 +1,7 @@
 """The options of a job, or of one dispatch."""
 
 from collections.abc import Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from math import inf
 from typing import Any, TypedDict
 
@@ -9,16 +9,16 @@ import msgspec
 
 from .._core.errors import ConfigurationError, InvalidMessage
 from .._core.payload_types import is_json_data
-from ..queues.delivery import LONGEST_SECONDS, Seconds, delivery
+from ..queues.delivery import LONGEST_SECONDS, Seconds, When, delivery, set_time
 from .wire import Options
 
 
 class JobOptions(TypedDict, total=False):
     channel: str
     queue: str  # a name from `Jobs(queues=...)`
-    delay: Seconds
+    delay: When
     priority: int
-    ttl: Seconds
+    ttl: When
     timeout: Seconds
     tries: int
     headers: Mapping[str, Any]
@@ -41,11 +41,22 @@ def changed(options: Options, changes: Mapping[str, Any]) -> Options:
     if values["timeout"] == inf:  # which JSON cannot hold
         values["timeout"] = LONGEST_SECONDS
     try:
+        for name in changes.keys() & {"delay", "ttl"}:
+            _keep_a_moment_in_the_headers(values, name)
         result = msgspec.convert(values, Options)
         headers_of(result)
     except (msgspec.ValidationError, InvalidMessage) as error:
         raise ConfigurationError(f"a job's option is not valid: {error}") from None
     return result
+
+
+def _keep_a_moment_in_the_headers(values: dict[str, Any], name: str) -> None:
+    """A stored job's `delay` and `ttl` are seconds, but any worker passes its headers on."""
+    moment = values.pop(name) if isinstance(values[name], datetime) else None
+    if isinstance(values["headers"], dict | None):  # Anything else is refused by the caller.
+        headers = dict(values["headers"] or {})
+        set_time(headers, name, moment)
+        values["headers"] = headers or None
 
 
 def headers_of(options: Options) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from .._core.delivery_headers import DELAY, DELIVERY_HEADERS, DUE_AT, EXPIRES_AT, PRIORITY, TTL
@@ -18,24 +18,65 @@ ENCODED = "batchsender-encoded"
 LONGEST_SECONDS = 10 * 365 * 86400
 
 Seconds = float | timedelta
+#: A span of time, or the moment at which it ends.
+When = Seconds | datetime
+
+#: For each option that takes a `When`, the header for a span and the header for a moment.
+_TIME_HEADERS = {"delay": (DELAY, DUE_AT), "ttl": (TTL, EXPIRES_AT)}
+_EXPIRES_FIRST = "it would expire before it is due; use a ttl longer than the delay"
 
 
 def delivery(
     *,
-    delay: Seconds | None = None,
+    delay: When | None = None,
     priority: int | None = None,
-    ttl: Seconds | None = None,
+    ttl: When | None = None,
     headers: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Headers for `enqueue` that ask a queue for these. The times run from the `enqueue`."""
-    asked = {DELAY: _as_number(delay), PRIORITY: priority, TTL: _as_number(ttl)}
-    result = {**(headers or {}), **{n: value for n, value in asked.items() if value is not None}}
+    """Headers for `enqueue` that ask a queue for these.
+
+    Seconds run from the `enqueue`. A datetime needs a time zone, and may be in the past.
+    """
+    result = dict(headers or {})
+    if priority is not None:
+        result[PRIORITY] = priority
+    for option, when in ("delay", delay), ("ttl", ttl):
+        if when is not None:
+            set_time(result, option, when)
     _check(result)
+    if DUE_AT in result:
+        expires_at = time.time() + result[TTL] if TTL in result else result.get(EXPIRES_AT)
+        if expires_at is not None and expires_at <= result[DUE_AT]:
+            raise InvalidMessage(_EXPIRES_FIRST)
     return result
 
 
-def _as_number(seconds: Seconds | None) -> float | None:
-    return seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
+def set_time(headers: dict[str, Any], option: str, when: When | None) -> None:
+    """Replace what the headers say of "delay" or "ttl". With None, they say nothing of it."""
+    span, moment = _TIME_HEADERS[option]
+    headers.pop(span, None)
+    headers.pop(moment, None)
+    if isinstance(when, datetime):
+        headers[moment] = _unix_time(option, when)
+    elif when is not None:
+        headers[span] = when.total_seconds() if isinstance(when, timedelta) else when
+
+
+def seconds_until(option: str, when: When) -> float:
+    if isinstance(when, datetime):
+        return max(_unix_time(option, when) - time.time(), 0)
+    return when.total_seconds() if isinstance(when, timedelta) else when
+
+
+def _unix_time(option: str, moment: datetime) -> float:
+    if moment.utcoffset() is None:
+        raise InvalidMessage(
+            f"{option}={moment} has no time zone; give it one, as in datetime.now(UTC), "
+            "or call its astimezone() if it is local time"
+        )
+    if moment.timestamp() > time.time() + LONGEST_SECONDS:
+        raise InvalidMessage(f"{option}={moment} is not valid; use a time up to 10 years ahead")
+    return max(moment.timestamp(), 1.0)  # A stored time of 0 would be read as no time at all.
 
 
 def _check(headers: Mapping[str, Any]) -> None:
@@ -48,10 +89,11 @@ def _check(headers: Mapping[str, Any]) -> None:
         if type(value) not in (int, float) or not 0 <= value <= most:
             short_name = name.removeprefix("batchsender-")
             raise InvalidMessage(
-                f"{short_name}={value!r} is not valid; use seconds, up to 10 years"
+                f"{short_name}={value!r} is not valid; "
+                "use seconds, a timedelta or a datetime, up to 10 years ahead"
             )
     if headers.get(TTL, math.inf) <= headers.get(DELAY, 0):
-        raise InvalidMessage("it would expire before it is due; use a ttl longer than the delay")
+        raise InvalidMessage(_EXPIRES_FIRST)
 
 
 def fix_the_times(message: Message) -> None:
@@ -59,7 +101,9 @@ def fix_the_times(message: Message) -> None:
     if message.headers and not DELIVERY_HEADERS.isdisjoint(message.headers):
         _check(message.headers)
         headers = message.headers = dict(message.headers)
-        for span, moment in (DELAY, DUE_AT), (TTL, EXPIRES_AT):
+        if headers.get(DUE_AT, math.inf) <= time.time():
+            del headers[DUE_AT]  # Otherwise it would seem to have waited in the queue since then.
+        for span, moment in _TIME_HEADERS.values():
             if span in headers:
                 headers[moment] = time.time() + headers.pop(span)
 

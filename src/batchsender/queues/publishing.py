@@ -10,7 +10,7 @@ from .._core.errors import InvalidMessage, MessageTooLarge
 from .._core.handler import NO_LIMIT, MessageHandler, clear_marks
 from .._core.message import Message, count_within, history_of, ids_of, is_unicode
 from .connection import Connection
-from .delivery import ENCODED, Seconds, delivery, envelope_of, fix_the_times
+from .delivery import ENCODED, When, delivery, envelope_of, fix_the_times
 from .envelope import ROOM_FOR_AN_ERROR, pack
 from .errors import QueueError
 from .outbox import Outbox, outbox_for, run_on_a_thread, run_without_a_loop
@@ -109,9 +109,9 @@ class QueuePublisher(MessageHandler):
         *,
         key: str | None = None,
         headers: Mapping[str, Any] | None = None,
-        delay: Seconds | None = None,
+        delay: When | None = None,
         priority: int | None = None,
-        ttl: Seconds | None = None,
+        ttl: When | None = None,
         connection: object = None,
     ) -> list[str]:
         """Store them now, with no sender and so no retry, and return their ids.
@@ -133,9 +133,9 @@ class QueuePublisher(MessageHandler):
         *,
         key: str | None = None,
         headers: Mapping[str, Any] | None = None,
-        delay: Seconds | None = None,
+        delay: When | None = None,
         priority: int | None = None,
-        ttl: Seconds | None = None,
+        ttl: When | None = None,
         connection: object = None,
     ) -> list[str]:
         """As `publish`, for blocking code. With no `connection`, each call connects anew."""
