@@ -13,6 +13,7 @@ from .._core.codec import Codec
 from .._core.errors import ConfigurationError
 from .._core.message import as_last_error
 from .connection import Connection
+from .delivery import When, seconds_until
 from .driver import Driver, Length, State
 from .envelope import MOST_ATTEMPTS, Envelope
 from .errors import Unsupported
@@ -172,14 +173,15 @@ class Queue(QueuePublisher):
         channel: str,
         envelopes: list[Envelope],
         *,
-        delay: float = 0,
+        delay: When = 0,
         error: str | None = None,
         timeout: float | None = None,
     ) -> None:
         """Make them pending again after `delay`. `error` becomes their `last_error`."""
-        _check_seconds("delay", delay, least=0)
+        seconds = seconds_until("delay", delay)
+        _check_seconds("delay", seconds, least=0)
         _note(envelopes, error)
-        await self._settle(channel, envelopes, lambda d: partial(d.release, delay=delay), timeout)
+        await self._settle(channel, envelopes, lambda d: partial(d.release, delay=seconds), timeout)
 
     async def set_aside(
         self,
