@@ -2,6 +2,7 @@
 
 import sys
 import time
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -162,6 +163,13 @@ def test_with_sync_a_jobs_error_is_the_exit_code(run):
 def test_with_sync_json_is_all_that_goes_to_stdout(run):
     result = run("dispatch", "show", "n=1", "--json", own="sync://")
     assert (result.json["state"], result.err) == ("done", "[1]\n")
+
+
+def test_a_delay_may_be_a_time_that_has_a_zone(run):
+    due = datetime.now(UTC) + timedelta(days=1)
+    assert run("dispatch", "show", "--delay", due.isoformat()).code == 0
+    assert "with its zone" in run("dispatch", "show", "--delay", "2030-01-02T09:00").err
+    assert [each.due_at for each in stored(**OWN)] == [pytest.approx(due.timestamp(), abs=0.1)]
 
 
 def test_sync_has_no_stored_queue(run, cli):

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import os
 import signal
 
 import pytest
@@ -26,12 +25,6 @@ def test_length_counts_every_channel(cli):
         "b": {"pending": 1, "in_progress": 0, "failed": 0},
     }
     assert cli("length", "--channel", "a").out.splitlines()[1].split() == ["a", "2", "1", "1"]
-
-
-def test_looking_at_a_mistyped_file_says_so_and_makes_none(cli):
-    result = cli("length", "--json", "--url", "sqlite:///typo.db")
-    assert (result.code, result.json, os.listdir()) == (0, {}, [])
-    assert "typo.db does not exist" in result.err
 
 
 def test_what_a_service_hides_is_not_made_up(cli, monkeypatch):

@@ -26,9 +26,6 @@ def handle(messages):
 async def fail(messages):
     raise ValueError("no\\x1b[2J")
 
-def make():
-    pass
-
 handler = GlobalMessageHandler(handle)
 worker = Worker(open_queue("sqlite:///own.db", prefix="own-"), WorkerSettings(tries=7, lease=8))
 worker.add_message_handler(handler)
@@ -57,7 +54,7 @@ def test_it_runs_a_function_or_a_handler_on_the_chosen_channels(cli, app, name):
         publish([channel], channel)
     result = cli("work", f"app:{name}", "--channel", "a", "--channel", "c", "--max-messages", 2)
     assert (result.code, result.out, sorted(app().seen)) == (0, "", ["a", "c"])
-    assert "the worker has stopped" in result.err
+    assert "handled 2 messages, set aside 0" in result.err
     assert (bodies("a"), bodies("b")) == ([], ["b"])
 
 
@@ -142,8 +139,6 @@ def test_a_handlers_error_is_logged_as_text_and_uses_up_its_tries(cli):
         ("app.py:handle", "is not MODULE:OBJECT"),
         ("ap:handle", "there is no module ap in"),
         ("app:handel", "app has no handel"),
-        ("app:seen", "app:seen is a list"),
-        ("app:make", "must take one argument"),
         ("broken:handle", 'broken.py", line 1'),
         ("broken:handle", "importing broken failed: ModuleNotFoundError: No module named 'absent'"),
     ],

@@ -16,6 +16,7 @@ from .dispatch import dispatch
 from .exits import EXPLANATION, Exit
 from .look import length, peek
 from .send import send
+from .single import delete, show
 from .terminal import complain
 from .work import work
 
@@ -35,7 +36,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[send, dispatch, length, peek, retry, purge, work, restart, migrate],
+    commands=[send, dispatch, length, peek, show, retry, delete, purge, work, restart, migrate],
     context_settings=HELP,
     epilog=EXPLANATION,
 )
@@ -49,7 +50,7 @@ def batchsender() -> None:
       batchsender send events.jsonl --channel clicks
       batchsender length --url redis://localhost
       batchsender peek --failed
-      batchsender retry --all
+      batchsender retry app:jobs --all
       batchsender work app:handle -c production.toml
 
     An option comes before its BATCHSENDER_* variable, and that before the TOML file.

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
-from ..queues import DEFAULT_URL, Queue, Unsupported
+from ..queues import DEFAULT_URL, Unsupported
 from .config import Config
 from .exits import EXPLANATION
 
@@ -69,14 +69,6 @@ class Seconds(click.FloatRange):
         if not math.isfinite(seconds):
             self.fail(f"{value} is not a number of seconds.", param, ctx)
         return seconds
-
-
-async def chosen_channels(config: Config, queue: Queue, *, only_looks: bool = False) -> list[str]:
-    """Those that were named, or else every one. Other environments' may be seen, not changed."""
-    try:
-        return config.channels or await queue.channels(of_longer_prefixes=only_looks)
-    except Unsupported as error:
-        raise without_a_list_of_channels(error) from None
 
 
 def without_a_list_of_channels(error: Unsupported) -> Unsupported:

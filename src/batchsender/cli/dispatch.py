@@ -32,7 +32,7 @@ class _When(Seconds):
         with suppress(ValueError):
             if (moment := datetime.fromisoformat(value)).tzinfo is not None:
                 return moment
-        self.fail("write a time with its zone, as in 2030-01-02T09:00+01:00.", param, ctx)
+        raise click.BadParameter("write a time with its zone, as in 2030-01-02T09:00+01:00.")
 
 
 @command

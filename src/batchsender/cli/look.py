@@ -1,7 +1,6 @@
 """`length` and `peek`, which change nothing."""
 
 import asyncio
-import os
 import sys
 import time
 from base64 import b64encode
@@ -15,9 +14,10 @@ import msgspec
 
 from .._core.codec import decompress, kind_of
 from ..queues import Envelope, Length, Queue, State
-from .commands import Seconds, chosen_channels, command
+from .commands import Seconds, command
 from .config import Config
-from .terminal import complain, console, say, say_json, say_table, table
+from .subject import Subject, target_argument
+from .terminal import console, say, say_json, say_table, table
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -30,30 +30,31 @@ Rates = dict[str, tuple[float, float]]  # of pending and of failed
 
 
 @command
+@target_argument
 @click.option("--watch", is_flag=True, help="Go on until Ctrl-C, and show the change per second.")
 @click.option("--interval", type=Seconds(min=0.01), default=1, help="For --watch (default: 1).")
-def length(config: Config, watch: bool, interval: float) -> None:
+def length(config: Config, target: str | None, watch: bool, interval: float) -> None:
     """Count each channel's pending, in progress and failed messages.
 
     \b
     Examples:
       batchsender length
+      batchsender length app:jobs
       batchsender length --url redis://localhost --watch
       batchsender length --channel orders --json
     """
+    subject = Subject(config, target)
     if not watch:
-        asyncio.run(_show_lengths(config))
+        asyncio.run(_show_lengths(config, subject))
         return
     with suppress(KeyboardInterrupt):
-        asyncio.run(_watch_lengths(config, interval))
+        asyncio.run(_watch_lengths(config, subject, interval))
 
 
-async def _show_lengths(config: Config) -> None:
-    async with config.open_queue() as queue:
-        _mention_a_missing_file(queue)
+async def _show_lengths(config: Config, subject: Subject) -> None:
+    async with subject.opened() as queue:
         lengths = {
-            name: await queue.length(name)
-            for name in await chosen_channels(config, queue, only_looks=True)
+            name: await queue.length(name) for name in await subject.channels(only_looks=True)
         }
     if config.as_json:
         say_json(lengths)
@@ -63,8 +64,8 @@ async def _show_lengths(config: Config) -> None:
         say("No messages.")
 
 
-async def _watch_lengths(config: Config, interval: float) -> None:
-    readings = _readings(config, interval)
+async def _watch_lengths(config: Config, subject: Subject, interval: float) -> None:
+    readings = _readings(subject, interval)
     if config.as_json:
         async for lengths, _ in readings:
             say_json(lengths)
@@ -81,14 +82,13 @@ async def _watch_lengths(config: Config, interval: float) -> None:
                 view.update(_table_of_lengths(*reading), refresh=True)
 
 
-async def _readings(config: Config, interval: float) -> AsyncIterator[tuple[Lengths, Rates]]:
+async def _readings(subject: Subject, interval: float) -> AsyncIterator[tuple[Lengths, Rates]]:
     earlier: Lengths = {}
     earlier_at = None
-    async with config.open_queue() as queue:
-        _mention_a_missing_file(queue)
+    async with subject.opened() as queue:
         while True:
             # A channel that has just run empty may be listed no more.
-            names = sorted({*earlier, *await chosen_channels(config, queue, only_looks=True)})
+            names = sorted({*earlier, *await subject.channels(only_looks=True)})
             lengths, now = {name: await queue.length(name) for name in names}, time.monotonic()
             rates: Rates = {}
             if earlier_at is not None:
@@ -117,12 +117,8 @@ def _table_of_lengths(lengths: Lengths, rates: Rates | None = None) -> "Table":
     return table(["Channel", *numbers], rows, right=numbers)
 
 
-def _mention_a_missing_file(queue: Queue) -> None:
-    if queue.sqlite_file and not os.path.exists(queue.sqlite_file):
-        complain(f"{queue.sqlite_file} does not exist yet; --url names another queue.")
-
-
 @command
+@target_argument
 @click.option("--pending", is_flag=True, help="Those that wait, which is the default.")
 @click.option("--in-progress", is_flag=True, help="Those that a worker holds.")
 @click.option("--failed", is_flag=True, help="Those that were set aside.")
@@ -132,8 +128,14 @@ def _mention_a_missing_file(queue: Queue) -> None:
 @click.option(
     "--to", "stop", type=click.IntRange(0), help="Stop before this one (default: --from + 10)."
 )
-async def peek(
-    config: Config, pending: bool, in_progress: bool, failed: bool, start: int, stop: int | None
+def peek(
+    config: Config,
+    target: str | None,
+    pending: bool,
+    in_progress: bool,
+    failed: bool,
+    start: int,
+    stop: int | None,
 ) -> None:
     """Show messages, and leave them where they are.
 
@@ -142,6 +144,7 @@ async def peek(
     \b
     Examples:
       batchsender peek
+      batchsender peek app:jobs --failed
       batchsender peek --failed --channel orders --from 10 --to 20
       batchsender peek --pending --in-progress --json
     """
@@ -150,17 +153,20 @@ async def peek(
         raise click.UsageError(f"--to {stop} is before --from {start}.")
     asked: dict[State, bool] = {"pending": pending, "in_progress": in_progress, "failed": failed}
     states: list[State] = [state for state in asked if asked[state]] or ["pending"]
+    asyncio.run(_peek(config, Subject(config, target), states, start, stop))
+
+
+async def _peek(
+    config: Config, subject: Subject, states: list[State], start: int, stop: int
+) -> None:
     has_shown_any = False
-    async with config.open_queue() as queue:
-        _mention_a_missing_file(queue)
-        for channel, state in product(
-            await chosen_channels(config, queue, only_looks=True), states
-        ):
+    async with subject.opened() as queue:
+        for channel, state in product(await subject.channels(only_looks=True), states):
             rows = []
             async for envelope in _page_through(queue, channel, state, start, stop):
-                payload = _as_json(envelope, queue.max_unpacked_bytes)
+                payload = payload_as_json(envelope, queue.max_unpacked_bytes)
                 if config.as_json:
-                    say_json(_record(channel, state, envelope, payload))
+                    say_json(record_of(channel, state, envelope, payload))
                 else:
                     rows.append(_row(envelope, payload))
             if rows:
@@ -183,7 +189,7 @@ async def _page_through(
         start += len(page)
 
 
-def _as_json(envelope: Envelope, max_bytes: int) -> bytes | None:
+def payload_as_json(envelope: Envelope, max_bytes: int) -> bytes | None:
     """The payload on one line, with its numbers as written. None unless it is JSON or text."""
     body, kind = envelope.body, kind_of(envelope.format.content_type)
     if envelope.damage or kind is None:
@@ -197,7 +203,7 @@ def _as_json(envelope: Envelope, max_bytes: int) -> bytes | None:
         return None
 
 
-def _record(channel: str, state: State, envelope: Envelope, payload: bytes | None) -> Any:
+def record_of(channel: str, state: State, envelope: Envelope, payload: bytes | None) -> Any:
     record: dict[str, Any] = {
         "id": envelope.id,
         "channel": channel,

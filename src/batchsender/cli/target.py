@@ -1,6 +1,7 @@
 """From MODULE:OBJECT to the user's object."""
 
 import importlib
+import importlib.util
 import os
 import sys
 import traceback
@@ -10,21 +11,40 @@ from .._core.handler import describe
 from .terminal import complain
 
 
+def could_be_a_target(text: str) -> bool:
+    """Whether it has the form, and the program has such a module. It imports nothing."""
+    package = text.partition(":")[0].partition(".")[0]
+    if not _has_the_form(text) or package in sys.stdlib_module_names:
+        return False
+    _search_the_current_folder()
+    return package in sys.modules or importlib.util.find_spec(package) is not None
+
+
 def load(target: str) -> object:
-    module_name, _, path = target.partition(":")
-    names = [*module_name.split("."), *path.split(".")]
-    if module_name.endswith(".py") or not all(n.replace("-", "_").isidentifier() for n in names):
+    if not _has_the_form(target):
         raise ConfigurationError(
             f"{target!r} is not MODULE:OBJECT; for `worker` in shop/app.py, write shop.app:worker"
         )
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
+    _search_the_current_folder()
+    module_name, _, path = target.partition(":")
     found = _import(module_name)
     for name in path.split("."):
         if not hasattr(found, name):
             raise ConfigurationError(f"{module_name} has no {path}; check the name after the colon")
         found = getattr(found, name)
     return found
+
+
+def _has_the_form(target: str) -> bool:
+    module_name, _, path = target.partition(":")
+    names = [*module_name.split("."), *path.split(".")]
+    is_a_file = module_name.endswith(".py")
+    return not is_a_file and all(name.replace("-", "_").isidentifier() for name in names)
+
+
+def _search_the_current_folder() -> None:
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
 
 
 def _import(name: str) -> object:

@@ -1,25 +1,19 @@
 """`work`: run a worker until it has a reason to stop."""
 
 import asyncio
-import inspect
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import click
 
 from .._core.errors import ConfigurationError
-from .._core.handler import MessageHandler
-from .._core.runtime.adapters import GlobalMessageHandler
-from ..jobs import Jobs
 from ..queues import Unsupported, Worker
 from .commands import ARGUMENTS, F, Seconds, command, without_a_list_of_channels
 from .config import Config, parse_size
-from .jobs import worker_of_jobs, worker_of_routes
-from .target import load
-from .terminal import logging_to_stderr, say_json
+from .terminal import counted, logging_to_stderr, say_json
+from .workers import worker_for
 
 LOG_FORMAT = "%(asctime)s %(levelname)s %(name)s: %(message)s"
 
@@ -95,7 +89,7 @@ def work(
         given["max_messages"] = 1
     if ordered:
         given["ordered"] = True
-    worker = _worker_for(target, config, config.worker | given)
+    worker = worker_for(target, config, config.worker | given)
 
     with ExitStack() as stack:
         if not logging.root.handlers:  # or the user's module has set up its own logging
@@ -120,51 +114,11 @@ def _run(worker: Worker, target: str, config: Config) -> None:
         raise (
             without_a_list_of_channels(error) if worker.serves_every_channel else error
         ) from None
+    totals = worker.stats()
+    summary = "handled %s, set aside %d, and released %d for another try"
+    logger.info(summary, counted(totals.sent), totals.failed, totals.retried)
     if config.as_json:
         say_json({"stopped": reason})
-
-
-def _worker_for(target: str | None, config: Config, settings: dict[str, Any]) -> Worker:
-    found = None if target is None else load(target)
-    if target is None:
-        worker = worker_of_routes(config, ordered=settings.pop("ordered", False))
-    elif isinstance(found, Jobs):
-        worker = worker_of_jobs(found, config, ordered=settings.pop("ordered", False))
-        settings.pop("handler_timeout", None)  # each job has its own
-    elif config.routes:
-        raise ConfigurationError(
-            f"{target} would not follow the routes of {config.path}; name a Jobs, or no MODULE"
-        )
-    elif isinstance(found, Worker):
-        worker = found
-        worker.queue = config.queue_instead_of(worker.queue)
-        worker.channels = config.channels or worker.channels
-    else:
-        worker = Worker(config.open_queue(), channels=config.channels)
-        worker.add_message_handler(_as_handler(found, target))
-    worker.settings = replace(worker.settings, **settings)
-    if worker.settings.ordered:
-        worker.queue.check_order()
-    for channel, weight in config.weights.items():
-        worker.set_channel_weight(channel, weight)
-    return worker
-
-
-def _as_handler(found: Any, target: str) -> MessageHandler:
-    if hasattr(found, "send_batch"):
-        return cast(MessageHandler, found)
-    if not callable(found) or isinstance(found, type):
-        raise ConfigurationError(
-            f"{target} is a {type(found).__name__}; "
-            "name a Jobs, a Worker, a handler, or a function of a list of messages"
-        )
-    try:
-        inspect.signature(found).bind([])
-    except TypeError:  # or every message would use up its tries
-        raise ConfigurationError(f"{target} must take one argument, a list of messages") from None
-    except ValueError:
-        pass  # it is built in, and does not say
-    return GlobalMessageHandler(found)
 
 
 @contextmanager
