@@ -1,8 +1,9 @@
 """The running counts, and the frozen snapshots that are made of them."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, Self
 
 import msgspec
 
@@ -56,6 +57,54 @@ class Stats(ChannelStats, frozen=True):
 
     channels: Mapping[str, ChannelStats]
     series: Mapping[str, SeriesStats]
+
+
+class Backlog(msgspec.Struct, frozen=True):
+    """What one channel of a queue held when it was last read. None is what the service hides."""
+
+    pending: int  # with the delayed
+    in_progress: int | None
+    failed: int
+    #: How long the next message had been due. It is 0 if none was.
+    oldest_pending_seconds: float | None
+
+
+class BacklogSeries(msgspec.Struct, frozen=True):
+    """The backlog behind one metric label. None is unknown.
+
+    While some of its channels are unread, a figure counts the others, and is never 0.
+    """
+
+    pending: int | None
+    in_progress: int | None
+    failed: int | None
+    oldest_pending_seconds: float | None
+    unread_channels: int
+
+    @classmethod
+    def of(cls, channels: list[Backlog | None]) -> Self:
+        known = [each for each in channels if each is not None]
+
+        def total(field: str, combine: Callable[[list[Any]], Any]) -> Any:
+            values = [value for each in known if (value := getattr(each, field)) is not None]
+            result = combine(values) if values else None
+            return result if result or len(values) == len(channels) else None
+
+        return cls(
+            total("pending", sum),
+            total("in_progress", sum),
+            total("failed", sum),
+            total("oldest_pending_seconds", max),
+            len(channels) - len(known),
+        )
+
+
+class WorkerStats(Stats, frozen=True):
+    """A worker's own counts, and what it has read of its queue."""
+
+    #: By channel. One with no recent reading is left out.
+    backlog: Mapping[str, Backlog]
+    backlog_series: Mapping[str, BacklogSeries]
 
 
 @dataclass(slots=True)
