@@ -17,6 +17,7 @@ from ..._core.engine.fairness import Access, Fairness
 from ..._core.errors import InvalidMessage, needs_extra
 from ..._core.runtime.session import GRACE_SECONDS
 from ..errors import QueueError
+from .backlog import BacklogReader
 from .context import WorkerContext
 from .holdings import Holdings
 from .idle_watcher import IdleWatcher
@@ -62,6 +63,7 @@ class WorkerSession:
         self._logger = logger
         self._is_past_its_memory = _memory_alarm(context.settings.max_memory)
         self.pollers: dict[str, ChannelPoller] = {}
+        self.backlog = BacklogReader(context, self.pollers, subscriptions.interest, logger)
         self.tasks: dict[LeaseTask, None] = {}
         self._holdings: dict[str, Holdings] = {}
         self._idle_watcher = IdleWatcher(context, self._expect_work, self._busy_slots)
@@ -96,6 +98,7 @@ class WorkerSession:
                     self._idle_watcher.glance,
                     self._idle_watcher.poll_in_turn,
                     self._renew_leases,
+                    self.backlog.run,
                 ]
                 scopes = [anyio.CancelScope(shield=True) for _ in chores]
                 for chore, scope in zip(chores, scopes, strict=True):
