@@ -288,13 +288,13 @@ async def test_its_counts_reach_prometheus(queue, sink):
     sink.reject("c")
     registry = CollectorRegistry()
     register(await drain(queue, sink), registry)
-    labels = {"sender": "worker", "channel": "events"}
+    labels = {"worker": "worker", "channel": "events"}
     counts = [
-        registry.get_sample_value(f"batchsender_messages_{name}_total", labels)
-        for name in ("enqueued", "sent", "failed", "retried")
+        registry.get_sample_value(f"batchsender_worker_messages_{name}_total", labels)
+        for name in ("taken", "handled", "failed", "released")
     ]
     assert counts == [4, 2, 1, 1]
-    assert registry.get_sample_value("batchsender_pending_messages", labels) == 0
+    assert registry.get_sample_value("batchsender_worker_held_messages", labels) == 0
 
 
 async def test_a_worker_with_no_handler_says_so(queue):
