@@ -1,5 +1,6 @@
 """The alert rules and the dashboard in examples/monitoring."""
 
+import asyncio
 import json
 import re
 import subprocess
@@ -10,9 +11,12 @@ import yaml
 from prometheus_client import CollectorRegistry
 
 from batchsender.prometheus import register
+from batchsender.queues import open_queue
 
+from .queues.workers import make_worker, running
 from .support.helpers import make_sender
 from .support.processes import require
+from .support.virtual_time import run_repeatably
 
 FOLDER = Path(__file__).parents[1] / "examples/monitoring"
 
@@ -24,8 +28,8 @@ def promtool(*arguments):
 
 
 def rules():
-    [group] = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"]
-    return group["rules"]
+    groups = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"]
+    return [rule for group in groups for rule in group["rules"]]
 
 
 def dashboard_queries():
@@ -45,7 +49,16 @@ def exported(sink):
     sender, registry = make_sender(sink), CollectorRegistry()
     sender.enqueue(1, "orders")
     register(sender, registry)
-    return list(registry.collect())
+
+    async def scrape_beside_a_worker():
+        queue = open_queue("memory://")
+        await queue.publish([1], "orders", delay=60)
+        register(worker := make_worker(queue, sink), registry)
+        async with running(worker):
+            await asyncio.sleep(1)
+            return list(registry.collect())
+
+    return run_repeatably(scrape_beside_a_worker())
 
 
 def test_the_alert_rules_pass_their_unit_tests():
@@ -66,12 +79,16 @@ def test_every_query_of_the_dashboard_is_valid(tmp_path):
     assert f"SUCCESS: {len(records)} rules found" in promtool("check", "rules", file)
 
 
-def test_queries_name_only_metrics_and_labels_that_a_sender_exports(exported):
+def test_queries_name_only_metrics_and_labels_that_are_exported(exported):
     samples = [sample for metric in exported for sample in metric.samples]
-    known = {"job", *(word for sample in samples for word in [sample.name, *sample.labels])}
+    known = {
+        "job",
+        "__name__",
+        *(word for sample in samples for word in [sample.name, *sample.labels]),
+    }
     for query in [*dashboard_queries(), *(rule["expr"] for rule in rules())]:
         # Without its text, functions and keywords, a query's words are metrics and labels.
-        names = re.sub(r'"[^"]*"|\w+\(|\b(sum|max|group|by|or|unless|offset)\b', " ", query)
+        names = re.sub(r'"[^"]*"|\w+\(|\b(sum|min|max|group|by|or|unless|offset)\b', " ", query)
         words = set(re.findall(r"\b[a-zA-Z_]\w*", names))
         assert words
         assert words <= known, query

@@ -326,3 +326,47 @@ def test_a_missing_directory_is_refused(sink, tmp_path, monkeypatch):
     monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path / "missing"))
     with pytest.raises(ConfigurationError, match=r"missing' is not a directory; create it"):
         register(make_sender(sink), CollectorRegistry())
+
+
+def test_workers_in_two_processes_show_one_backlog_until_neither_knows_it(folder):
+    folder.run(
+        """
+        from batchsender.queues import Worker, open_queue
+
+        def read(name):
+            registry = CollectorRegistry()
+            MultiProcessCollector(registry)
+            labels = {"worker": "worker", "channel": "a"}
+            return registry.get_sample_value(f"batchsender_{name}", labels)
+
+        async def until(name, value):
+            async with asyncio.timeout(30):
+                while read(name) != value:
+                    await asyncio.sleep(0.02)
+
+        async def main():
+            queue = open_queue("memory://")
+            await queue.publish(range(7), "a", delay=600)
+            await queue.publish([1], "a")
+            worker = Worker(queue)
+            worker.add_message_handler(GlobalMessageHandler(lambda batch: None), "a")
+            task = asyncio.create_task(worker.run())
+            await asyncio.sleep(0.1)
+            register(worker)
+            await until("worker_messages_handled_total", 2)
+            await until("queue_pending_messages", 7)
+            await asyncio.sleep(0.4)  # By now both have read it.
+            if child:
+                assert read("queue_pending_messages") == 7
+                os.kill(child, 9)
+                os.waitpid(child, 0)
+                worker.stop()
+                await until("queue_pending_messages", None)
+                assert read("worker_messages_handled_total") == 2
+            await asyncio.wait_for(task, 30)
+
+        child = os.fork()
+        asyncio.run(main())
+        """,
+        OFTEN,
+    )

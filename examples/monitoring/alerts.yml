@@ -55,3 +55,58 @@ groups:
         annotations:
           summary: "{{ $labels.sender }} keeps retrying messages of {{ $labels.channel }}"
           description: There is more than one retry for every ten messages sent. Look for throttling.
+
+  # Each worker reports the whole backlog of its queue, so these rules take the maximum, not the sum.
+  - name: batchsender-workers
+    rules:
+      - alert: BatchsenderQueueLate
+        expr: max by (job, worker, channel) (batchsender_queue_oldest_pending_seconds) > 300
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Messages of {{ $labels.channel }} have waited {{ $value | humanizeDuration }}"
+          description: The workers are too few, stuck, or paused by an outage.
+
+      # This one also serves a service that cannot tell the age of its messages.
+      - alert: BatchsenderQueueGrowing
+        expr: |
+          max by (job, worker, channel) (min_over_time(batchsender_queue_pending_messages[15m]))
+          > 1000 + max by (job, worker, channel) (
+            max_over_time(batchsender_queue_pending_messages[15m] offset 30m)
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: "The backlog of {{ $labels.channel }} keeps growing"
+          description: It has stayed over 1,000 messages above its peak of half an hour ago.
+
+      # last_over_time() keeps the alert firing while the workers restart.
+      - alert: BatchsenderFailedMessagesWait
+        expr: max by (job, worker, channel) (last_over_time(batchsender_queue_failed_messages[5m])) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.channel }} has {{ $value }} failed message(s)"
+          description: See them with batchsender peek --failed. Then retry or purge them.
+
+      - alert: BatchsenderHandlingFails
+        expr: |
+          sum by (job, worker, channel) (rate(batchsender_worker_messages_released_total[5m]))
+          > 0.1 * sum by (job, worker, channel) (rate(batchsender_worker_messages_handled_total[5m]))
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.worker }} keeps giving back messages of {{ $labels.channel }}"
+          description: It gives back more than one for every ten that it handles. Its log has the reason.
+
+      # The many channels under _other can take long to read, with nothing wrong.
+      - alert: BatchsenderBacklogUnknown
+        expr: min by (job, worker, channel) (batchsender_queue_unread_channels{channel!="_other"}) > 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "No worker can read the backlog of {{ $labels.channel }}"
+          description: The queue is down or refuses, so the other alerts on it cannot fire.

@@ -168,3 +168,99 @@ tests:
         values: 7x30
     alert_rule_test:
       - { eval_time: 30m, alertname: BatchsenderManyRetries, exp_alerts: [] }
+
+  - name: a long wait fires once for two workers, and ends with it
+    interval: 1m
+    input_series:
+      - series: batchsender_queue_oldest_pending_seconds{job="mail", instance="a", worker="worker", channel="orders"}
+        values: 200 600x9 0x5
+      - series: batchsender_queue_oldest_pending_seconds{job="mail", instance="b", worker="worker", channel="orders"}
+        values: 200 600x9 0x5
+    alert_rule_test:
+      - { eval_time: 4m, alertname: BatchsenderQueueLate, exp_alerts: [] }
+      - eval_time: 8m
+        alertname: BatchsenderQueueLate
+        exp_alerts:
+          - exp_labels: { job: mail, worker: worker, channel: orders, severity: warning }
+            exp_annotations:
+              summary: Messages of orders have waited 10m 0s
+              description: The workers are too few, stuck, or paused by an outage.
+      - { eval_time: 12m, alertname: BatchsenderQueueLate, exp_alerts: [] }
+
+  - name: a backlog that grows fires until it is level
+    interval: 1m
+    input_series:
+      - series: batchsender_queue_pending_messages{job="mail", instance="a", worker="worker", channel="orders"}
+        values: 0+200x60 12000x60
+    alert_rule_test:
+      - eval_time: 50m
+        alertname: BatchsenderQueueGrowing
+        exp_alerts:
+          - exp_labels: { job: mail, worker: worker, channel: orders, severity: warning }
+            exp_annotations:
+              summary: The backlog of orders keeps growing
+              description: It has stayed over 1,000 messages above its peak of half an hour ago.
+      - { eval_time: 110m, alertname: BatchsenderQueueGrowing, exp_alerts: [] }
+
+  - name: a burst, and a second worker that reports the same backlog, are quiet
+    interval: 1m
+    input_series:
+      - series: batchsender_queue_pending_messages{job="mail", instance="a", worker="worker", channel="orders"}
+        values: 5000x44 90000x3 5000x30
+      - series: batchsender_queue_pending_messages{job="mail", instance="b", worker="worker", channel="orders"}
+        values: _x30 5000x50
+    alert_rule_test:
+      - { eval_time: 47m, alertname: BatchsenderQueueGrowing, exp_alerts: [] }
+      - { eval_time: 60m, alertname: BatchsenderQueueGrowing, exp_alerts: [] }
+
+  - name: failed messages fire across a restart, until they are retried
+    interval: 1m
+    input_series:
+      - series: batchsender_queue_failed_messages{job="mail", instance="a", worker="worker", channel="orders"}
+        values: 0 3 3 stale _ 3 0
+      - series: batchsender_queue_failed_messages{job="mail", instance="b", worker="worker", channel="orders"}
+        values: 0 3 3 stale _ 3 0
+    alert_rule_test:
+      - { eval_time: 0m, alertname: BatchsenderFailedMessagesWait, exp_alerts: [] }
+      - eval_time: 4m
+        alertname: BatchsenderFailedMessagesWait
+        exp_alerts:
+          - exp_labels: { job: mail, worker: worker, channel: orders, severity: critical }
+            exp_annotations:
+              summary: orders has 3 failed message(s)
+              description: See them with batchsender peek --failed. Then retry or purge them.
+      - { eval_time: 6m, alertname: BatchsenderFailedMessagesWait, exp_alerts: [] }
+
+  - name: many releases fire, and a few do not
+    interval: 1m
+    input_series:
+      - series: batchsender_worker_messages_handled_total{job="mail", instance="a", worker="worker", channel="orders"}
+        values: 0+100x60
+      - series: batchsender_worker_messages_released_total{job="mail", instance="a", worker="worker", channel="orders"}
+        values: 0+20x20 405+5x40
+    alert_rule_test:
+      - eval_time: 18m
+        alertname: BatchsenderHandlingFails
+        exp_alerts:
+          - exp_labels: { job: mail, worker: worker, channel: orders, severity: warning }
+            exp_annotations:
+              summary: worker keeps giving back messages of orders
+              description: It gives back more than one for every ten that it handles. Its log has the reason.
+      - { eval_time: 55m, alertname: BatchsenderHandlingFails, exp_alerts: [] }
+
+  - name: an unread backlog fires only when no worker can read it
+    interval: 1m
+    input_series:
+      - series: batchsender_queue_unread_channels{job="mail", instance="a", worker="worker", channel="orders"}
+        values: 1x40
+      - series: batchsender_queue_unread_channels{job="mail", instance="b", worker="worker", channel="orders"}
+        values: 0x20 1x20
+    alert_rule_test:
+      - { eval_time: 20m, alertname: BatchsenderBacklogUnknown, exp_alerts: [] }
+      - eval_time: 38m
+        alertname: BatchsenderBacklogUnknown
+        exp_alerts:
+          - exp_labels: { job: mail, worker: worker, channel: orders, severity: warning }
+            exp_annotations:
+              summary: No worker can read the backlog of orders
+              description: The queue is down or refuses, so the other alerts on it cannot fire.

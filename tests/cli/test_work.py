@@ -165,7 +165,7 @@ def test_it_serves_metrics_on_loopback_until_a_restart(cli, start):
     wait_until(lambda: not bodies())
     url, line = (
         f"http://127.0.0.1:{port}/metrics",
-        'sent_total{channel="default",sender="worker"} 2',
+        'handled_total{channel="default",worker="worker"} 2',
     )
     wait_until(lambda: line in httpx.get(url, trust_env=False).text)
     assert {each.laddr.ip for each in psutil.Process(process.pid).net_connections()} == {

@@ -14,7 +14,7 @@ _collectors: WeakKeyDictionary[CollectorRegistry, SenderCollector] = WeakKeyDict
 
 
 def register(sender: Source, registry: CollectorRegistry = REGISTRY) -> None:
-    """Add the sender's metrics to the registry. Senders that share a name are summed.
+    """Add a sender's or a worker's metrics to the registry. Those of one name are combined.
 
     With PROMETHEUS_MULTIPROC_DIR set, they also go where a MultiProcessCollector finds them.
     """
@@ -28,6 +28,8 @@ def register(sender: Source, registry: CollectorRegistry = REGISTRY) -> None:
         registry.register(collector)
         _collectors[registry] = collector
     _collectors[registry].add(sender)
+    if publisher is None:  # A publisher soon asks for them itself.
+        sender.stats()  # A worker then reads its backlog, so that the first scrape has it.
 
 
 def unregister(sender: Source, registry: CollectorRegistry = REGISTRY) -> None:

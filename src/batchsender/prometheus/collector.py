@@ -1,6 +1,5 @@
-"""The metrics of this process's senders, read when a registry is scraped."""
+"""The metrics of this process's senders and workers, read when a registry is scraped."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import TYPE_CHECKING
@@ -13,16 +12,8 @@ from prometheus_client.registry import Collector
 
 from .._core.forks import notice_a_fork
 from .._core.stats import Histogram
-from .metrics import (
-    COUNTERS,
-    GAUGES,
-    HISTOGRAMS,
-    LABELS,
-    Source,
-    combined,
-    labels_of,
-    upper_bounds,
-)
+from .metrics import QUEUE_GAUGES, SENDER, WORKER, Source, upper_bounds
+from .snapshot import Snapshot
 
 if TYPE_CHECKING:
     from .publisher import MetricsPublisher
@@ -48,31 +39,45 @@ class SenderCollector(Collector):
 
     def describe(self) -> Iterable[Metric]:
         # A registry refuses a MultiProcessCollector whose names another collector has claimed.
-        return [] if self._publisher else self.collect()
+        if self._publisher:
+            return []
+        empty = Snapshot()
+        empty.series = {SENDER: {}, WORKER: {}}
+        return _families_of(empty)
 
     def collect(self) -> Iterator[Metric]:
         notice_a_fork()
         if self._publisher and self._registry_reads_the_files():
             return
-        groups = defaultdict(list)
+        snapshot = Snapshot()
         for source in list(self._sources):
-            for label, series in source.stats().series.items():
-                groups[labels_of(source, label)].append(series)
-        for family_type, metrics in (CounterMetricFamily, COUNTERS), (GaugeMetricFamily, GAUGES):
-            for metric in metrics:
-                family = family_type(metric.name, metric.help, labels=LABELS)
-                for labels, group in groups.items():
-                    family.add_metric(labels, combined(metric, group))
-                yield family
-        for metric in HISTOGRAMS:
-            histogram = HistogramMetricFamily(metric.name, metric.help, labels=LABELS)
-            for labels, group in groups.items():
-                histogram.add_metric(labels, *_merge([getattr(s, metric.field) for s in group]))
-            yield histogram
+            snapshot.add(source, source.stats())
+        yield from _families_of(snapshot)
 
     def _registry_reads_the_files(self) -> bool:
         neighbours = list(self._registry._collector_to_names)  # it has no public list of them
         return any(isinstance(each, MultiProcessCollector) for each in neighbours)
+
+
+def _families_of(snapshot: Snapshot) -> Iterator[Metric]:
+    for catalog, groups in snapshot.series.items():
+        kinds = (CounterMetricFamily, catalog.counters), (GaugeMetricFamily, catalog.gauges)
+        for family_type, metrics in kinds:
+            for metric in metrics:
+                family = family_type(metric.name, metric.help, labels=metric.label_names)
+                for labels, group in groups.items():
+                    family.add_metric(labels, metric.combined(group))
+                yield family
+        for metric in catalog.histograms:
+            histogram = HistogramMetricFamily(metric.name, metric.help, labels=metric.label_names)
+            for labels, group in groups.items():
+                histogram.add_metric(labels, *_merge([getattr(s, metric.field) for s in group]))
+            yield histogram
+    if WORKER in snapshot.series:
+        gauges = {m: GaugeMetricFamily(m.name, m.help, labels=m.label_names) for m in QUEUE_GAUGES}
+        for (metric, labels), value in snapshot.queue_gauges.items():
+            gauges[metric].add_metric(labels, value)
+        yield from gauges.values()
 
 
 def _merge(histograms: list[Histogram]) -> tuple[list[tuple[str, int]], float]:

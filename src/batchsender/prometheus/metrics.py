@@ -1,16 +1,18 @@
 """Which metrics there are, and where in `stats()` each comes from."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
-from .._core.stats import Histogram, SeriesStats, Stats
+from .._core.stats import Histogram, SeriesStats, Stats, WorkerStats
 
-LABELS = ("sender", "channel")
+#: The name of a sender or a worker, and a channel's label.
 Labels = tuple[str, str]
+Combine = Callable[[Iterable[float]], float]
 
 
 class Source(Protocol):
-    """Anything with a sender's figures."""
+    """Anything with a sender's or a worker's figures."""
 
     @property
     def name(self) -> str: ...
@@ -19,88 +21,163 @@ class Source(Protocol):
         """Called from any thread."""
 
 
-class Definition(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Definition:
+    #: "sender" or "worker", which is the name of its first label.
+    subject: str
     name: str
-    field: str  # of SeriesStats
+    field: str  # of SeriesStats, or of BacklogSeries
     help: str
-    combine: Callable[[Iterable[float]], float] = sum  # across senders and processes
+    combine: Combine  # across sources and processes
+
+    @property
+    def label_names(self) -> list[str]:
+        return [self.subject, "channel"]
+
+    def combined(self, group: list[SeriesStats]) -> float:
+        return self.combine(getattr(series, self.field) for series in group)
 
 
-COUNTERS = [
-    Definition(f"batchsender_messages_{field}", field, text)
-    for field, text in {
-        "enqueued": "Messages accepted.",
-        "sent": "Messages confirmed by their destination.",
-        "failed": "Messages given up.",
-        "retried": "Attempts to send a message, after its first.",
-        "refused": "Messages not accepted because the sender was full or closed.",
-    }.items()
-]
-GAUGES = [
-    Definition(
-        "batchsender_pending_messages",
-        "pending",
-        "Messages buffered, in flight or waiting to retry.",
-    ),
-    Definition("batchsender_pending_bytes", "pending_bytes", "Size of the pending messages."),
-    Definition(
-        "batchsender_oldest_pending_seconds",
+@dataclass(frozen=True, eq=False)
+class Catalog:
+    """The metrics of one kind of source."""
+
+    counters: list[Definition]
+    gauges: list[Definition]
+    histograms: list[Definition]
+
+
+def _sender(name: str, field: str, help: str, combine: Combine = sum) -> Definition:
+    return Definition("sender", f"batchsender_{name}", field, help, combine)
+
+
+def _worker(name: str, field: str, help: str, combine: Combine = sum) -> Definition:
+    return Definition("worker", f"batchsender_worker_{name}", field, help, combine)
+
+
+def _queue(name: str, field: str, help: str) -> Definition:
+    """Workers that share a queue each read all of its backlog, so a sum would multiply it."""
+    return Definition("worker", f"batchsender_queue_{name}", field, help, max)
+
+
+SENDER = Catalog(
+    counters=[
+        _sender("messages_enqueued", "enqueued", "Messages accepted."),
+        _sender("messages_sent", "sent", "Messages confirmed by their destination."),
+        _sender("messages_failed", "failed", "Messages given up."),
+        _sender("messages_retried", "retried", "Attempts to send a message, after its first."),
+        _sender(
+            "messages_refused",
+            "refused",
+            "Messages not accepted because the sender was full or closed.",
+        ),
+    ],
+    gauges=[
+        _sender("pending_messages", "pending", "Messages buffered, in flight or waiting to retry."),
+        _sender("pending_bytes", "pending_bytes", "Size of the pending messages."),
+        _sender(
+            "oldest_pending_seconds",
+            "oldest_pending_seconds",
+            "Age of the oldest pending message.",
+            max,
+        ),
+        _sender("active_workers", "active_workers", "Handler calls that are running."),
+        _sender(
+            "open_circuits",
+            "open_circuits",
+            "Channels that send only probes, because their calls fail.",
+        ),
+        _sender(
+            "starved_channels",
+            "starved_channels",
+            "Channels that have had a batch ready for long, and no call.",
+        ),
+        _sender(
+            "handler_open_failed",
+            "has_open_error",
+            "1 while the channel's handler cannot open.",
+            max,
+        ),
+        _sender(
+            "concurrency_limit",
+            "concurrency_limit",
+            "Calls that the channel's destination may have at once.",
+            max,
+        ),
+        _sender(
+            "batch_size_limit_messages",
+            "batch_size_limit",
+            "Messages that one call to the channel's destination may have.",
+            max,
+        ),
+    ],
+    histograms=[
+        _sender("batch_size_messages", "batch_size", "Messages in each handler call."),
+        _sender("handler_duration_seconds", "handler_seconds", "Time that each handler call took."),
+        _sender(
+            "delivery_duration_seconds",
+            "delivery_seconds",
+            "Time from enqueue to confirmation, for the oldest message of each batch.",
+        ),
+    ],
+)
+WORKER = Catalog(
+    counters=[
+        _worker("messages_taken", "enqueued", "Messages taken from the queue."),
+        _worker("messages_handled", "sent", "Messages handled with success."),
+        _worker("messages_failed", "failed", "Messages set aside as failed."),
+        _worker("messages_released", "retried", "Messages given back for another try."),
+    ],
+    gauges=[
+        _worker("held_messages", "pending", "Messages taken and not yet settled."),
+        _worker("running_bytes", "pending_bytes", "Size of the messages being handled."),
+        _worker(
+            "longest_call_seconds",
+            "oldest_pending_seconds",
+            "Time so far of the oldest handler call that is running.",
+            max,
+        ),
+        _worker("running_calls", "active_workers", "Handler calls that are running."),
+        _worker("open_circuits", "open_circuits", "Channels paused because handling fails."),
+        _worker("handler_open_failed", "has_open_error", "1 while the handler cannot open.", max),
+        _worker("concurrency_limit", "concurrency_limit", "Handler calls allowed at once.", max),
+        _worker(
+            "batch_size_limit_messages",
+            "batch_size_limit",
+            "Messages that one handler call may have.",
+            max,
+        ),
+    ],
+    histograms=[
+        _worker("batch_size_messages", "batch_size", "Messages in each handler call."),
+        _worker("handler_duration_seconds", "handler_seconds", "Time that each handler call took."),
+        _worker(
+            "lease_duration_seconds",
+            "delivery_seconds",
+            "Time from taking messages to having handled them.",
+        ),
+    ],
+)
+QUEUE_GAUGES = [
+    _queue("pending_messages", "pending", "Messages that wait in the queue, due or delayed."),
+    _queue("in_progress_messages", "in_progress", "Messages that any worker has leased."),
+    _queue("failed_messages", "failed", "Messages set aside, and not yet retried or purged."),
+    _queue(
         "oldest_pending_seconds",
-        "Age of the oldest pending message.",
-        combine=max,
+        "oldest_pending_seconds",
+        "Time for which the next message to be handled has been due.",
     ),
-    Definition("batchsender_active_workers", "active_workers", "Handler calls that are running."),
-    Definition(
-        "batchsender_open_circuits",
-        "open_circuits",
-        "Channels that send only probes, because their calls fail.",
-    ),
-    Definition(
-        "batchsender_starved_channels",
-        "starved_channels",
-        "Channels that have had a batch ready for long, and no call.",
-    ),
-    Definition(
-        "batchsender_handler_open_failed",
-        "has_open_error",
-        "1 while the channel's handler cannot open.",
-        combine=max,
-    ),
-    Definition(
-        "batchsender_concurrency_limit",
-        "concurrency_limit",
-        "Calls that the channel's destination may have at once.",
-        combine=max,
-    ),
-    Definition(
-        "batchsender_batch_size_limit_messages",
-        "batch_size_limit",
-        "Messages that one call to the channel's destination may have.",
-        combine=max,
-    ),
+    _queue("unread_channels", "unread_channels", "Channels whose backlog is not known."),
 ]
-HISTOGRAMS = [
-    Definition("batchsender_batch_size_messages", "batch_size", "Messages in each handler call."),
-    Definition(
-        "batchsender_handler_duration_seconds",
-        "handler_seconds",
-        "Time that each handler call took.",
-    ),
-    Definition(
-        "batchsender_delivery_duration_seconds",
-        "delivery_seconds",
-        "Time from enqueue to confirmation, for the oldest message of each batch.",
-    ),
-]
+
+
+def catalog_of(stats: Stats) -> Catalog:
+    return WORKER if isinstance(stats, WorkerStats) else SENDER
 
 
 def labels_of(source: Source, label: str) -> Labels:
     # A lone surrogate in one channel's name would fail the whole scrape.
     return source.name, label.encode(errors="replace").decode()
-
-
-def combined(metric: Definition, group: list[SeriesStats]) -> float:
-    return metric.combine(getattr(series, metric.field) for series in group)
 
 
 def upper_bounds(histogram: Histogram) -> list[str]:

@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,8 +15,9 @@ from .._core.forks import notice_a_fork, renew_after_fork
 from .._core.runtime.exits import at_any_exit
 from .._core.runtime.session import after_each_close
 from .._core.stats import SeriesStats
-from .metrics import Source, labels_of
+from .metrics import Source, catalog_of, labels_of
 from .slot import Slot
+from .snapshot import Snapshot
 
 INTERVAL_SECONDS = 1.0
 PATIENCE_SECONDS = 5.0
@@ -87,19 +88,20 @@ class MetricsPublisher:
         if self._slot is not None and self._slot.was_deleted:
             self._vacate()  # under --preload, a hook that empties the directory runs after us
         slot = self._slot = self._slot or Slot(self._folder)
-        groups = defaultdict(list)
+        snapshot = Snapshot()
         for source in self._sources:
             counted = self._counted.setdefault(source, {})
-            for label, series in source.stats().series.items():
-                labels = labels_of(source, label)
-                groups[labels].append(series)
+            snapshot.add(source, stats := source.stats())
+            for label, series in stats.series.items():
                 if series != counted.get(label):
-                    slot.add_counts(labels, series, counted.get(label))
+                    labels = labels_of(source, label)
+                    slot.add_counts(catalog_of(stats), labels, series, counted.get(label))
                     counted[label] = series
         if self._has_left:
             self._vacate()
         else:
-            slot.set_gauges(groups)
+            slot.set_gauges(dict(snapshot.gauges()))
+            slot.set_queue_gauges(snapshot.queue_gauges)
             slot.remove_gauges_of_the_dead()
 
     def _vacate(self) -> None:

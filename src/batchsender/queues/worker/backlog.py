@@ -84,7 +84,6 @@ class BacklogReader:
         self._answered_at = -inf
         self._warned_at = -inf
         self._wanted_until = -inf
-        self._scope = anyio.CancelScope()
 
     def known(self) -> dict[str, Backlog]:
         """By channel, without those that have no recent reading. Safe from any thread."""
@@ -98,16 +97,12 @@ class BacklogReader:
         }
 
     async def run(self) -> None:
-        with self._scope:
-            while True:
-                if self._is_wanted():
-                    await self._read_a_round()
-                else:
-                    self._readings.clear()
-                    await anyio.sleep(TICK_SECONDS)
-
-    def stop(self) -> None:
-        self._scope.cancel()
+        while True:
+            if self._is_wanted():
+                await self._read_a_round()
+            else:
+                self._readings.clear()
+                await anyio.sleep(TICK_SECONDS)
 
     def _is_wanted(self) -> bool:
         if self._interest.is_shown:

@@ -3,11 +3,9 @@
 import logging
 import os
 import signal
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from types import MappingProxyType
 from typing import Unpack
 
 from ..._core.binding import check_handler
@@ -15,13 +13,13 @@ from ..._core.errors import ConfigurationError
 from ..._core.handler import MessageHandler
 from ..._core.payload_types import declare
 from ..._core.settings import DestinationOptions, check_channel, check_weight
-from ..._core.stats import ChannelStats, Load, Stats, Tally
+from ..._core.stats import WorkerStats
 from ..queue import Queue
 from .context import WorkerContext
-from .poller import ChannelPoller
 from .session import Reason, WorkerSession
 from .settings import WorkerSettings
 from .signals import on_each_signal
+from .stats import stats_of
 from .subscriptions import Subscriptions
 
 
@@ -183,33 +181,12 @@ class Worker:
         if session := self._session:
             session.context.loop.call_soon(partial(change, session))
 
-    def stats(self) -> Stats:
-        """As a sender's, with `enqueued` for what it took and `retried` for what it gave back."""
-        session = self._session
-        pollers = list(session.pollers.values()) if session else []
-        loads = defaultdict[object, Load](Load)
-        for poller in pollers:
-            loads[poller.series].add(_load_of(poller, self.concurrency))
-        for task in list(session.tasks) if session else ():
-            for owner in (task.poller, task.poller.series, None):
-                loads[owner].add(task.load())
-        channels = {each.name: ChannelStats(*each.tally.figures(loads[each])) for each in pollers}
-        series, total = {}, Tally()
-        for label, each in list(self._subscriptions.labels.series.items()):
-            series[label] = each.freeze(loads[each])
-            total.add(each.tally)
-        figures = total.figures(loads[None])
-        return Stats(*figures, MappingProxyType(channels), MappingProxyType(series))
+    def stats(self) -> WorkerStats:
+        """Its counts, and the latest backlog, which is read only while someone calls this.
+
+        `enqueued` is what it took, `sent` what it handled, and `retried` what it gave back.
+        """
+        return stats_of(self._session, self._subscriptions, self.concurrency)
 
     def __repr__(self) -> str:
         return f"<Worker {self.name!r}>"
-
-
-def _load_of(poller: ChannelPoller, concurrency: int) -> Load:
-    destination = poller.destination
-    return Load(
-        open_circuits=int(poller.is_paused),
-        has_open_error=destination.open_error is not None,
-        concurrency_limit=min(concurrency, destination.slots.cap),
-        batch_size_limit=min(poller.most, destination.batch_size.messages),
-    )
