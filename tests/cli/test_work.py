@@ -116,6 +116,13 @@ def test_settings_come_from_options_variables_the_file_and_the_worker(cli, app, 
     )
 
 
+def test_a_retry_delay_that_the_file_leaves_out_is_a_workers_default(cli, app):
+    Path("c.toml").write_text("[worker]\nretry = { initial_delay = 2 }")
+    cli("work", "app:worker", "-c", "c.toml", "--max-idle", 0)
+    retry = app().worker.settings.retry
+    assert (retry.initial_delay, retry.max_delay) == (2, WorkerSettings().retry.max_delay)
+
+
 def test_the_files_weights_share_a_workers_time(cli, app):
     Path("c.toml").write_text("weights = {b = 1e6, a = 1}\nworker = {batch_size = 1}")
     for channel in "ab":

@@ -12,8 +12,9 @@ from typing import Any, Self
 import msgspec
 
 from .._core.errors import ConfigurationError
-from .._core.settings import MIB, RetryPolicy, check_name, check_weight
+from .._core.settings import MIB, check_name, check_weight
 from ..queues import DEFAULT_URL, Queue, WorkerSettings, open_queue
+from ..queues.worker.settings import USUAL_RETRY
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(?:i?b)?|(b))?", re.IGNORECASE)
 
@@ -154,6 +155,6 @@ def _worker_settings(table: dict[str, Any]) -> dict[str, Any]:
             check_name(
                 f"worker.retry.{key}", ["worker.retry.initial_delay", "worker.retry.max_delay"]
             )
-        table["retry"] = RetryPolicy(**retry)
+        table["retry"] = replace(USUAL_RETRY, **retry)
     WorkerSettings(**table)
     return table

@@ -10,6 +10,7 @@ import click
 
 from .._core.errors import ConfigurationError
 from ..queues import Unsupported, Worker
+from ..queues.worker.settings import USUAL_TRIES
 from .commands import ARGUMENTS, F, Seconds, command, without_a_list_of_channels
 from .config import Config, parse_size
 from .terminal import counted, logging_to_stderr, say_json
@@ -42,7 +43,10 @@ def _parse_address(text: str) -> tuple[str, int]:
     "--lease", Seconds(min=0.1), "SECONDS", "How long a dead worker keeps a message (default: 30)."
 )
 @_setting(
-    "--tries", click.IntRange(1), "N", "Attempts before a message is set aside (default: 10)."
+    "--tries",
+    click.IntRange(1),
+    "N",
+    f"Attempts before a message is set aside (default: {USUAL_TRIES}).",
 )
 @_setting("--concurrency", click.IntRange(1), "N", "Handler calls at once (default: 3).")
 @_setting(
