@@ -8,12 +8,24 @@ import pytest
 
 from batchsender import InvalidMessage
 from batchsender.queues import Unsupported, Worker, WorkerSettings
-from batchsender.queues.drivers import cloud
+from batchsender.queues.drivers.cloud import search
 from batchsender.testing import QueueContract
 
 FORMAT_1 = (
     '{"batchsender":1,"id":"old","content_type":"application/json","key":"k",'
     '"headers":{"h":1},"attempts":3,"last_error":"no good","text":"{\\"a\\":1}"}'
+)
+
+CLOUD_LACKS = frozenset(
+    {
+        "peek in_progress",
+        "priority",
+        "order",
+        "glance",
+        "delete pending",
+        "late acknowledgements",
+        "exact byte limit",
+    }
 )
 
 
@@ -39,6 +51,12 @@ class CloudContract(QueueContract):
     async def test_looking_makes_no_queue(self, queue, account, prefix):
         await self.has_length(queue, 0, 0, 0)
         assert (await queue.retry("events", ["a"]), await queue.restart_mark()) == ([], None)
+        assert (await queue.peek("events", "failed"), await queue.waiting_since("events")) == (
+            [],
+            None,
+        )
+        assert await queue.find("events", "failed", "a") is None
+        assert await queue.delete("events", "failed", "a") == 0
         assert [name for name in account.names() if prefix in name] == []
 
     async def test_the_first_layout_opens_whole(self, queue, account, prefix):
@@ -55,9 +73,10 @@ class CloudContract(QueueContract):
     ):
         text = "x" * self.driver.max_envelope_bytes
         account.send(f"{prefix}events", text)
-        for attempt in (1, 2):
+        for attempt in (1, 2, 3):
             [each] = await self.take(queue, 1)
             assert each.attempts == attempt
+            assert each.deaths <= 1
             await queue.release("events", [each], error="no good")
         await queue.set_aside("events", await self.take(queue, 1), error="no good")
         await self.has_length(queue, 0, 0, 1)
@@ -91,12 +110,37 @@ class CloudContract(QueueContract):
         assert each.attempts == 2
 
     async def test_a_search_for_an_id_is_bounded_and_puts_everything_back(self, queue, monkeypatch):
-        monkeypatch.setattr(cloud, "MOST_SEARCHED", 3)
+        monkeypatch.setattr(search, "MOST_SEARCHED", 3)
         ids = await self.fail(queue, 5)
-        with pytest.raises(Unsupported, match="retry them without ids"):
+        with pytest.raises(Unsupported, match="1 were found and retried; retry without ids"):
             await queue.retry("events", [ids[0], "no such id"])
-        await anyio.sleep(0.01)
-        assert sorted(await queue.retry("events")) == sorted(ids)
+        for command in (queue.find, queue.delete):
+            with pytest.raises(Unsupported, match="too many failed messages"):
+                await command("events", "failed", "no such id")
+        assert sorted(await queue.retry("events")) == sorted(ids[1:])
+
+    @pytest.mark.parametrize("by_id", [True, False])
+    async def test_a_retry_waits_for_what_another_command_has_hidden(
+        self, queue, account, prefix, by_id
+    ):
+        ids = await self.fail(queue, 2)
+        show = account.hide_one(f"batchsender-failed-{prefix}events")
+
+        async def show_soon():
+            await anyio.sleep(0.2)
+            show()
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(show_soon)
+            assert sorted(await queue.retry("events", ids if by_id else None)) == sorted(ids)
+
+    async def test_a_listed_channel_whose_own_queue_is_missing_gets_one(
+        self, queue, account, prefix
+    ):
+        account.send(f"batchsender-failed-{prefix}events", FORMAT_1)
+        assert await queue.channels() == ["events"]
+        assert await queue.lease("events") == []
+        assert f"{prefix}events" in account.names()
 
     @pytest.mark.parametrize("name", ["{}events", "batchsender-failed-{}events"])
     async def test_a_deleted_queue_is_made_again(self, queue, account, prefix, name):

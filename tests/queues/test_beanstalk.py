@@ -48,7 +48,13 @@ def other(server):
 
 
 class TestBeanstalk(QueueContract):
-    lacks = frozenset({"peek pending", "peek in_progress"})
+    lacks = frozenset(
+        {"peek pending", "peek in_progress", "late acknowledgements", "delete pending"}
+    )
+
+    async def test_it_says_how_long_the_next_message_has_waited(self, queue):
+        self.moment = 0.6  # The server gives ages in whole seconds.
+        await super().test_it_says_how_long_the_next_message_has_waited(queue)
 
     @pytest.fixture
     def restart_server(self, server):
@@ -74,16 +80,126 @@ async def test_a_lease_outlasts_the_shortest_time_to_run(queue, other):
     assert await queue.length("events") == Length(0, 0, 0)
 
 
-async def test_a_stale_lease_changes_nothing_for_a_later_one_on_its_connection(queue):
+async def test_a_stale_lease_can_only_acknowledge_a_later_one_on_its_connection(queue):
     await queue.publish(["a"], "events")
     stale = await take(queue, 1, seconds=0.05)
-    await take(queue, 1)
+    fresh = await take(queue, 1)
     await queue.set_aside("events", stale)
-    await queue.acknowledge("events", stale)
     assert await queue.length("events") == Length(0, 1, 0)
+    await queue.acknowledge("events", stale)
+    assert await queue.extend("events", fresh) == fresh
+    assert await queue.length("events") == Length(0, 0, 0)
 
 
-async def test_a_receipt_from_before_a_restart_deletes_no_job_with_the_same_number(tmp_path):
+@pytest.mark.parametrize("loss", ["lapse", "restart"])
+async def test_a_lost_reservation_that_nobody_took_can_be_renewed_or_settled(
+    server, queue, other, loss
+):
+    await queue.publish(range(3), "events")
+    kept, done, failed = await take(queue, 3, seconds=0.05 if loss == "lapse" else 60)
+    if loss == "lapse":
+        await until(lambda: other.stats_tube("events")["current-jobs-ready"] == 3)
+    else:
+        server.restart()
+        for call in (queue.length, queue.lease):
+            with pytest.raises(QueueError):
+                await call("events")
+    assert await queue.extend("events", [kept]) == []
+    await queue.acknowledge("events", [done])
+    await queue.set_aside("events", [failed])
+    assert await queue.length("events") == Length(0, 1, 1)
+
+
+@pytest.mark.parametrize("end", ["resume", "cut"])
+async def test_a_silent_connection_loses_no_lease_and_repeats_no_finished_job(
+    server, queue, other, end
+):
+    await queue.publish(["a"], "events")
+    async with (
+        Proxy(server.port) as proxy,
+        open_queue(f"beanstalk://127.0.0.1:{proxy.port}") as far,
+    ):
+        leased = await take(far, 1)
+        proxy.stall()
+        with pytest.raises(QueueError, match="no answer"):
+            await far.extend("events", leased, timeout=0.1)
+        assert await far.extend("events", leased, timeout=5) == []
+        assert await queue.lease("events") == []
+        with pytest.raises(QueueError, match="does not answer"):
+            await far.release("events", leased, timeout=5)
+        await far.acknowledge("events", leased, timeout=5)
+        getattr(proxy, end)()
+        await until(lambda: not other.stats_tube("events")["current-jobs-reserved"])
+        if end == "cut":  # That cut the new connection too.
+            with pytest.raises(QueueError):
+                await far.lease("events")
+        assert await far.lease("events") == []
+    assert await queue.length("events") == Length(0, 0, 0)
+
+
+async def test_a_timeout_on_a_slow_server_frees_no_running_job(server, queue, other):
+    await queue.publish(["a"], "events")
+    leased = await take(queue, 1)
+    server.process.send_signal(signal.SIGSTOP)
+    with pytest.raises(QueueError, match="no answer"):
+        await queue.extend("events", leased, timeout=0.1)
+    server.process.send_signal(signal.SIGCONT)
+    await anyio.sleep(0.25)
+    assert other.stats_tube("events")["current-jobs-reserved"] == 1
+    await queue.set_aside("events", leased)
+    assert await queue.length("events") == Length(0, 0, 1)
+    await until(lambda: other.stats()["current-connections"] == 3)  # The old ones have closed.
+
+
+async def test_a_glance_notices_each_way_in_which_a_job_becomes_ready(server, queue, other):
+    put_literally(server, "theirs", b"so that the server always has a job ready")
+    names = ["events", "unused"]
+    job = other.put(b"a", delay=600)
+    assert await queue.glance(names) == []
+    other.kick_job(job)
+    assert await queue.glance(names) == ["events"]
+    with server.client("events") as dying:
+        dying.reserve()
+        assert await queue.glance(names) == []
+    await until(lambda: other.stats_job(job)["state"] == "ready")
+    assert await queue.glance(names) == ["events"]
+    other.pause_tube("events", 600)
+    assert await queue.glance(names) == []
+    assert other.stats_job(job)["reserves"] == 1
+
+
+async def test_a_glance_covers_more_tubes_than_one_pipeline(queue, other):
+    names = [f"tube{number}" for number in range(450)]
+    for number, name in enumerate(names):
+        other.use(name)
+        other.put(b"a", delay=0 if number % 149 == 0 else 600)
+    assert await queue.glance(names) == names[::149]
+
+
+async def test_looking_makes_no_tube(queue, server):
+    assert await queue.peek("events", stop=1) == await queue.peek("events", "failed") == []
+    assert await queue.waiting_since("events") is await queue.restart_mark() is None
+    assert await queue.delete("events", "failed", "a") == 0
+    with server.client() as client:
+        assert client.tubes() == ["default"]
+
+
+async def test_commands_on_failed_jobs_miss_none_that_another_has_reserved(queue):
+    ids = await queue.publish(range(30), "events")
+    await queue.set_aside("events", await take(queue, 30))
+    found = []
+
+    async def peek():
+        found.append([each.id for each in await queue.peek("events", "failed", 0, 100)])
+
+    async with anyio.create_task_group() as tasks:
+        for _ in range(3):
+            tasks.start_soon(peek)
+    assert [sorted(each) for each in found] == [sorted(ids)] * 3
+
+
+@pytest.mark.parametrize("body", [b"new", b"old"])
+async def test_a_receipt_from_before_a_restart_deletes_no_job_with_the_same_number(tmp_path, body):
     with Beanstalkd(tmp_path, binlog=False) as server:
         async with open_queue(server.url) as queue:
             with server.client("events") as other:
@@ -91,12 +207,12 @@ async def test_a_receipt_from_before_a_restart_deletes_no_job_with_the_same_numb
             stale = await take(queue, 1)
             server.restart()
             with server.client("events") as other:
-                assert other.put(b"new") == number
+                assert other.put(body) == number
             with pytest.raises(QueueError):
                 await queue.acknowledge("events", stale)
             await queue.acknowledge("events", stale)
             [fresh] = await take(queue, 1)
-            assert (fresh.body, fresh.id == stale[0].id) == (b"new", False)
+            assert (fresh.body, fresh.id == stale[0].id) == (body, body == b"old")
 
 
 async def test_a_server_that_lost_its_jobs_asks_for_no_restart_and_lists_channels_anew(tmp_path):

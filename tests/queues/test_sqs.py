@@ -1,15 +1,21 @@
 import json
+import ssl
 
+import anyio
 import pytest
+import trustme
 
 from batchsender import ConfigurationError, InvalidMessage, QueueMessageSender
 from batchsender.queues import QueueError, Unsupported, open_queue
+from batchsender.queues.drivers import sqs
 from batchsender.queues.drivers.sqs import SqsDriver
 
+from ..support.faulty_http import answering, response
 from ..support.helpers import make_sender, payloads
-from ..support.kinesis import CREDENTIALS
+from ..support.kinesis import CREDENTIALS, client_options
+from ..support.proxy import Proxy
 from ..support.sqs import Moto
-from .cloud import CloudContract
+from .cloud import CLOUD_LACKS, CloudContract
 
 
 @pytest.fixture(scope="session")
@@ -32,6 +38,13 @@ class Account:
         answer = self._client.receive_message(QueueUrl=self._url_of(name), MaxNumberOfMessages=10)
         return [message["Body"] for message in answer.get("Messages", ())]
 
+    def hide_one(self, name):
+        url = self._url_of(name)
+        [message] = self._client.receive_message(QueueUrl=url)["Messages"]
+        return lambda: self._client.change_message_visibility(
+            QueueUrl=url, ReceiptHandle=message["ReceiptHandle"], VisibilityTimeout=0
+        )
+
     def attribute(self, name, key):
         answer = self._client.get_queue_attributes(
             QueueUrl=self._url_of(name), AttributeNames=[key]
@@ -47,9 +60,7 @@ class Account:
 
 class TestSqs(CloudContract):
     driver = SqsDriver
-    lacks = frozenset(
-        {"peek pending", "peek in_progress", "peek failed", "priority", "order", "stale receipts"}
-    )
+    lacks = CLOUD_LACKS | {"peek pending", "stale receipts", "age before a lease"}
 
     @pytest.fixture
     def url(self, moto):
@@ -178,6 +189,128 @@ class TestSqs(CloudContract):
         with pytest.raises(QueueError, match="InternalError"):
             await queue.set_aside("events", leased)
         await self.has_length(queue, 0, 1, failed)
+
+    async def test_a_move_that_is_tried_again_sends_no_second_copy(self, queue, moto):
+        await queue.publish(["a"], "events")
+        leased = await self.take(queue, 1)
+        moto.entry_failure = lambda action, _: action == "DeleteMessageBatch" and ("Oops", False)
+        with pytest.raises(QueueError, match="Oops"):
+            await queue.set_aside("events", leased)
+        moto.recover()
+        await queue.set_aside("events", leased)
+        await self.has_length(queue, 0, 0, 1)
+
+    async def test_throttled_entries_of_every_batch_call_are_repeated(
+        self, queue, moto, monkeypatch
+    ):
+        monkeypatch.setattr(sqs, "THROTTLE_PAUSES", (0,))
+        throttled = []
+
+        def throttle_the_second_of_several(action, entry):
+            if entry["Id"] == "1" and len(moto.requests[-1][1]["Entries"]) > 1:
+                throttled.append(action)
+                return "RequestThrottled", True
+            return None
+
+        moto.entry_failure = throttle_the_second_of_several
+        await queue.publish(range(3), "events")
+        leased = await self.take(queue, 3)
+        assert await queue.extend("events", leased) == []
+        await queue.set_aside("events", leased)
+        assert len(await queue.retry("events")) == 3
+        await self.has_length(queue, 3, 0, 0)
+        assert len(set(throttled)) == 3
+
+    @pytest.mark.parametrize("code", ["RequestThrottled", "KmsDisabled", "KMS.NotFoundException"])
+    async def test_lasting_trouble_that_sqs_blames_on_the_sender_gives_up_no_message(
+        self, queue, moto, dead_letters, monkeypatch, code
+    ):
+        monkeypatch.setattr(sqs, "THROTTLE_PAUSES", (0,))
+        failures = [(code, True)] * 2
+        moto.entry_failure = lambda *_: failures and failures.pop()
+        async with make_sender(queue, on_failure=dead_letters) as sender:
+            sender.enqueue("a", "events")
+        assert (dead_letters.messages, failures) == ([], [])
+        await self.has_length(queue, 1, 0, 0)
+
+    async def test_a_renewal_that_stays_throttled_is_an_error_and_no_lost_lease(
+        self, queue, moto, monkeypatch
+    ):
+        monkeypatch.setattr(sqs, "THROTTLE_PAUSES", (0,))
+        await queue.publish(["a"], "events")
+        leased = await self.take(queue, 1)
+        moto.entry_failure = lambda *_: ("RequestThrottled", True)
+        with pytest.raises(QueueError, match="RequestThrottled"):
+            await queue.extend("events", leased)
+        moto.entry_failure = lambda *_: ("AWS.SimpleQueueService.MessageNotInflight", True)
+        assert await queue.extend("events", leased) == leased
+
+    async def test_failed_messages_under_a_redrive_policy_are_not_searched(
+        self, queue, account, prefix
+    ):
+        account.create(f"{prefix}dlq")
+        target = account.attribute(f"{prefix}dlq", "QueueArn")
+        policy = json.dumps({"deadLetterTargetArn": target, "maxReceiveCount": 1})
+        account.create(f"batchsender-failed-{prefix}events", RedrivePolicy=policy)
+        ids = await self.fail(queue, 1)
+        with pytest.raises(Unsupported, match="redrive policy"):
+            await queue.peek("events", "failed")
+        with pytest.raises(Unsupported, match="redrive policy"):
+            await queue.retry("events", ["no such id"])
+        assert await queue.retry("events") == ids
+
+    async def test_a_peek_at_more_than_it_can_read_gives_a_sample(self, queue):
+        await self.fail(queue, 12)
+        queue._driver.max_batch_bytes = 100
+        await queue.aclose()
+        await queue.open()
+        assert len(await queue.peek("events", "failed", 0, 12)) == 10
+        with pytest.raises(Unsupported, match="from 0 to at most 10"):
+            await queue.peek("events", "failed", 10, 12)
+
+    async def test_idle_channels_take_turns_at_long_polls(self, queue, moto):
+        for channel in "abc":
+            await queue.publish(["later"], channel, delay=600)
+        moto.requests.clear()
+        async with anyio.create_task_group() as tasks:
+            for channel in "abc":
+                tasks.start_soon(queue.lease, channel)
+        for channel in "abc":
+            await queue.lease(channel)
+        waits = [each["WaitTimeSeconds"] for _, each in moto.requests]
+        assert (sum(waits[:3]), sum(waits[3:])) == (1, 2)
+
+    async def test_a_renewal_after_a_silent_one_uses_a_new_connection(self, tmp_path):
+        # moto keeps no connection open, so one reply here serves for every request.
+        attributes = {
+            "MaximumMessageSize": "1024",
+            "ApproximateReceiveCount": "1",
+            "SentTimestamp": "0",
+        }
+        message = {"MessageId": "a", "Body": "a", "ReceiptHandle": "a", "Attributes": attributes}
+        fields = {
+            "QueueUrl": "q",
+            "Attributes": attributes,
+            "Messages": [message],
+            "Successful": [{"Id": "0"}],
+        }
+        reply = response(200, json.dumps(fields).encode())
+        authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        authority.issue_cert("127.0.0.1").configure_cert(tls)
+        authority.cert_pem.write_to_path(trusted := str(tmp_path / "ca.pem"))
+        async with (
+            answering(lambda _: reply, tls) as port,
+            Proxy(port) as proxy,
+            open_queue("sqs://", verify=trusted, **client_options(proxy.port, "https")) as far,
+        ):
+            leased = await far.lease("events")
+            async with anyio.create_task_group() as tasks:
+                for _ in range(4):  # This fills the pool with connections.
+                    tasks.start_soon(far.extend, "events", leased)
+            proxy.stall()
+            with pytest.raises(QueueError, match="no answer"):
+                await far.extend("events", leased, timeout=0.1)
+            assert await far.extend("events", leased, timeout=5) == []
 
     async def test_delays_and_leases_keep_within_sqss_limits(self, queue, moto):
         await queue.publish(["a"], "events")

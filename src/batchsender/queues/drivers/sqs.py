@@ -7,15 +7,18 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from math import inf
 from typing import Any, Self
 from urllib.parse import parse_qsl
+
+import anyio
 
 from ..._core.errors import ConfigurationError, DestinationError, InvalidMessage, needs_extra
 from ..._core.settings import MIB
 from ..driver import Refusal, State
 from ..envelope import Envelope
 from ..errors import Unsupported
-from .cloud import FAILED, MARK, CloudDriver, MissingQueue, Outgoing, Received
+from .cloud import FAILED, MARK, CloudDriver, MissingQueue, Outgoing, Received, due_since
 
 with needs_extra("sqs"):
     from aiobotocore.session import AioSession
@@ -26,12 +29,16 @@ LONGEST_RETENTION = 14 * 86400
 LONG_POLL_EVERY = 10  # looks at an empty channel
 LEASE_MARGIN = 60  # SQS counts a lease's 12 hours from a moment that we only roughly know
 SHORTEST_QUOTATION = 6  # characters that an error and a message share by more than chance
+THROTTLE_PAUSES = (0.05, 0.15, 0.4)  # in seconds, before each repeat of a batch's throttled entries
 
 _URL_OPTIONS = ("region_name", "endpoint_url")
 _COUNTS = [f"ApproximateNumberOfMessages{kind}" for kind in ("", "Delayed", "NotVisible")]
 # The ends of codes, which may begin with "AWS.SimpleQueueService.".
 _MISSING = ("QueueDoesNotExist", "NonExistentQueue")
 _LEASE_IS_OVER = ("ReceiptHandleIsInvalid", "MessageNotInflight", "InvalidParameterValue")
+# SQS may call these the sender's fault, but they say nothing about the message.
+_THROTTLED = re.compile(r"throttl|limitexceeded|overlimit|toomanyrequests|slowdown", re.IGNORECASE)
+_KEY_TROUBLE = re.compile(r"\bkms", re.IGNORECASE)
 
 
 class _Client(AwsClient):
@@ -39,6 +46,12 @@ class _Client(AwsClient):
 
     def _prepare(self, client: Any) -> None:
         client.meta.events.register("before-parse.sqs", _refuse_what_is_not_json)
+
+    def replace(self) -> None:
+        """Have the next call make a new client, with new connections. Running calls go on."""
+        if self._current:
+            self._current.was_refused = True
+            self._current.keep_until = -inf
 
     def _translate(self, error: Exception) -> Exception:
         error = super()._translate(error)
@@ -62,6 +75,7 @@ class SqsDriver(CloudDriver):
     longest_delay = 900
     longest_lease = 12 * 3600
     counts_in_progress = True
+    polls_per_second = 10.0  # An empty lease takes about 2 ms of CPU, nearly all in botocore.
 
     def __init__(self, url: str, *, session: AioSession | None = None, **options: Any) -> None:
         super().__init__()
@@ -76,6 +90,8 @@ class SqsDriver(CloudDriver):
         self._client = self._make_client()
         self._urls: dict[str, str] = {}
         self._looks_in_vain: Counter[str] = Counter()  # in a row
+        self._long_polls = 0  # that are running
+        self._waiting_since: dict[str, float] = {}
         self.secrets = tuple(
             options.get(name) or "" for name in ("aws_secret_access_key", "aws_session_token")
         )
@@ -83,6 +99,7 @@ class SqsDriver(CloudDriver):
     def for_a_loop(self) -> Self:
         driver = super().for_a_loop()
         driver._client, driver._urls, driver._looks_in_vain = self._make_client(), {}, Counter()
+        driver._waiting_since = {}
         return driver
 
     def check_channel(self, channel: str) -> None:
@@ -92,6 +109,9 @@ class SqsDriver(CloudDriver):
                 "use a standard queue"
             )
         super().check_channel(channel)
+
+    def drop_connections(self) -> None:
+        self._client.replace()
 
     async def aclose(self) -> None:
         await self._client.aclose()
@@ -131,11 +151,39 @@ class SqsDriver(CloudDriver):
         ready, delayed, hidden = await self._numbers(name, _COUNTS)
         return ready + delayed, hidden
 
+    async def _check_searchable(self, name: str) -> None:
+        with suppress(MissingQueue):
+            answer = await self._ask("get_queue_attributes", name, AttributeNames=["All"])
+            if answer["Attributes"].get("RedrivePolicy"):
+                raise Unsupported(
+                    f"the queue {name} has a redrive policy, which would move messages away for "
+                    "being looked at; remove the policy, or retry or purge without ids"
+                )
+
     # Messages.
 
     async def _batch(self, action: str, name: str, entries: list[dict[str, Any]]) -> dict[int, Any]:
-        """What SQS said of each entry that failed, by its position."""
-        numbered = [{"Id": str(position), **entry} for position, entry in enumerate(entries)]
+        """What SQS said of each entry that failed, by its position.
+
+        Throttled entries are repeated here, since a move that stops halfway leaves a duplicate.
+        """
+        failures = await self._batch_once(action, name, dict(enumerate(entries)))
+        for seconds in THROTTLE_PAUSES:
+            again = {at: entries[at] for at, why in failures.items() if _is_throttled(why)}
+            if not again:
+                break
+            await anyio.sleep(seconds)
+            try:
+                latest = await self._batch_once(action, name, again)
+            except DestinationError:
+                break  # The caller must still learn which entries succeeded.
+            failures = {at: why for at, why in failures.items() if at not in again} | latest
+        return failures
+
+    async def _batch_once(
+        self, action: str, name: str, entries: dict[int, dict[str, Any]]
+    ) -> dict[int, Any]:
+        numbered = [{"Id": str(position), **entry} for position, entry in entries.items()]
         answer = await self._ask(action, name, Entries=numbered)
         failures = answer.get("Failed", ())
         if (count := len(failures) + len(answer.get("Successful", ()))) != len(entries):
@@ -152,27 +200,49 @@ class SqsDriver(CloudDriver):
             for each in page
         ]
         return [
-            Refusal(page[at].envelope, _reason_for(page[at].text, why), why["SenderFault"])
+            Refusal(page[at].envelope, _reason_for(page[at].text, why), _is_final(why))
             for at, why in (await self._batch("send_message_batch", name, entries)).items()
         ]
+
+    async def lease(self, channel: str, count: int, seconds: float) -> list[Envelope]:
+        if leased := await super().lease(channel, count, seconds):
+            self._waiting_since[channel] = min(map(due_since, leased))
+        return leased
+
+    async def waiting_since(self, channel: str) -> float | None:
+        """Only CloudWatch knows. The oldest of the last lease stands in for the next message."""
+        with suppress(MissingQueue):
+            if await self._numbers(channel, ["ApproximateNumberOfMessages"]) != [0]:
+                return self._waiting_since.setdefault(channel, time.time())
+        self._waiting_since.pop(channel, None)
+        return None
 
     async def _receive(self, name: str, count: int, seconds: int, is_first: bool) -> list[Received]:
         # A short poll asks only some of the servers, and a long one holds a worker's slot for a
         # second. So it takes a long one to find that a queue is empty, and a few to watch it.
-        is_long = is_first and self._looks_in_vain[name] % LONG_POLL_EVERY == 0
-        answer = await self._ask(
-            "receive_message",
-            name,
-            MaxNumberOfMessages=count,
-            VisibilityTimeout=seconds,
-            WaitTimeSeconds=int(is_long),
-            MessageSystemAttributeNames=["ApproximateReceiveCount"],
-            MessageAttributeNames=["All"],
-        )
+        # Channels take turns at them, or many idle ones would hold every slot.
+        is_failed = name.startswith(FAILED)
+        needs_long = is_first and self._looks_in_vain[name] % LONG_POLL_EVERY == 0
+        is_long = needs_long and (is_failed or not self._long_polls)
+        self._long_polls += is_long
+        try:
+            answer = await self._ask(
+                "receive_message",
+                name,
+                MaxNumberOfMessages=count,
+                VisibilityTimeout=seconds,
+                WaitTimeSeconds=int(is_long),
+                MessageSystemAttributeNames=["ApproximateReceiveCount", "SentTimestamp"],
+                MessageAttributeNames=["All"],
+            )
+        finally:
+            self._long_polls -= is_long
         if messages := answer.get("Messages", ()):
             del self._looks_in_vain[name]
-        elif is_first and not name.startswith(FAILED):
-            self._looks_in_vain[name] += 1
+        elif is_first and not is_failed:
+            self._waiting_since.pop(name, None)
+            if is_long or not needs_long:  # One that missed its turn keeps its claim.
+                self._looks_in_vain[name] += 1
         return [_received(message, seconds) for message in messages]
 
     async def _hide(self, name: str, page: Sequence[Received]) -> list[Received]:
@@ -196,10 +266,12 @@ class SqsDriver(CloudDriver):
         return set(failures)
 
     async def peek(self, channel: str, state: State, start: int, stop: int) -> list[Envelope]:
-        raise Unsupported(
-            "SQS cannot show a message without receiving it, which hides it from workers and "
-            "counts as an attempt; use length, or retry the failed ones for a worker to look at"
-        )
+        _check_visible(state)
+        return await self._peek_failed(channel, start, stop)
+
+    async def find(self, channel: str, state: State, id: str) -> Envelope | None:
+        _check_visible(state)
+        return await self._find_failed(channel, id)
 
     # A mark is kept, as a checksum, in a setting of an empty queue. A tag could hold it whole, but
     # AWS allows an account too few requests about tags for every worker to keep asking.
@@ -216,6 +288,23 @@ class SqsDriver(CloudDriver):
         return None
 
 
+def _check_visible(state: State) -> None:
+    if state != "failed":
+        raise Unsupported(
+            "SQS cannot show a message without receiving it, which hides it from workers and "
+            "counts as an attempt; use length, or look at the failed ones"
+        )
+
+
+def _is_throttled(failure: dict[str, Any]) -> bool:
+    return bool(_THROTTLED.search(failure["Code"]))
+
+
+def _is_final(failure: dict[str, Any]) -> bool:
+    is_passing = _is_throttled(failure) or _KEY_TROUBLE.search(failure["Code"])
+    return failure["SenderFault"] and not is_passing
+
+
 def _reason_for(text: str, failure: dict[str, Any]) -> str:
     """With SQS's own explanation, unless that has any stretch of the message in it."""
     reason, words = f"SQS refused it with {failure['Code']}", failure.get("Message", "")[:300]
@@ -226,9 +315,13 @@ def _reason_for(text: str, failure: dict[str, Any]) -> str:
 
 
 def _received(message: dict[str, Any], seconds: int) -> Received:
-    receives = int(message["Attributes"]["ApproximateReceiveCount"])
     result = Received(
-        message["MessageId"], message["Body"], receives, message["ReceiptHandle"], seconds
+        id=message["MessageId"],
+        text=message["Body"],
+        receives=int(message["Attributes"]["ApproximateReceiveCount"]),
+        sent_at=int(message["Attributes"]["SentTimestamp"]) / 1000,
+        token=message["ReceiptHandle"],
+        seconds=seconds,
     )
     if attributes := message.get("MessageAttributes"):  # another program's
         result.extras = {"MessageAttributes": attributes}

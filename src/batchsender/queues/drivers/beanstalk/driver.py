@@ -1,8 +1,10 @@
 """The URL, the rules for names, and the threads that keep the client off the event loop."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from math import ceil
 from typing import Self, TypeVar
 from urllib.parse import urlsplit
@@ -14,7 +16,10 @@ from ...driver import Driver, Length, Refusal, State
 from ...envelope import Envelope
 from ...errors import Unsupported
 from ..options import numbers_from
-from .link import BeanstalkLink
+from .failed import FailedJobs
+from .glance import Lookout
+from .leases import Leases, Undeleted
+from .link import BeanstalkLink, Hold
 from .tubes import FAILED, LABEL, Tubes
 
 T = TypeVar("T")
@@ -28,6 +33,7 @@ _RANGES = {"max_job_bytes": (4096, 2**30), "ttr": (1, 86400)}
 class BeanstalkDriver(Driver):
     max_batch_messages = 100  # each is a round trip
     runs_on_trio = True
+    glance_seconds = 0.05
 
     def __init__(self, url: str, *, max_job_bytes: int = 65535, ttr: int = 60) -> None:
         try:
@@ -46,18 +52,34 @@ class BeanstalkDriver(Driver):
 
     def for_a_loop(self) -> Self:
         driver = super().for_a_loop()
-        # Apart, so that a publish that fails takes no reservations with it.
-        driver._leases, driver._others = BeanstalkLink(self._address), BeanstalkLink(self._address)
-        driver._turns = {
-            link: anyio.CapacityLimiter(1) for link in (driver._leases, driver._others)
-        }
+        driver._make_links()
+        driver._retired = []
+        driver._undeleted = {}
         driver._marks = {}
         return driver
 
-    _leases: BeanstalkLink
-    _others: BeanstalkLink
-    _turns: dict[BeanstalkLink, anyio.CapacityLimiter]
+    _retired: list[BeanstalkLink]
+    _undeleted: Undeleted
     _marks: dict[str, str]
+
+    def _make_links(self) -> None:
+        # Apart, so that a publish that fails takes no reservations with it, and a glance at many
+        # tubes holds up nothing.
+        self._leases = BeanstalkLink(self._address)
+        self._glances = BeanstalkLink(self._address)
+        self._others = BeanstalkLink(self._address)
+        self._lookout = Lookout()
+
+    def _links(self) -> list[BeanstalkLink]:
+        return [self._leases, self._glances, self._others, *self._retired]
+
+    def drop_connections(self) -> None:
+        for link in (self._leases, self._glances, self._others):
+            link.retire()
+        self._retired = [link for link in self._links() if not link.is_closed]
+        for link in self._retired:
+            link.note_timeout()
+        self._make_links()
 
     def check_channel(self, channel: str) -> None:
         if not _TUBE.fullmatch(channel) or LABEL in channel:
@@ -67,52 +89,88 @@ class BeanstalkDriver(Driver):
             )
 
     async def _run(self, link: BeanstalkLink, work: Callable[[], T]) -> T:
-        turn = self._turns.get(link)
-        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=turn)
+        return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=link.turn)
 
-    async def _on(self, link: BeanstalkLink, channel: str, work: Callable[[Tubes], T]) -> T:
-        return await self._run(link, lambda: work(Tubes(link, channel, self._ttr)))
+    async def _on_tubes(self, channel: str, work: Callable[[Tubes], T]) -> T:
+        return await self._run(self._others, partial(work, Tubes(self._others, channel, self._ttr)))
 
-    async def _on_a_link_of_its_own(self, channel: str, work: Callable[[Tubes], T]) -> T:
+    async def _on_leases(self, link: BeanstalkLink, channel: str, work: Callable[[Leases], T]) -> T:
+        leases = Leases(link, channel, self._ttr, self._undeleted)
+        return await self._run(link, partial(work, leases))
+
+    async def _on_failed(self, channel: str, work: Callable[[FailedJobs], T]) -> T:
         def work_and_close() -> T:
             with closing(link):
-                return work(Tubes(link, channel, self._ttr))
+                return work(FailedJobs(link, channel, self._ttr))
 
         return await self._run(link := BeanstalkLink(self._address), work_and_close)
 
+    async def _settle(
+        self, channel: str, envelopes: list[Envelope], work: Callable[[Leases, list[Envelope]], T]
+    ) -> list[T]:
+        """Each goes to the link that reserved it, or to the newest if that one is of no use."""
+        by_link: defaultdict[BeanstalkLink, list[Envelope]] = defaultdict(list)
+        for each in envelopes:
+            hold: Hold = each.receipt
+            is_usable = hold.link.has(hold) and not hold.link.is_stuck
+            by_link[hold.link if is_usable else self._leases].append(each)
+
+        def work_on(some: list[Envelope], leases: Leases) -> T:
+            return work(leases, some)
+
+        return [
+            await self._on_leases(link, channel, partial(work_on, some))
+            for link, some in by_link.items()
+        ]
+
     async def put(self, channel: str, envelopes: list[Envelope], *, failed: bool) -> list[Refusal]:
-        return await self._on(self._others, channel, lambda t: t.put(envelopes, failed=failed))
+        return await self._on_tubes(channel, lambda t: t.put(envelopes, failed=failed))
 
     async def lease(self, channel: str, count: int, seconds: float) -> list[Envelope]:
-        most_bytes = self.max_batch_bytes
-        return await self._on(self._leases, channel, lambda t: t.lease(count, seconds, most_bytes))
+        limits = (self.max_batch_bytes, self.max_envelope_bytes)
+        return await self._on_leases(
+            self._leases, channel, lambda t: t.lease(count, seconds, *limits)
+        )
 
-    async def extend(self, channel: str, envelopes: list[Envelope], seconds: float) -> None:
-        await self._on(self._leases, channel, lambda t: t.extend(envelopes, seconds))
+    async def glance(self, channels: list[str]) -> list[str]:
+        return await self._run(
+            self._glances, partial(self._lookout.glance, self._glances, channels)
+        )
+
+    async def extend(
+        self, channel: str, envelopes: list[Envelope], seconds: float
+    ) -> list[Envelope]:
+        answers = await self._settle(channel, envelopes, partial(Leases.extend, seconds=seconds))
+        return [each for lost in answers for each in lost]
 
     async def acknowledge(self, channel: str, envelopes: list[Envelope]) -> None:
-        await self._on(self._leases, channel, lambda t: t.acknowledge(envelopes))
+        await self._settle(channel, envelopes, Leases.acknowledge)
 
     async def release(self, channel: str, envelopes: list[Envelope], delay: float) -> None:
-        await self._on(self._leases, channel, lambda t: t.release(envelopes, delay))
+        await self._settle(channel, envelopes, partial(Leases.release, delay=delay))
 
     async def set_aside(self, channel: str, envelopes: list[Envelope]) -> None:
-        await self._on(self._leases, channel, lambda t: t.set_aside(envelopes))
+        await self._settle(channel, envelopes, Leases.set_aside)
 
     async def channels(self) -> list[str]:
         def list_tubes() -> list[str]:
-            with self._others.connected():
-                return self._others.client.tubes()
+            with link.connected():
+                return link.client.tubes()
 
-        tubes = await self._run(self._others, list_tubes)
+        tubes = await self._run(link := self._glances, list_tubes)
         return [tube.removesuffix(LABEL) for tube in tubes if tube.endswith(LABEL)]
 
+    async def waiting_since(self, channel: str) -> float | None:
+        return await self._on_tubes(channel, Tubes.waiting_since)
+
     async def length(self, channel: str) -> Length:
-        return await self._on(self._others, channel, Tubes.length)
+        return await self._on_tubes(channel, Tubes.length)
 
     async def peek(self, channel: str, state: State, start: int, stop: int) -> list[Envelope]:
         if state == "failed":
-            return await self._on_a_link_of_its_own(channel, lambda t: t.peek_failed(start, stop))
+            return await self._on_failed(
+                channel, lambda t: t.peek(start, stop, self.max_batch_bytes)
+            )
         if state == "in_progress":
             raise Unsupported("beanstalkd cannot list reserved jobs; length counts them")
         if stop > 1:
@@ -120,24 +178,42 @@ class BeanstalkDriver(Driver):
                 "beanstalkd shows only the next pending job, and to reserve the others would "
                 "use up their attempts; peek from 0 to 1"
             )
-        return await self._on(self._others, channel, Tubes.peek_next)
+        return await self._on_tubes(channel, Tubes.peek_next)
+
+    async def find(self, channel: str, state: State, id: str) -> Envelope | None:
+        if state == "failed":
+            return await self._on_failed(channel, lambda t: t.find(id))
+        shown = await self.peek(channel, state, 0, 1)
+        if shown and shown[0].id == id:
+            return shown[0]
+        if (await self.length(channel)).pending > len(shown):
+            raise Unsupported("beanstalkd shows only the next pending job, which has another id")
+        return None
+
+    async def delete(self, channel: str, state: State, id: str) -> int:
+        if state != "failed":
+            raise Unsupported(
+                "beanstalkd cannot look up an id, and a search would use up the attempts of the "
+                "other pending jobs; delete it once it has failed"
+            )
+        return await self._on_failed(channel, lambda t: t.delete(id))
 
     async def retry(self, channel: str, ids: list[str] | None, limit: int) -> list[str]:
-        return await self._on_a_link_of_its_own(channel, lambda t: t.retry(ids, limit))
+        return await self._on_failed(channel, lambda t: t.retry(ids, limit))
 
     async def purge_failed(self, channel: str, limit: int) -> int:
-        return await self._on_a_link_of_its_own(channel, lambda t: t.purge_failed(limit))
+        return await self._on_failed(channel, lambda t: t.purge(limit))
 
     async def set_mark(self, name: str, value: str) -> None:
-        await self._on(self._others, name, lambda t: t.set_mark(value))
+        await self._on_tubes(name, lambda t: t.set_mark(value))
 
     async def get_mark(self, name: str) -> str | None:
         """A server that has lost its jobs has not asked for a restart."""
-        if mark := await self._on(self._others, name, Tubes.get_mark):
+        if mark := await self._on_tubes(name, Tubes.get_mark):
             self._marks[name] = mark
         return self._marks.get(name)
 
     async def aclose(self) -> None:
         async with anyio.create_task_group() as tasks:
-            for link in self._turns:
+            for link in self._links():
                 tasks.start_soon(self._run, link, link.close)

@@ -6,18 +6,16 @@ before the old one is deleted. In between, the server's count of reservations ad
 
 import hashlib
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from math import ceil
 
-import anyio.from_thread
 from msgspec.structs import replace
 
 from ...._core.errors import ConfigurationError, needs_extra
 from ...delivery import HIGHEST_PRIORITY
 from ...driver import Length, Refusal
-from ...envelope import ABANDONED, Envelope, pack, repack, unpack
-from .link import REFUSALS, BeanstalkLink, Hold, Job
+from ...envelope import Envelope, pack, repack, unpack
+from .link import REFUSALS, BeanstalkLink, Job
 
 with needs_extra("beanstalk"):
     import greenstalk
@@ -30,6 +28,8 @@ FAILED_TTR = 600  # outlasts any search of the failed
 
 
 class Tubes:
+    """One call's use of a channel, on one link: its layout, publishing and looking."""
+
     def __init__(self, link: BeanstalkLink, name: str, ttr: int) -> None:
         self._link, self._name, self._ttr = link, name, ttr
 
@@ -63,7 +63,7 @@ class Tubes:
             if failed:
                 client.put(data, USUAL_PRIORITY, 0, FAILED_TTR)
             else:
-                client.put(data, priority, _whole_seconds(delay), self._ttr)
+                client.put(data, priority, whole_seconds(delay), self._ttr)
         except greenstalk.BuriedError as error:
             client.delete(error.id or 0)  # where no worker would find it
             raise
@@ -84,64 +84,6 @@ class Tubes:
             if not all(refusal.is_final for refusal in refusals):
                 self._link.note_refusal()
         return refusals
-
-    # Consuming. The link is taken for one job at a time, so that the others are kept meanwhile.
-
-    def lease(self, count: int, seconds: float, most_bytes: int) -> list[Envelope]:
-        leased: list[Envelope] = []
-        try:
-            while len(leased) < count and most_bytes > 0 and (envelope := self._lease_one()):
-                leased.append(envelope)
-                most_bytes -= len(envelope.body)
-        finally:
-            for each in leased:
-                each.receipt.ends_at = time.monotonic() + seconds
-        return leased
-
-    def _lease_one(self) -> Envelope | None:
-        with self._link.connected():
-            self._check_label(add=False)
-            if (job := self._link.reserve(self._name)) is None:
-                return None
-            with suppress(*REFUSALS):  # a server that takes no job must still be emptied
-                self._check_label(add=True)
-            stats = self._link.client.stats_job(job)
-            envelope = _envelope_of(job)
-            envelope.attempts += stats["reserves"]
-            if _was_abandoned(stats):
-                envelope.last_error = ABANDONED
-            envelope.receipt = Hold(job, stats["pri"], stats["ttr"], time.monotonic())
-            self._link.keep(envelope.receipt)
-            return envelope
-
-    def extend(self, envelopes: list[Envelope], seconds: float) -> None:
-        with self._link.connected():
-            for hold in (each.receipt for each in envelopes):
-                hold.ends_at = max(hold.ends_at, time.monotonic() + seconds)
-
-    def acknowledge(self, envelopes: list[Envelope]) -> None:
-        for each in envelopes:
-            with self._link.connected():
-                if self._link.has(each.receipt):
-                    self._link.delete(each.receipt)
-
-    def release(self, envelopes: list[Envelope], delay: float) -> None:
-        for each in envelopes:
-            with self._link.connected():
-                if self._link.touch(hold := each.receipt):
-                    try:
-                        self._put(repack(each), hold.priority, delay, failed=False)
-                    except greenstalk.BeanstalkdError:  # it takes no copy, so keep the job
-                        self._link.release(hold, max(1, _whole_seconds(delay)))
-                    else:
-                        self._link.delete(hold)
-
-    def set_aside(self, envelopes: list[Envelope]) -> None:
-        for each in envelopes:
-            with self._link.connected():
-                if self._link.touch(hold := each.receipt):
-                    self._copy(each, hold.job, failed=True)
-                    self._link.delete(hold)
 
     def _copy(self, envelope: Envelope, job: Job, *, failed: bool) -> None:
         """A job with no room for an envelope goes as it is."""
@@ -169,42 +111,19 @@ class Tubes:
     def peek_next(self) -> list[Envelope]:
         with self._link.connected():
             self._check_label(add=False)
-            job = self._next_in(self._name)
-            return [_envelope_of(job)] if job else []
+            job = self._next_in(self._name) if any(self._counts(self._name)) else None
+            return [envelope_of(job)] if job else []
 
-    # These reserve failed jobs, which no worker does. To close the link puts them back, in order.
-
-    def _failed(self) -> Iterator[Job]:
-        self._check_label(add=False)
-        while job := self._link.reserve(self._name + FAILED):
-            anyio.from_thread.check_cancelled()
-            yield job
-
-    def peek_failed(self, start: int, stop: int) -> list[Envelope]:
+    def waiting_since(self) -> float | None:
         with self._link.connected():
-            numbered = zip(range(stop), self._failed(), strict=False)
-            return [_envelope_of(job) for number, job in numbered if number >= start]
-
-    def retry(self, ids: list[str] | None, limit: int) -> list[str]:
-        wanted, retried = set(ids or ()), []
-        with self._link.connected():
-            for job in self._failed():
-                envelope = replace(_envelope_of(job), attempts=0, due_at=None, expires_at=None)
-                if ids is None or envelope.id in wanted:
-                    self._copy(envelope, job, failed=False)
-                    self._link.client.delete(job)
-                    retried.append(envelope.id)
-                    if len(retried) == limit:
-                        break
-        return retried
-
-    def purge_failed(self, limit: int) -> int:
-        purged = 0
-        with self._link.connected():
-            for _, job in zip(range(limit), self._failed(), strict=False):
-                self._link.client.delete(job)
-                purged += 1
-        return purged
+            self._check_label(add=False)
+            while self._counts(self._name)[0]:
+                with suppress(greenstalk.NotFoundError):  # A worker was quicker.
+                    client = self._link.using(self._name)
+                    stats = client.stats_job(client.peek_ready())
+                    # The server rounds the age down to whole seconds.
+                    return time.time() - max(0, stats["age"] + 0.5 - stats["delay"])
+        return None
 
     # A mark is the oldest job of its tube.
 
@@ -218,20 +137,15 @@ class Tubes:
 
     def get_mark(self) -> str | None:
         with self._link.connected(), suppress(greenstalk.NotFoundError):
-            return self._link.using(self._name + MARK).peek_ready().body.decode()
+            if any(self._counts(self._name + MARK)):  # To use the tube would make it.
+                return self._link.using(self._name + MARK).peek_ready().body.decode()
         return None
 
 
-def _envelope_of(job: Job) -> Envelope:
+def envelope_of(job: Job) -> Envelope:
     # The number alone would come again after a restart with no binlog.
     return unpack(job.body, f"job-{job.id}-{hashlib.blake2b(job.body, digest_size=4).hexdigest()}")
 
 
-def _was_abandoned(stats: greenstalk.StatsJob) -> bool:
-    """A job that we release on purpose has a delay, and one whose lease ran out has none."""
-    has_run_out = stats["releases"] > 0 and stats["delay"] == 0
-    return has_run_out or stats["reserves"] - 1 > stats["releases"] + stats["buries"]
-
-
-def _whole_seconds(delay: float) -> int:
+def whole_seconds(delay: float) -> int:
     return min(max(0, ceil(delay)), LONGEST_DELAY)

@@ -9,18 +9,17 @@ import time
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from math import ceil
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import anyio
 
-from ..._core.errors import DestinationError, InvalidMessage
-from ..connection import CALL_SECONDS
-from ..driver import Driver, Length, Refusal
-from ..envelope import ABANDONED, Envelope, pack, unpack
-from ..errors import Unsupported
+from ...._core.errors import DestinationError, InvalidMessage
+from ...driver import Driver, Length, Refusal
+from ...envelope import Envelope, pack
+from ...errors import Unsupported
+from .messages import Outgoing, Received
 
 T = TypeVar("T")
 
@@ -28,45 +27,15 @@ T = TypeVar("T")
 FAILED, MARK = "batchsender-failed-", "batchsender-mark-"
 
 REQUESTS_AT_ONCE = 16  # for one call
-MOST_SEARCHED = 1000  # of the failed messages, for an id; each takes a request or so to put back
-HOLD_SECONDS = ceil(CALL_SECONDS)  # so that no call meets a failed message twice
 
 
 class MissingQueue(DestinationError):
     pass
 
 
-@dataclass(eq=False, repr=False)
-class Received:
-    """A message as the service gave it, and so the receipt of its envelope."""
+class CloudBase(Driver):
+    """Owns what is known of the service's queues, and publishes, leases and moves messages."""
 
-    id: str
-    text: str
-    receives: int
-    token: str = ""
-    seconds: int = 0  # for which it was last hidden
-    headers: dict[str, Any] | None = None  # that the service keeps beside the text
-    extras: dict[str, Any] = field(default_factory=dict)  # what a copy needs, to keep those
-    received_at: float = field(default_factory=time.monotonic)
-
-    def opened(self, *, is_failed: bool) -> Envelope:
-        envelope = unpack(self.text, self.id)
-        envelope.receipt = self
-        if envelope.id == self.id:  # it is bare
-            envelope.headers = self.headers
-        envelope.attempts += 0 if is_failed else self.receives
-        return envelope
-
-
-class Outgoing(NamedTuple):
-    envelope: Envelope
-    text: str
-    size: int
-    delay: int
-    extras: dict[str, Any]
-
-
-class CloudDriver(Driver):
     max_batch_messages = 100
     has_priority = has_exact_length = False
     poll_seconds = 1.0  # each look is billed
@@ -81,10 +50,12 @@ class CloudDriver(Driver):
 
     def __init__(self) -> None:
         self._size_limits: dict[str, int] = {}  # of the queues that are known to exist
+        self._listed: set[str] = set()  # the channels of the last listing
 
     def for_a_loop(self) -> Self:
         driver = super().for_a_loop()
         driver._size_limits = {}
+        driver._listed = set()
         return driver
 
     # What a service provides. All but the first two raise MissingQueue if it is.
@@ -172,12 +143,21 @@ class CloudDriver(Driver):
         if seconds > self.longest_lease:
             raise Unsupported(f"a lease here lasts {self.longest_lease:,} s at most; ask for less")
         with self._noticing_deletion():
-            await self._open(channel)
-            leased = await self._take(channel, count, ceil(seconds))
+            leased = await self._open_and_take(channel, count, ceil(seconds))
+        limit = self._size_limits.get(channel, self.max_envelope_bytes)
         for each in leased:
-            if each.receipt.receives > 1:
-                each.last_error = ABANDONED
+            if earlier := each.receipt.receives - 1:
+                # One with no room for an envelope is released in place, which looks like a death.
+                each.record_deaths(earlier if self._wrapped(each, limit) else 1)
         return leased
+
+    async def _open_and_take(self, channel: str, count: int, seconds: int) -> list[Envelope]:
+        if channel in self._listed and channel not in self._size_limits:
+            # The listing found its companion, and opening takes several requests for each channel.
+            with suppress(MissingQueue):
+                return await self._take(channel, count, seconds)
+        await self._open(channel)
+        return await self._take(channel, count, seconds)
 
     async def _take(self, name: str, count: int, seconds: int) -> list[Envelope]:
         taken: dict[str, Received] = {}  # one that is given twice has only its last token
@@ -196,11 +176,14 @@ class CloudDriver(Driver):
                 break
         return [each.opened(is_failed=name.startswith(FAILED)) for each in taken.values()]
 
-    async def extend(self, channel: str, envelopes: list[Envelope], seconds: float) -> None:
-        await self._hide_all(channel, envelopes, seconds)
+    async def extend(
+        self, channel: str, envelopes: list[Envelope], seconds: float
+    ) -> list[Envelope]:
+        ours = await self._hide_all(channel, _receipts(envelopes), seconds)
+        return [each for each in envelopes if each.receipt not in ours]
 
     async def acknowledge(self, channel: str, envelopes: list[Envelope]) -> None:
-        await self._by_page(self._delete, channel, envelopes)
+        await self._delete_all(channel, envelopes)
 
     async def release(self, channel: str, envelopes: list[Envelope], delay: float) -> None:
         for each in envelopes:
@@ -208,7 +191,7 @@ class CloudDriver(Driver):
         limit = await self._make(channel)
         # An exact copy would start again from no attempts, so one too large for its envelope stays.
         staying = [each for each in envelopes if self._wrapped(each, limit) is None]
-        await self._hide_all(channel, staying, delay)
+        await self._hide_all(channel, _receipts(staying), delay)
         moving = await self._still_ours(channel, [e for e in envelopes if e not in staying])
         await self._move(channel, moving, channel, channel, self._first_part_of(delay))
 
@@ -218,14 +201,20 @@ class CloudDriver(Driver):
 
     async def _still_ours(self, name: str, envelopes: list[Envelope]) -> list[Envelope]:
         """Renew their leases, since a copy of one that has passed to another is a duplicate."""
-        pages = await self._by_page(self._hide, name, envelopes)
-        ours = {each for page in pages for each in page}
-        return [each for each in envelopes if each.receipt in ours]
+        ours = await self._hide_all(name, _receipts(envelopes), None)
+        return [each for each in envelopes if each.receipt in ours or each.receipt.is_copied]
 
-    async def _hide_all(self, name: str, envelopes: list[Envelope], seconds: float) -> None:
-        for each in envelopes:
-            each.receipt.seconds = min(ceil(seconds), self.longest_lease)
-        await self._by_page(self._hide, name, envelopes)
+    async def _hide_all(
+        self, name: str, receipts: list[Received], seconds: float | None
+    ) -> set[Received]:
+        """Return those that are still ours. None hides each for as long as the last time."""
+        if seconds is not None:
+            for each in receipts:
+                each.seconds = min(ceil(seconds), self.longest_lease)
+        return {each for page in await self._by_page(self._hide, name, receipts) for each in page}
+
+    async def _delete_all(self, name: str, envelopes: list[Envelope]) -> None:
+        await self._by_page(self._delete, name, _receipts(envelopes))
 
     async def _move(
         self, channel: str, envelopes: list[Envelope], source: str, target: str, delay: int = 0
@@ -234,6 +223,8 @@ class CloudDriver(Driver):
             await self._open(channel)
             limit, outgoing = await self._make(channel), []  # a failed one must be able to return
             for each in envelopes:
+                if each.receipt.is_copied:
+                    continue
                 if copy := self._wrapped(each, limit):
                     outgoing.append(copy._replace(delay=delay))
                 else:  # as it came, in a request of its own
@@ -241,7 +232,10 @@ class CloudDriver(Driver):
                     outgoing.append(Outgoing(each, old.text, size, delay, old.extras))
             refusals = await self._send_all(target, outgoing)
         refused = {each.envelope for each in refusals}
-        await self._by_page(self._delete, source, [e for e in envelopes if e not in refused])
+        copied = [each for each in envelopes if each not in refused]
+        for each in copied:
+            each.receipt.is_copied = True
+        await self._delete_all(source, copied)
         if refusals:
             raise DestinationError(f"{len(refused)} could not go to {target}: {refusals[0].reason}")
 
@@ -254,9 +248,9 @@ class CloudDriver(Driver):
         self,
         request: Callable[[str, Sequence[Received]], Awaitable[T]],
         name: str,
-        envelopes: list[Envelope],
+        receipts: list[Received],
     ) -> list[T]:
-        receipts, size = [each.receipt for each in envelopes], self.per_request
+        size = self.per_request
         pages = [receipts[start : start + size] for start in range(0, len(receipts), size)]
         answers, errors = await _ask_together(partial(request, name), pages)
         if errors:
@@ -266,58 +260,19 @@ class CloudDriver(Driver):
     # Looking after it, which makes no queue.
 
     async def channels(self) -> list[str]:
-        return [name.removeprefix(FAILED) for name in await self._names(FAILED)]
+        self._listed = {name.removeprefix(FAILED) for name in await self._names(FAILED)}
+        return list(self._listed)
 
     async def length(self, channel: str) -> Length:
         waiting: tuple[int, int | None] = (0, 0 if self.counts_in_progress else None)
-        failed = 0
         with suppress(MissingQueue):
             waiting = await self._count(channel)
-        with suppress(MissingQueue):  # a `retry` or a `purge` may have some in hand
-            failed = sum(count or 0 for count in await self._count(FAILED + channel))
-        return Length(*waiting, failed)
+        return Length(*waiting, await self._count_failed(channel))
 
-    async def retry(self, channel: str, ids: list[str] | None, limit: int) -> list[str]:
-        if ids is None:
-            chosen = await self._take_failed(channel, limit)
-        else:
-            chosen = await self._search(channel, set(ids), limit)
-        for each in chosen:
-            each.attempts, each.due_at, each.expires_at = 0, None, None
-        if chosen:
-            await self._move(channel, chosen, FAILED + channel, channel)
-        return [each.id for each in chosen]
-
-    async def _search(self, channel: str, ids: set[str], limit: int) -> list[Envelope]:
-        """Hold each failed message until the end, since there is no other way past it."""
-        seen: list[Envelope] = []
-        chosen: list[Envelope] = []
-        while ids and len(chosen) < limit and len(seen) <= MOST_SEARCHED:
-            if not (found := await self._take_failed(channel, self.per_receive)):
-                break
-            seen += found
-            chosen += [each for each in found if each.id in ids][: limit - len(chosen)]
-            ids -= {each.id for each in found}
-        if ids and len(chosen) < limit and len(seen) > MOST_SEARCHED:
-            await self._hide_all(FAILED + channel, seen, 0)
-            raise Unsupported(
-                f"this service cannot look up an id, and {channel!r} has more than "
-                f"{MOST_SEARCHED:,} failed messages to search; retry them without ids"
-            )
-        await self._hide_all(FAILED + channel, [each for each in seen if each not in chosen], 0)
-        return chosen
-
-    async def purge_failed(self, channel: str, limit: int) -> int:
-        # The services' own purges give no count, and also take what fails while they run.
-        doomed = await self._take_failed(channel, limit)
-        await self._by_page(self._delete, FAILED + channel, doomed)
-        return len(doomed)
-
-    async def _take_failed(self, channel: str, count: int) -> list[Envelope]:
-        try:
-            return await self._take(FAILED + channel, count, HOLD_SECONDS)
-        except MissingQueue:
-            return []
+    async def _count_failed(self, channel: str) -> int:
+        with suppress(MissingQueue):  # Another command may have some in hand, and they count too.
+            return sum(count or 0 for count in await self._count(FAILED + channel))
+        return 0
 
     # Queues.
 
@@ -342,6 +297,10 @@ class CloudDriver(Driver):
         except MissingQueue:
             self._size_limits.clear()
             raise
+
+
+def _receipts(envelopes: list[Envelope]) -> list[Received]:
+    return [each.receipt for each in envelopes]
 
 
 async def _ask_together(

@@ -1,63 +1,44 @@
-"""`azure://`: each channel is a queue of an Azure storage account."""
+"""Azure's requests, limits and errors."""
 
-import os
+import asyncio
 import re
 import time
-from base64 import b64decode
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any, Self
-from urllib.parse import parse_qsl, unquote
+from xml.etree import ElementTree
 
-from ..._core.errors import ConfigurationError, DestinationError, MessageTooLarge, needs_extra
-from ..driver import Refusal, State
-from ..envelope import ROOM_FOR_AN_ERROR, Envelope, pack
-from ..errors import Unsupported
-from .cloud import FAILED, MARK, CloudDriver, MissingQueue, Outgoing, Received
+from ...._core.errors import ConfigurationError, DestinationError, MessageTooLarge, needs_extra
+from ...driver import Refusal, State
+from ...envelope import ROOM_FOR_AN_ERROR, Envelope, pack
+from ...errors import Unsupported
+from ..cloud import FAILED, MARK, CloudDriver, MissingQueue, Outgoing, Received, due_since
+from .account import SECRET, Account
+from .transport import Transport
 
 with needs_extra("azure"):
     import aiohttp
     from azure.core.exceptions import AzureError, DecodeError, HttpResponseError
-    from azure.core.pipeline.transport import AioHttpTransport
     from azure.storage.queue import QueueMessage
-    from azure.storage.queue.aio import QueueClient, QueueServiceClient
+    from azure.storage.queue.aio import QueueClient
 
-    from ...handlers.sessions import UNREADABLE, adopt, system_trust
+    from ....handlers.sessions import UNREADABLE
 
-VARIABLE = "AZURE_STORAGE_CONNECTION_STRING"
 FOREVER = -1  # as a time to live; Azure's own is 7 days, and then it drops the message
-CONNECT_SECONDS = 20
 RENEWAL_SECONDS = 1.0  # at least, between two readings of the credentials
 
-_URL = re.compile(r"(?::(?P<key>[^@?]+)@)?(?P<account>[a-z0-9]{3,24})/?(?:\?(?P<query>.*))?")
-_SECRET = re.compile(r"(?:AccountKey=|\bsig=)([^;&]+)", re.IGNORECASE)
-_URL_RULE = (
-    f"use azure://:KEY@ACCOUNT, azure://ACCOUNT?SAS-TOKEN, or azure:// with {VARIABLE} set; "
-    "see docs/drivers/azure.md"
-)
+_NOT_XML = "the reply from Azure is unreadable: it is not the XML that was expected"
 
 
 class _LeaseIsOver(DestinationError):
     pass
 
 
-class _Transport(AioHttpTransport):  # type: ignore[misc]
-    """Owns one event loop's aiohttp session, which outlives any one set of credentials."""
+class _Listing(Exception):
+    """Carries a page of queues past Azure's client, which is slow to make an object of each."""
 
-    _is_adopted = False
-
-    async def send(self, request: Any, **options: Any) -> Any:
-        if not self._is_adopted:
-            await self.open()
-            adopt(self.session)
-            self._is_adopted = True
-        try:
-            return await super().send(request, ssl=system_trust.context, **options)
-        except AzureError as error:
-            if isinstance(error.inner_exception, aiohttp.ClientConnectorCertificateError):
-                await system_trust.reread()
-            raise
+    def __init__(self, body: bytes) -> None:
+        self.body = body
 
 
 class AzureDriver(CloudDriver):
@@ -67,43 +48,38 @@ class AzureDriver(CloudDriver):
     per_request, per_receive = 1, 32
     longest_delay = longest_lease = 7 * 86400
     counts_in_progress = False
+    polls_per_second = 8.0  # An empty lease takes about 2.5 ms of CPU, mostly in Azure's client.
+
+    _transport: Transport
+    _updates: set[asyncio.Task[bool]]
 
     def __init__(
         self, url: str, *, connection_string: str | None = None, credential: Any = None
     ) -> None:
         super().__init__()
-        place = url.partition("://")[2]
-        if not place.strip("/"):
-            make = partial(_from_connection_string, connection_string, credential)
-            self.secrets = tuple(_SECRET.findall(_or_the_variable(connection_string)))
-        elif connection_string is None:
-            make = _from_url(place, credential)
-        else:
-            raise ConfigurationError("the URL and connection_string both name an account; use one")
-        self._make_service = partial(make, retry_total=0)
-        try:
-            self._service = self._make_service()
-            b64decode(getattr(self._service.credential, "account_key", ""))
-        except (ValueError, TypeError):
-            raise ConfigurationError(
-                f"the Azure account is missing, or it or its key is malformed; {_URL_RULE}"
-            ) from None
+        self._account = Account(url, connection_string, credential)
+        self.secrets = self._account.secrets
+        self._service = self._account.client()
         self._clients: dict[str, QueueClient] = {}
         self._renew_at = 0.0
 
     def for_a_loop(self) -> Self:
         driver = super().for_a_loop()
-        transport = _Transport(connection_timeout=CONNECT_SECONDS)
-        driver._make_service = partial(self._make_service, transport=transport)
-        driver._service, driver._clients = driver._make_service(), {}
+        driver._transport = Transport()
+        driver._updates = set()
+        driver._make_service()
         return driver
 
+    def _make_service(self) -> None:
+        self._service = self._account.client(transport=self._transport)
+        self._clients = {}
+
     def _read_credentials_afresh(self) -> None:
-        """A new client reads the variable again, and asks a `credential` for a new token."""
+        """A new client reads the variables again, and asks a `credential` for a new token."""
         if time.monotonic() >= self._renew_at:
             self._renew_at = time.monotonic() + RENEWAL_SECONDS
-            with suppress(ValueError):  # The variable is gone or malformed, and the refusal stands.
-                self._service, self._clients = self._make_service(), {}
+            with suppress(ConfigurationError):  # A variable is gone or bad, so the refusal stands.
+                self._make_service()
 
     def _size_of(self, data: bytes) -> int:
         """As it travels, in XML."""
@@ -117,8 +93,13 @@ class AzureDriver(CloudDriver):
                 f"queue takes {most:,}; split it, or compress it"
             )
 
+    def drop_connections(self) -> None:
+        self._transport.replace_session()
+
     async def aclose(self) -> None:
-        await self._service.close()
+        for update in self._updates:
+            update.cancel()
+        await self._transport.close()
 
     @contextmanager
     def _queue(self, name: str) -> Iterator[QueueClient]:
@@ -147,8 +128,24 @@ class AzureDriver(CloudDriver):
                     raise
 
     async def _names(self, prefix: str) -> list[str]:
-        with self._translating_errors():
-            return [queue.name async for queue in self._service.list_queues(prefix)]
+        names: list[str] = []
+        marker = None
+        while True:
+            page = await self._list(prefix, marker)
+            names += [each.text or "" for each in page.iterfind("Queues/Queue/Name")]
+            if not (marker := page.findtext("NextMarker")):
+                return names
+
+    async def _list(self, prefix: str, marker: str | None) -> ElementTree.Element:
+        queues = self._service.list_queues(prefix, raw_response_hook=_intercept_listing)
+        try:
+            with self._translating_errors():
+                await anext(queues.by_page(marker))
+        except _Listing as listing:
+            with suppress(ElementTree.ParseError):
+                if (page := ElementTree.fromstring(listing.body)).tag == "EnumerationResults":
+                    return page
+        raise DestinationError(_NOT_XML)
 
     async def _size_limit(self, name: str) -> int:
         await self._count(name)  # to learn that it is there
@@ -174,14 +171,30 @@ class AzureDriver(CloudDriver):
         return []
 
     async def _hide(self, name: str, page: Sequence[Received]) -> list[Received]:
+        # An update voids the receipt and answers with the next. So it outlives a caller that times
+        # out, or the message could never be acknowledged.
         [each] = page
+        update = asyncio.create_task(self._update(name, each))
+        self._updates.add(update)
+        update.add_done_callback(self._forget_update)
+        await asyncio.wait([update])
+        if update.cancelled():
+            raise DestinationError("it was closed")
+        return [each] if update.result() else []
+
+    async def _update(self, name: str, message: Received) -> bool:
         with suppress(_LeaseIsOver), self._queue(name) as queue:
             answer = await queue.update_message(
-                each.id, each.token, visibility_timeout=each.seconds
+                message.id, message.token, visibility_timeout=message.seconds
             )
-            each.token = answer.pop_receipt or ""  # the old one is now void
-            return [each]
-        return []
+            message.token = answer.pop_receipt or ""
+            return True
+        return False
+
+    def _forget_update(self, update: asyncio.Task[bool]) -> None:
+        self._updates.discard(update)
+        if not update.cancelled():
+            update.exception()  # Otherwise asyncio logs the error of one whose caller has left.
 
     async def _delete(self, name: str, page: Sequence[Received]) -> None:
         [each] = page
@@ -198,6 +211,24 @@ class AzureDriver(CloudDriver):
             raise Unsupported("Azure shows only the first 32 messages; end the range at 32")
         return [_received(each, 0).opened(is_failed=is_failed) for each in found[start:]]
 
+    async def find(self, channel: str, state: State, id: str) -> Envelope | None:
+        shown = await self.peek(channel, state, 0, self.per_receive)
+        for each in shown:
+            if each.id == id:
+                return each
+        if state == "failed":
+            return await self._find_failed(channel, id)
+        if (await self.length(channel)).pending > len(shown):
+            raise Unsupported(
+                "Azure shows only the first 32 messages that are due, and it is not among them; "
+                "it may be further back, delayed or in progress"
+            )
+        return None
+
+    async def waiting_since(self, channel: str) -> float | None:
+        first = await self.peek(channel, "pending", 0, 1)
+        return due_since(first[0]) if first else None
+
     async def set_mark(self, name: str, value: str) -> None:
         with self._noticing_deletion(), self._queue(MARK + name) as queue:
             await self._make(MARK + name)
@@ -209,44 +240,29 @@ class AzureDriver(CloudDriver):
         return None
 
 
-def _or_the_variable(connection_string: str | None) -> str:
-    return (connection_string or os.environ.get(VARIABLE, "")).strip()
-
-
-def _from_connection_string(
-    connection_string: str | None, credential: Any, **options: Any
-) -> QueueServiceClient:
-    text = _or_the_variable(connection_string)
-    return QueueServiceClient.from_connection_string(text, credential, **options)
-
-
-def _from_url(place: str, credential: Any) -> partial[QueueServiceClient]:
-    if not (parts := _URL.fullmatch(place)):
-        raise ConfigurationError(f"the URL names no Azure account; {_URL_RULE}")
-    account, query = parts["account"], (parts["query"] or "").split("&")
-    options = dict(parse_qsl(parts["query"] or ""))
-    token = "&".join(each for each in query if not each.startswith("endpoint_url="))
-    if token and "sig" not in options:
-        raise ConfigurationError("an Azure URL's query may hold only endpoint_url and a SAS token")
-    key = parts["key"] and {"account_name": account, "account_key": unquote(parts["key"])}
-    if sum(map(bool, (key, token, credential))) != 1:
-        raise ConfigurationError(f"an Azure account needs one credential; {_URL_RULE}")
-    endpoint = options.get("endpoint_url", f"https://{account}.queue.core.windows.net")
-    return partial(QueueServiceClient, endpoint, key or token or credential)
+def _intercept_listing(response: Any) -> None:
+    if response.http_response.status_code == 200:
+        raise _Listing(response.http_response.body())
 
 
 def _received(message: QueueMessage, seconds: int) -> Received:
-    text, token = message.content or "", message.pop_receipt or ""
-    return Received(message.id, text, message.dequeue_count or 0, token, seconds)
+    return Received(
+        id=message.id,
+        text=message.content or "",
+        receives=message.dequeue_count or 0,
+        sent_at=message.inserted_on.timestamp() if message.inserted_on else time.time(),
+        token=message.pop_receipt or "",
+        seconds=seconds,
+    )
 
 
 def _translated(error: AzureError) -> Exception:
     if isinstance(error.inner_exception, aiohttp.ClientResponseError):
         return DestinationError(f"the reply from Azure is unreadable: {UNREADABLE}")
     if isinstance(error, DecodeError):
-        return DestinationError("the reply from Azure is unreadable: it is not valid XML")
+        return DestinationError(_NOT_XML)
     # Later lines may quote a signature. A SAS token that was read afresh is not among `secrets`.
-    first_line = _SECRET.sub("***", str(error.message).partition("\n")[0])
+    first_line = SECRET.sub("***", str(error.message).partition("\n")[0])
     if not (code := getattr(error, "error_code", None)):
         return DestinationError(f"{type(error).__name__}: {first_line}")
     code = getattr(code, "value", code)
