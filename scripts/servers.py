@@ -14,6 +14,7 @@ PROGRAMS = {
     "redis-server": "redis-server",
     "beanstalkd": "beanstalkd",
     "pg_createcluster": "postgresql",
+    "/usr/sbin/pgbouncer": "pgbouncer",
     "node": "nodejs",
     "npm": "npm",
     "git": "git",
