@@ -1,11 +1,12 @@
 """From a URL to its driver."""
 
 import inspect
+from contextlib import nullcontext
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from .._core.codec import DEFAULT_CODEC, MAX_UNPACKED_BYTES, Codec
-from .._core.errors import ConfigurationError
+from .._core.errors import ConfigurationError, needs_extra
 from .connection import Connection
 from .driver import Driver
 from .errors import Unsupported
@@ -28,6 +29,11 @@ _BUILT_IN = {
         "beanstalk:BeanstalkDriver": "beanstalk",
     }.items()
     for scheme in schemes.split()
+}
+# These share a driver, whose own extra brings no client.
+_SQL_EXTRAS = {
+    **dict.fromkeys(["postgresql", "postgres", "asyncpg"], "postgresql"),
+    **dict.fromkeys(["mysql", "mariadb", "asyncmy"], "mysql"),
 }
 
 
@@ -64,7 +70,9 @@ def _driver_for(url: str) -> Any:
         if target is None or not separator:
             known = ", ".join(f"{name}://" for name in [*_BUILT_IN, *plugins])
             raise ConfigurationError(f"the queue's URL must begin with one of {known}")
-    driver_type = EntryPoint(scheme, target, ENTRY_POINT_GROUP).load()
+    extra = _SQL_EXTRAS.get(scheme.rpartition("+")[2])
+    with needs_extra(extra) if extra else nullcontext():
+        driver_type = EntryPoint(scheme, target, ENTRY_POINT_GROUP).load()
     if not (isinstance(driver_type, type) and issubclass(driver_type, Driver)):
         raise ConfigurationError(f"{target}, the plugin for {scheme}://, is no Driver subclass")
     return driver_type
