@@ -23,7 +23,7 @@ _DEATHS: dict[str | None, int] = {text: count for count, text in enumerate(ABAND
 # The bounds on numbers that another program may have stored. Every service can hold these.
 MOST_ATTEMPTS = 10**9
 HIGHEST_PRIORITY = 100
-#: Longer than any delay or time to live that `publish` allows.
+#: Longer than any delay that `publish` allows.
 HORIZON_SECONDS = 11 * 365 * 86400
 NEVER_DUE = "its due time is no Unix time within the next 10 years"
 
@@ -61,7 +61,7 @@ class Envelope(msgspec.Struct, eq=False, kw_only=True):
         self.last_error = ABANDONMENTS[min(self.deaths + count, len(ABANDONMENTS)) - 1]
 
     def check_times(self, now: float) -> None:
-        """Drop a time that has no effect, and note as `damage` one that makes no sense."""
+        """Note as `damage` a time that makes no sense, and drop it before a driver meets it."""
         due_at, expires_at = self.due_at or 0, self.expires_at or 0
         if not isinstance(due_at, int | float) or not due_at <= now + HORIZON_SECONDS:  # NaN too
             self.due_at, self.damage = None, self.damage or NEVER_DUE
@@ -69,8 +69,6 @@ class Envelope(msgspec.Struct, eq=False, kw_only=True):
             self.due_at = None
         if not isinstance(expires_at, int | float):
             self.expires_at, self.damage = None, self.damage or "its expiry is no Unix time"
-        elif not expires_at <= now + HORIZON_SECONDS:
-            self.expires_at = None
 
     def __repr__(self) -> str:
         return f"<Envelope {self.id}, attempts={self.attempts}>"
@@ -159,7 +157,7 @@ def unpack(data: bytes | str, bare_id: str) -> Envelope:
         due_at=packed.due_at,
         expires_at=packed.expires_at,
     )
-    if packed.due_at or packed.expires_at:
+    if packed.due_at:
         envelope.check_times(time.time())
         if envelope.damage:
             return Envelope(id=bare_id, body=body, damage=envelope.damage)
