@@ -1,23 +1,33 @@
 import asyncio
 import os
+import socket
+import sys
+import time
 from contextlib import AsyncExitStack
 from pathlib import Path
 from urllib.parse import quote
 
 import anyio
 import asyncpg
+import psutil
+import psycopg
 import pytest
+import trustme
 
 from batchsender import ConfigurationError, InvalidMessage, MessageTooLarge, QueueMessageSender
 from batchsender.queues import ABANDONED, Length, QueueError, Worker, WorkerSettings, open_queue
 from batchsender.queues.drivers.sql import leasing
+from batchsender.queues.envelope import NEVER_DUE
 from batchsender.testing import QueueContract
+from batchsender.testing.contract.looking import LookingTests
 from batchsender.testing.contract.order import OrderTests
 
+from ..spool.support import query
 from ..support.helpers import backend_options
 from ..support.proxy import Proxy
-from ..support.sql import PASSWORD, PostgreSQL
+from ..support.sql import HOST_NAME, PASSWORD, PostgreSQL
 from .groups import squares_from_a_group
+from .rows import RowTests, drain
 
 pytestmark = pytest.mark.anyio
 
@@ -66,7 +76,7 @@ async def rows_read(server, table, once_deleted):
     return found[1]
 
 
-class TestPostgreSQL(QueueContract):
+class TestPostgreSQL(QueueContract, RowTests):
     lacks = frozenset({"envelopes"})
 
     @pytest.fixture
@@ -79,7 +89,7 @@ class TestPostgreSQL(QueueContract):
         return lambda channel, text: server.query(insert, channel, text.encode())
 
 
-class TestOrderInAnApplicationsSQLite(OrderTests):
+class TestOrderInAnApplicationsSQLite(OrderTests, LookingTests, RowTests):
     @pytest.fixture
     def url(self, tmp_path):
         return f"sqlite+aiosqlite:///{tmp_path}/app.db"
@@ -156,6 +166,23 @@ async def test_format_1_opens_whole(server, url):
     assert (abandoned.payload, abandoned.last_error) == ("abandoned", ABANDONED)
 
 
+@pytest.mark.parametrize("database", ["postgresql", "sqlite"])
+async def test_looking_makes_no_table(server, url, name, tmp_path, database):
+    url = (
+        f"{url}&schema={name}" if database == "postgresql" else f"sqlite+aiosqlite:///{tmp_path}/a"
+    )
+    async with open_queue(url) as queue:
+        assert await queue.channels() == await queue.peek("a") == await queue.retry("a", "x") == []
+        assert await queue.find("a", "failed", "x") is await queue.waiting_since("a") is None
+        assert await queue.delete("a", "failed", "x") == await queue.purge_failed("a") == 0
+        assert await queue.restart_mark() is None
+        assert not await queue.exists()
+        assert await server.query("SELECT 1 FROM pg_namespace WHERE nspname = $1", name) == []
+        assert os.listdir(tmp_path) == []
+        await queue.glance([])
+        assert await queue.exists()
+
+
 async def test_tables_that_were_dropped_are_made_again(server, name, queue):
     await server.run(f"DROP TABLE {name}")
     with pytest.raises(QueueError, match="does not exist"):
@@ -211,6 +238,64 @@ async def test_a_bare_row_with_damaged_headers_is_set_aside_and_found_by_id(serv
     [failed] = await queue.peek("events", "failed")
     assert (failed.body, failed.last_error) == (b"a", "its headers are damaged")
     assert await queue.retry("events", ["row-" + "9" * 30, "\0", failed.id]) == [failed.id]
+
+
+@pytest.mark.parametrize("per_key", [None, 1])
+async def test_absurd_numbers_in_a_row_stop_no_channel(server, name, queue, per_key):
+    harmless = [
+        *({"attempts": value} for value in (2**31 - 1, -(2**31))),
+        *({"priority": value} for value in (2**15 - 1, -(2**15))),
+        *({"expires_at": value} for value in ("NaN", "Infinity")),
+        *({"state": s, "due": value} for s in (0, 1) for value in ("-Infinity", -1e300, 1)),
+        {"lease": 2**63 - 1},
+    ]
+    fatal = [{"state": s, "due": value} for s in (0, 1) for value in ("NaN", "Infinity", 1e300)]
+    await server.run(
+        "".join(
+            f"INSERT INTO {name} (channel, body, {', '.join(odd)}) "
+            f"VALUES {('events', 'whole', *map(str, odd.values()))};"
+            for odd in harmless + fatal
+        )
+    )
+    assert 0 < await queue.waiting_since("events") <= time.time()
+    handled = await drain(queue, per_key)
+    assert len(handled) == len(harmless)
+    assert all(0 < each.attempts <= 10**9 for each in handled)
+    failed = await queue.peek("events", "failed")
+    assert [(each.body, each.last_error) for each in failed] == [(b"whole", NEVER_DUE)] * len(fatal)
+
+
+async def test_wrong_types_in_an_applications_sqlite_stop_no_channel(tmp_path):
+    async with open_queue(f"sqlite+aiosqlite:///{tmp_path}/app.db") as queue:
+        await queue.migrate()
+        for per_key in (None, 1):
+            for column in ("due", "attempts", "priority", "id", "message_key", "last_error"):
+                insert = f"INSERT INTO batchsender_queue (channel, body, {column})"
+                query(tmp_path / "app.db", f"{insert} VALUES ('events', 7, 'text')")
+            assert payloads(await drain(queue, per_key)) == [b"7"] * 5
+            assert await queue.purge_failed("events") == 1
+
+
+async def test_a_late_acknowledgement_spares_a_new_row_with_the_same_number(server, name, queue):
+    insert = f"INSERT INTO {name} (channel, id, body) VALUES ('events', 'same', $1)"
+    await server.query(insert, b"old")
+    stale = await queue.lease("events")
+    for body, is_leased in [(b"old", False), (b"new", True)]:
+        await server.run(f"TRUNCATE {name} RESTART IDENTITY")
+        await server.query(insert, body)
+        await queue.lease("events", int(is_leased))
+        await queue.acknowledge("events", stale)
+        assert await server.query(f"SELECT seq, body FROM {name}") == [(1, body)]
+
+
+async def test_a_bare_row_has_waited_since_it_was_first_seen(server, name, queue):
+    await server.run(f"INSERT INTO {name} (channel, body) VALUES ('events', 'a'), ('events', 'b')")
+    first_seen = await queue.waiting_since("events")
+    await anyio.sleep(0.3)
+    await queue.acknowledge("events", await queue.lease("events"))
+    assert await queue.waiting_since("events") == pytest.approx(first_seen, abs=0.15)
+    [row] = await queue.peek("events")
+    assert await queue.delete("events", "pending", row.id) == 1
 
 
 async def test_peek_pages_from_the_ready_into_the_delayed(queue):
@@ -273,7 +358,7 @@ async def test_dead_rows_that_cannot_be_cleared_are_not_read_again(server, url, 
     long_report = await asyncpg.connect(url)
     await long_report.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
     async with open_queue(url, table=name) as queue:
-        await queue.publish(range(400), "events")
+        await queue.publish([bytes(1500)] * 400, "events")  # too large a table to scan
         for _ in range(40):
             await queue.acknowledge("events", await queue.lease("events", 10))
     await long_report.close()
@@ -395,9 +480,117 @@ async def test_a_stalled_connection_is_left_behind(server, name):
         proxy.cut()
 
 
-async def test_tls_a_password_and_libpq_options(server, name):
-    await server.run(f"CREATE ROLE guarded LOGIN SUPERUSER PASSWORD '{PASSWORD}'")
-    user = f"guarded:{quote(PASSWORD, safe='')}"
+async def test_a_renewal_gets_through_once_every_open_connection_is_silent(server, name, caplog):
+    async with (
+        Proxy(server.port) as proxy,
+        open_queue(server.url_for("postgres", port=proxy.port), table=name) as queue,
+    ):
+        await queue.publish(["a"], "events")
+        leased = await queue.lease("events")
+        await asyncio.gather(*(queue.extend("events", leased) for _ in range(3)))
+        await asyncio.gather(*(queue.length("events") for _ in range(10)))
+        proxy.stall()
+        hanging = [asyncio.create_task(queue.length("events")) for _ in range(12)]
+        with anyio.fail_after(1.5), pytest.raises(QueueError, match="no answer within"):
+            await queue.extend("events", leased, timeout=0.1)
+        assert await queue.extend("events", leased, timeout=1.5) == []
+        for task in hanging:
+            task.cancel()
+        await queue.acknowledge("events", leased, timeout=5)  # They have left the pool.
+        assert await queue.length("events") == Length(0, 0, 0)
+    assert caplog.text == ""
+
+
+async def test_a_call_that_timed_out_waits_for_no_lock_in_the_server(server, url, name, queue):
+    await queue.publish(["a"], "events")
+    leased = await queue.lease("events")
+    await queue.extend("events", leased)
+    other = await asyncpg.connect(url)
+    await other.execute(f"BEGIN; LOCK TABLE {name}")
+    with pytest.raises(QueueError, match="no answer within"):
+        await queue.extend("events", leased, timeout=0.2)
+    with anyio.fail_after(5):
+        while await server.query("SELECT 1 FROM pg_locks WHERE NOT granted"):
+            await anyio.sleep(0.02)
+    await other.close()
+
+
+@pytest.mark.parametrize("scheme", ["postgresql", "postgresql+psycopg"])
+async def test_it_works_behind_a_transaction_pooler(server, name, scheme):
+    async def work(queue, channel):
+        for per_key in (None, 1):
+            await queue.publish([1, 2], channel)
+            assert await queue.glance([channel]) == [channel]
+            leased = await queue.lease(channel, 1, per_key=per_key)
+            assert await queue.extend(channel, leased) == []
+            await queue.release(channel, leased)
+            await queue.acknowledge(channel, await queue.lease(channel, 2))
+            assert await queue.length(channel) == Length(0, 0, 0)
+
+    with server.pooler() as url:
+        async with open_queue(url.replace("postgresql", scheme, 1), table=name) as queue:
+            await asyncio.gather(*(work(queue, f"channel{n}") for n in range(6)))
+
+
+@pytest.fixture(scope="session")
+def guarded(server):
+    """The login of a role that needs TLS and its password."""
+    create = f"CREATE ROLE guarded LOGIN SUPERUSER PASSWORD '{PASSWORD}'"
+    with psycopg.connect(server.url) as connection:
+        connection.execute(create)
+    return f"guarded:{quote(PASSWORD, safe='')}"
+
+
+async def test_hostaddr_is_dialled_and_the_certificate_must_name_the_host(server, guarded):
+    url = server.url_for(guarded, f"sslmode=verify-full&sslrootcert={server.ca_file}")
+    async with open_queue(url.replace("127.0.0.1", HOST_NAME) + "&hostaddr=127.0.0.1") as queue:
+        await queue.migrate()
+    async with open_queue(url.replace("127.0.0.1", "b.invalid") + "&hostaddr=127.0.0.1") as queue:
+        with pytest.raises(QueueError, match="certificate verify failed"):
+            await queue.migrate()
+    alone = f"postgresql://postgres@/postgres?hostaddr=127.0.0.1&port={server.port}"
+    async with open_queue(alone) as queue:
+        assert await queue.exists()
+
+
+async def test_the_systems_authorities_decide_on_request(server, guarded, tmp_path, monkeypatch):
+    url = server.url_for(guarded, "sslrootcert=system")
+    monkeypatch.setenv("SSL_CERT_FILE", str(server.ca_file))
+    async with open_queue(url) as queue:
+        await queue.migrate()
+    trustme.CA().cert_pem.write_to_path(tmp_path / "other.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "other.pem"))
+    async with open_queue(url) as queue:
+        with pytest.raises(QueueError, match="certificate verify failed"):
+            await queue.migrate()
+
+
+async def test_tcp_options_reach_the_socket(server):
+    url = server.url_for("postgres", "keepalives_idle=77&tcp_user_timeout=8800&sslsni=1")
+    async with open_queue(url) as queue:
+        await queue.exists()
+        [link] = [c for c in psutil.Process().net_connections() if server.port in c.raddr]
+        with socket.socket(fileno=os.dup(link.fd)) as ours:
+            assert ours.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+            assert ours.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE) == 77
+            assert ours.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 8800
+
+
+@pytest.mark.parametrize(
+    ("scheme", "extra"),
+    [("postgres", "postgresql"), ("mariadb+asyncmy", "mysql"), ("sqlite+aiosqlite", "sql")],
+)
+def test_a_missing_library_names_the_extra_that_the_url_needs(monkeypatch, scheme, extra):
+    for module in [each for each in sys.modules if each.startswith(f"{leasing.__package__}.")]:
+        monkeypatch.delitem(sys.modules, module)
+    monkeypatch.delitem(sys.modules, leasing.__package__)
+    monkeypatch.setitem(sys.modules, "sqlalchemy", None)
+    with pytest.raises(ModuleNotFoundError, match=rf"batchsender\[{extra}\]"):
+        open_queue(f"{scheme}:///db")
+
+
+async def test_tls_a_password_and_libpq_options(server, name, guarded):
+    user = guarded
     verified = f"sslmode=verify-full&sslrootcert={server.ca_file}"
     usual = f"connect_timeout=20&keepalives=1&application_name={name}&options=-c%20work_mem%3D1MB"
     url = server.url_for(user, f"{verified}&{usual}")
@@ -425,6 +618,13 @@ async def test_tls_a_password_and_libpq_options(server, name):
         ("postgresql://me:1?s3cret@127.0.0.1/db?a=b", "percent-encode"),
         ("mysql://me:s3cret@127.0.0.1:port/db", "not valid"),
         ("postgresql://me:s3cret@127.0.0.1/db?channel_binding=require", "cannot enforce"),
+        ("postgresql://me:s3cret@127.0.0.1/db?require_auth=md5", "cannot enforce require_auth"),
+        ("postgresql://me:s3cret@127.0.0.1/db?sslrootcert=system&sslmode=require", "verify-full"),
+        ("postgresql://me:s3cret@a,b/db?hostaddr=127.0.0.1", "hostaddr is not valid"),
+        ("postgresql://me:s3cret@127.0.0.1/db?port=6432", "port differs"),
+        ("postgresql://me:s3cret@127.0.0.1/db?keepalives_idle=nan", "keepalives_idle is not"),
+        ("mysql://me:s3cret@127.0.0.1/db?ssl-mode=sure", "ssl-mode is not valid"),
+        ("mysql://me:s3cret@127.0.0.1/db?useSSL=true", "no option useSSL"),
         ("postgresql+psycopg2://me:s3cret@127.0.0.1/db", "asyncio client"),
         ("no+such://me:s3cret@127.0.0.1/db", "asyncio client"),
         ("sqlite+aiosqlite://", "names no file"),

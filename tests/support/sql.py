@@ -7,6 +7,7 @@ import signal
 import subprocess
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import asyncpg
@@ -15,6 +16,7 @@ import trustme
 from .processes import Server, free_ports, require
 
 PASSWORD = "s3cret/@"
+HOST_NAME = "database.invalid"  # in its certificate, and in no DNS
 # The role `guarded` needs TLS and its password. The others are trusted, which is quicker.
 ACCESS = """
 hostssl all guarded 127.0.0.1/32 scram-sha-256
@@ -57,7 +59,9 @@ class PostgreSQL:
     def _make_cluster(self):
         authority, certificate = trustme.CA(), self.folder / "server.pem"
         authority.cert_pem.write_to_path(self.ca_file)
-        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(certificate)
+        authority.issue_cert("127.0.0.1", HOST_NAME).private_key_and_cert_chain_pem.write_to_path(
+            certificate
+        )
         certificate.chmod(0o600)
         for path in (self.folder, certificate):
             os.chown(path, self._as_owner.get("user", -1), -1)
@@ -87,6 +91,24 @@ class PostgreSQL:
     def restart(self):
         self.crash()
         self.start()
+
+    @contextmanager
+    def pooler(self):
+        """The URL of a PgBouncer that gives each transaction the next of three connections."""
+        [port], settings = free_ports(1), self.folder / "pgbouncer.ini"
+        (self.folder / "users.txt").write_text('"postgres" ""\n')
+        settings.write_text(
+            f"[databases]\npostgres = host=127.0.0.1 port={self.port}\n[pgbouncer]\n"
+            f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = trust\nauth_file = users.txt\n"
+            "pool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+        )
+        command = [require("/usr/sbin/pgbouncer"), settings]
+        pooler = Server(command, port, self.folder / "pgbouncer.log", **self._as_owner)
+        try:
+            yield self.url_for("postgres", port=port)
+        finally:
+            pooler.kill()
 
     async def run(self, script):
         await self._use(lambda connection: connection.execute(script))

@@ -1,15 +1,16 @@
 """From a URL to an engine. No error here quotes the URL, which may hold a password."""
 
-import os
 import re
-from typing import Any
-from urllib.parse import parse_qsl, urlencode
+from urllib.parse import parse_qsl
 
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError, InvalidRequestError, NoSuchModuleError
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from ...._core.errors import ConfigurationError, needs_extra
+from .client_options import ClientOptions
+from .libpq import AsyncpgOptions
+from .mysql_tls import AsyncmyOptions
 
 MOST_CONNECTIONS = 10
 #: An older connection is replaced before use, since a firewall may have dropped it unannounced.
@@ -25,9 +26,6 @@ _FULL_SCHEMES = {
 }
 _EXTRAS = {"asyncpg": "postgresql", "asyncmy": "mysql"}
 _TABLE_OPTIONS = ("table", "marks_table", "groups_table", "schema")
-# Options of libpq that asyncpg lacks, and would send to the server as settings.
-_HINTS = ("keepalives", "tcp_user_timeout", "fallback_application_name")
-_SAFEGUARDS = ("channel_binding", "gssencmode")
 
 _HOST = r"(\[[^]@/]+\]|[^][:@/,#]*)(:\d{1,5})?"
 _LOCATION = re.compile(rf"([^@/#]*@)?{_HOST}(,{_HOST})*(/[^@#]*)?")
@@ -42,18 +40,15 @@ class SqlAddress:
         scheme, _, rest = url.partition("://")
         scheme = _FULL_SCHEMES.get(scheme.lower(), scheme.lower())
         location, _, query = rest.partition("?")
-        self._client_options: dict[str, Any] = {}
         try:
             options = dict(parse_qsl(query, strict_parsing=True))
             if not _LOCATION.fullmatch(location) or "@" in "".join(options):
                 raise ValueError
             self.table_options = {n: options.pop(n) for n in _TABLE_OPTIONS if n in options}
             self.secrets = (options.get("sslpassword", ""),)
+            self._client = _client_options(scheme, location, options)
             if scheme == _ASYNCPG:
-                self._url, self._client_options = (
-                    URL.create(scheme),
-                    _for_asyncpg(location, options),
-                )
+                self._url = URL.create(scheme)
             else:
                 self._url = make_url(f"{scheme}://{location}").update_query_dict(options)
         except ConfigurationError:
@@ -67,8 +62,9 @@ class SqlAddress:
     @property
     def libpq_url(self) -> str:
         """A PostgreSQL address, in the form that every client of it reads."""
-        plain = self._url.set(drivername="postgresql").render_as_string(hide_password=False)
-        return str(self._client_options.get("dsn", plain))
+        if isinstance(self._client, AsyncpgOptions):
+            return self._client.libpq_url
+        return self._url.set(drivername="postgresql").render_as_string(hide_password=False)
 
     @property
     def sqlite_path(self) -> str:
@@ -93,9 +89,9 @@ class SqlAddress:
         if not self._url.get_dialect().get_async_dialect_cls(self._url).is_async:
             raise InvalidRequestError  # now, or the user is told to install a client of no use
         is_sqlite = self._url.get_backend_name() == "sqlite"
-        return create_async_engine(
+        engine = create_async_engine(
             self._url,
-            connect_args=self._client_options,
+            connect_args=self._client.arguments,
             # At stricter levels, workers that compete fail or block each other.
             isolation_level="SERIALIZABLE" if is_sqlite else "READ COMMITTED",
             hide_parameters=True,
@@ -104,23 +100,16 @@ class SqlAddress:
             pool_use_lifo=True,
             pool_recycle=CONNECTION_SECONDS,
         )
+        self._client.equip(engine.sync_engine)
+        return engine
 
 
-def _for_asyncpg(location: str, options: dict[str, str]) -> dict[str, Any]:
-    """asyncpg reads a libpq URL itself, which SQLAlchemy would take apart."""
-    arguments: dict[str, Any] = {}
-    if (seconds := float(options.pop("connect_timeout", 0))) > 0:
-        arguments["timeout"] = seconds
-    if "ssl" in options:  # SQLAlchemy's spelling
-        options.setdefault("sslmode", options.pop("ssl"))
-    if "," in location.rpartition("@")[2] and "PGTARGETSESSIONATTRS" not in os.environ:
-        # Or the first host that answers would be chosen, even after it has become a standby.
-        options.setdefault("target_session_attrs", "read-write")
-    for name in _SAFEGUARDS:
-        if options.pop(name, None) not in (None, "disable", "prefer"):
-            raise ConfigurationError(
-                f"asyncpg cannot enforce {name}; use sslmode=verify-full in its place, "
-                "or postgresql+psycopg://"
-            )
-    kept = {name: value for name, value in options.items() if not name.startswith(_HINTS)}
-    return {**arguments, "dsn": f"postgresql://{location}?{urlencode(kept)}"}
+def _client_options(scheme: str, location: str, options: dict[str, str]) -> ClientOptions:
+    client = scheme.partition("+")[2]
+    if client == "asyncpg":
+        return AsyncpgOptions(location, options)
+    if client == "asyncmy":
+        return AsyncmyOptions(options)
+    if client.startswith("psycopg"):
+        return ClientOptions(prepare_threshold=None)  # A pooler would lose what it prepares.
+    return ClientOptions()

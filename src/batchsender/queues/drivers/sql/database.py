@@ -1,10 +1,11 @@
 """One event loop's connections, and the transactions that run on them."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Executable
+from sqlalchemy import Connection, Table
 from sqlalchemy.exc import DataError, IntegrityError
 from sqlalchemy.ext.asyncio import AsyncEngine
 
@@ -20,25 +21,53 @@ Work = Callable[[Connection, float], T]
 
 
 class SqlDatabase:
+    """Owns one pool, and knows whether the tables are there."""
+
     def __init__(self, engine: AsyncEngine, kind: AnyDatabase, tables: Tables) -> None:
         self._engine, self._kind, self._tables = engine, kind, tables
         kind.equip(engine.sync_engine)
         self._pool = PoolWatch(engine)
         self._tasks: set[asyncio.Task[Any]] = set()
-        self.has_tables = False
+        self._is_prepared = False
+        self._seen: set[Table] = set()
+
+    def forget_the_tables(self) -> None:
+        self._is_prepared, self._seen = False, set()
+
+    def drop_connections(self) -> None:
+        self._pool.replace_connections(at_once=True)
 
     async def run(self, work: Work[T]) -> T:
-        """In one transaction."""
-        return await self._in_a_task(lambda connection: self._transact(connection, work))
+        """In one transaction, once any missing tables are made."""
 
-    async def read(self, query: Executable, values: dict[str, Any]) -> list[Any]:
-        """Its first column, in one round trip."""
+        def prepare_and_work(connection: Connection) -> T:
+            self._prepare(connection)
+            return self._transact(connection, work)
 
-        def read(connection: Connection) -> list[Any]:
-            connection.execution_options(isolation_level="AUTOCOMMIT")
-            return list(connection.scalars(query, values))
+        return await self._in_a_task(prepare_and_work)
 
-        return await self._in_a_task(read)
+    async def run_if_there(self, table: Table, work: Work[T], otherwise: T) -> T:
+        """As `run`, but it makes nothing. A mistyped name should leave no tables behind."""
+
+        def look_and_work(connection: Connection) -> T:
+            if table not in self._seen:
+                self._seen = self._tables.found(connection)
+            return self._transact(connection, work) if table in self._seen else otherwise
+
+        url = self._engine.url
+        if url.get_backend_name() == "sqlite" and not os.path.exists(str(url.database)):
+            return otherwise
+        return await self._in_a_task(look_and_work)
+
+    async def run_statements(self, work: Callable[[Connection], T], *, prepare: bool = False) -> T:
+        """Each commits by itself. So a connection that goes silent leaves no row locked."""
+
+        def without_a_transaction(connection: Connection) -> T:
+            if prepare:
+                self._prepare(connection)
+            return work(connection.execution_options(isolation_level="AUTOCOMMIT"))
+
+        return await self._in_a_task(without_a_transaction)
 
     async def _in_a_task(self, work: Callable[[Connection], T]) -> T:
         """A cancel scope would also cancel each step of SQLAlchemy's cleaning up, and make the
@@ -56,7 +85,7 @@ class SqlDatabase:
     def _forget(self, task: asyncio.Task[Any]) -> None:
         self._tasks.remove(task)
         if not task.cancelled() and task.exception():
-            self.has_tables = False  # they may have been dropped, or the server replaced
+            self.forget_the_tables()  # They may have been dropped, or the server replaced.
 
     async def _connect_and_run(self, work: Callable[[Connection], T]) -> T:
         async with self._engine.connect() as connection:
@@ -64,15 +93,20 @@ class SqlDatabase:
                 return await connection.run_sync(work)
             except (DataError, IntegrityError):  # These are a row's fault, and not the server's.
                 raise
+            except asyncio.CancelledError as error:
+                await connection.invalidate(error)  # It may be in the middle of a request.
+                raise
             except Exception:
                 self._pool.replace_connections()
                 raise
 
-    def _transact(self, connection: Connection, work: Work[T]) -> T:
-        if not self.has_tables:
+    def _prepare(self, connection: Connection) -> None:
+        if not self._is_prepared:
             self._kind.check_server(connection)
             self._tables.prepare(connection)
-            self.has_tables = True
+            self._is_prepared, self._seen = True, set(self._tables.all)
+
+    def _transact(self, connection: Connection, work: Work[T]) -> T:
         result = work(connection, self._kind.begin(connection))
         connection.commit()
         return result

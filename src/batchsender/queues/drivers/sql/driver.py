@@ -1,24 +1,28 @@
 """Each call is one short transaction. A lease is a token and a time in the row, not a lock."""
 
+import asyncio
 import time
-from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
-from sqlalchemy import Connection, Executable
+from sqlalchemy import Connection
 from sqlalchemy.exc import DataError, DBAPIError, IntegrityError
 
 from ...._core.errors import ConfigurationError, InvalidMessage, MessageTooLarge
 from ...driver import Driver, Length, Refusal, State
 from ...envelope import Envelope
+from . import settling
 from .address import SqlAddress
 from .database import SqlDatabase, T, Work
 from .dialects import kind_of
+from .glancing import Glancing, glance_statement
 from .leasing import Leasing
+from .looking import ChannelRows
 from .ordering import OrderedSqlLease, OrderedStatements, is_ordered
-from .rows import as_bytes, bare_rows_among, envelope_of, id_of, row_of
+from .rows import row_of
 from .statements import Statements
 from .tables import DELAYED, FAILED, HEAD, LEASED, LONGEST_CHANNEL_BYTES, READY, Tables, reason_of
+from .waiting import WaitingTimes
 
 CHECK_VIOLATION = "23514"
 
@@ -28,7 +32,10 @@ class SqlDriver(Driver):
     has_groups = True
 
     _database: SqlDatabase
+    _renewals: SqlDatabase  # a pool of their own, so that none waits behind a call that hangs
     _leasing: Leasing
+    _glancing: Glancing
+    _waiting: WaitingTimes
 
     def __init__(
         self,
@@ -50,6 +57,7 @@ class SqlDriver(Driver):
         self._kind = kind_of(self._dialect.name)
         self._sql = Statements(self._tables, self._kind)
         self._ordered_sql = OrderedStatements(self._tables, self._kind, self._sql)
+        self._glance = glance_statement(self._tables, self._kind)
         self.keeps_order = self._kind.keeps_order
         self.glance_seconds = self._kind.glance_seconds
         self.secrets = self._address.secrets
@@ -59,7 +67,10 @@ class SqlDriver(Driver):
     def for_a_loop(self) -> Self:
         driver = super().for_a_loop()
         driver._database = SqlDatabase(self._address.new_engine(), self._kind, self._tables)
+        driver._renewals = SqlDatabase(self._address.new_engine(), self._kind, self._tables)
         driver._leasing = Leasing(self._sql, self.max_batch_bytes)
+        driver._glancing = Glancing(self._glance)
+        driver._waiting = WaitingTimes(self._tables, self._sql)
         return driver
 
     def check_channel(self, channel: str) -> None:
@@ -99,16 +110,26 @@ class SqlDriver(Driver):
             limits = count, per_key, self.max_batch_bytes
             return OrderedSqlLease(self._ordered_sql, connection, channel, limits).run(now, seconds)
 
+        self._glancing.note_an_ordered_lease(channel)
         return await self._change_or_add(lease)
 
     async def glance(self, channels: list[str]) -> list[str]:
-        return await self._database.read(self._sql.glance, {"names": channels})
+        return await self._database.run_statements(
+            lambda connection: self._glancing.glance(connection, channels), prepare=True
+        )
 
-    async def extend(self, channel: str, envelopes: list[Envelope], seconds: float) -> None:
-        await self._settle(envelopes, self._sql.extend, lambda now: {"end": now + seconds})
+    async def extend(
+        self, channel: str, envelopes: list[Envelope], seconds: float
+    ) -> list[Envelope]:
+        return await self._renewals.run_statements(
+            lambda connection: settling.extend(self._sql, connection, envelopes, seconds)
+        )
 
     async def acknowledge(self, channel: str, envelopes: list[Envelope]) -> None:
-        await self._settle(envelopes, self._sql.delete, lambda now: {})
+        await self._database.run_statements(
+            lambda connection: settling.acknowledge(self._sql, connection, channel, envelopes)
+        )
+        self._glancing.note_a_free_key(channel)
 
     async def release(self, channel: str, envelopes: list[Envelope], delay: float) -> None:
         if ordered := list(filter(is_ordered, envelopes)):
@@ -118,37 +139,12 @@ class SqlDriver(Driver):
 
     async def set_aside(self, channel: str, envelopes: list[Envelope]) -> None:
         await self._move(envelopes, FAILED, 0)
+        self._glancing.note_a_free_key(channel)
 
     async def _move(self, envelopes: list[Envelope], state: int, delay: float) -> None:
-        await self._settle(
-            envelopes,
-            self._sql.move,
-            lambda now: {
-                "state": state,
-                "due": 0 if state == READY else now + delay,
-                "lease": None,
-            },
-            lambda each: (("attempts", each.attempts), ("last_error", as_bytes(each.last_error))),
+        await self._database.run(
+            lambda c, now: settling.move(self._sql, c, envelopes, state, now + delay)
         )
-
-    async def _settle(
-        self,
-        envelopes: list[Envelope],
-        statement: Executable,
-        shared_values: Callable[[float], dict[str, Any]],
-        own_values: Callable[[Envelope], tuple[tuple[str, Any], ...]] = lambda each: (),
-    ) -> None:
-        """One statement for each group that has the same lease and gets the same values."""
-        groups: defaultdict[tuple[tuple[str, Any], ...], list[int]] = defaultdict(list)
-        for each in envelopes:
-            token, seq = each.receipt
-            groups[("token", token), *own_values(each)].append(seq)
-
-        def settle(connection: Connection, now: float) -> None:
-            for values, rows in groups.items():
-                connection.execute(statement, {**shared_values(now), **dict(values), "rows": rows})
-
-        await self._database.run(settle)
 
     async def join(self, group: str, member: int, size: int, result: bytes) -> list[bytes] | None:
         if len(result) > self.max_envelope_bytes:
@@ -178,44 +174,49 @@ class SqlDriver(Driver):
 
         await self._database.run(forget)
 
+    async def _if_there(self, work: Work[T], otherwise: T) -> T:
+        return await self._database.run_if_there(self._tables.messages, work, otherwise)
+
+    async def _in_channel(self, channel: str, work: Callable[[ChannelRows], T], otherwise: T) -> T:
+        return await self._if_there(
+            lambda c, now: work(ChannelRows(self._sql, c, now, channel)), otherwise
+        )
+
+    async def exists(self) -> bool:
+        self._database.forget_the_tables()
+        return await self._if_there(lambda connection, now: True, False)
+
     async def channels(self) -> list[str]:
-        return await self._database.run(lambda c, now: list(c.scalars(self._sql.channels)))
+        column = self._tables.messages.c.channel
+        return await self._if_there(lambda c, now: self._kind.distinct(c, column), [])
 
     async def length(self, channel: str) -> Length:
-        counts: Any = await self._database.run(
-            lambda c, now: c.execute(self._sql.length, {"name": channel, "now": now}).one()
-        )
-        return Length(*counts)
+        return await self._in_channel(channel, ChannelRows.length, Length(0, 0, 0))
+
+    async def waiting_since(self, channel: str) -> float | None:
+        def by_our_clock(connection: Connection, now: float) -> float | None:
+            clock_lead = now - time.time()
+            since = self._waiting.since(connection, now, channel)
+            return None if since is None else since - clock_lead
+
+        return await self._if_there(by_our_clock, None)
 
     async def peek(self, channel: str, state: State, start: int, stop: int) -> list[Envelope]:
-        def peek(connection: Connection, now: float) -> list[Envelope]:
-            here, skip, found = {"name": channel, "now": now}, start, list[Envelope]()
-            for listing, count in zip(self._sql.lists[state], self._sql.counts[state], strict=True):
-                page = listing.offset(skip).limit(stop - start - len(found))
-                found += map(envelope_of, connection.execute(page, here))
-                skip = 0 if found else max(0, skip - connection.execute(count, here).scalar_one())
-            return found
+        return await self._in_channel(
+            channel, lambda rows: rows.peek(state, start, stop, self.max_batch_bytes), []
+        )
 
-        return await self._database.run(peek)
+    async def find(self, channel: str, state: State, id: str) -> Envelope | None:
+        return await self._in_channel(channel, lambda rows: rows.find(state, id), None)
+
+    async def delete(self, channel: str, state: State, id: str) -> int:
+        return await self._in_channel(channel, lambda rows: rows.delete(state, id), 0)
 
     async def retry(self, channel: str, ids: list[str] | None, limit: int) -> list[str]:
-        pick = self._sql.pick_failed if ids is None else self._sql.pick_named
-        named = {"ids": list(map(as_bytes, ids or [])), "rows": bare_rows_among(ids or [])}
-        return await self._change_failed(channel, limit, pick, named, self._sql.revive)
+        return await self._in_channel(channel, lambda rows: rows.retry(ids, limit), [])
 
     async def purge_failed(self, channel: str, limit: int) -> int:
-        sql = self._sql
-        return len(await self._change_failed(channel, limit, sql.pick_failed, {}, sql.purge))
-
-    async def _change_failed(
-        self, channel: str, limit: int, pick: Executable, values: dict[str, Any], change: Executable
-    ) -> list[str]:
-        def pick_and_change(connection: Connection, now: float) -> list[str]:
-            found = connection.execute(pick, {**values, "name": channel, "most": limit}).all()
-            connection.execute(change, {"rows": [seq for seq, _ in found]})
-            return [id_of(*row) for row in found]
-
-        return await self._database.run(pick_and_change)
+        return await self._in_channel(channel, lambda rows: rows.purge_failed(limit), 0)
 
     async def set_mark(self, name: str, value: str) -> None:
         def set_mark(connection: Connection, now: float) -> None:
@@ -232,18 +233,24 @@ class SqlDriver(Driver):
             return await self._database.run(work)
 
     async def get_mark(self, name: str) -> str | None:
-        mark = await self._database.run(lambda c, now: c.scalar(self._sql.get_mark, {"mark": name}))
+        mark = await self._database.run_if_there(
+            self._tables.marks, lambda c, now: c.scalar(self._sql.get_mark, {"mark": name}), None
+        )
         return None if mark is None else str(mark)
 
     async def migrate(self) -> None:
-        self._database.has_tables = False
+        self._database.forget_the_tables()
         await self._database.run(lambda connection, now: None)
 
     def ddl(self) -> str:
         return self._tables.ddl(self._dialect)
 
+    def drop_connections(self) -> None:
+        self._database.drop_connections()
+        self._renewals.drop_connections()
+
     async def aclose(self) -> None:
-        await self._database.aclose()
+        await asyncio.gather(self._database.aclose(), self._renewals.aclose())
 
 
 def _blames_a_row(error: DBAPIError) -> bool:

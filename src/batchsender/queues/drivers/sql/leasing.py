@@ -62,7 +62,7 @@ class Leasing:
             picked += connection.execute(pick, {"name": channel, **place})
         if len(picked) < count:
             return []
-        fitting = self._fitting(picked)
+        fitting = fitting_in(self._most_bytes, picked)
         if fitting[-1].priority == mark.priority:
             mark.seq = fitting[-1].seq
         return fitting
@@ -71,15 +71,14 @@ class Leasing:
         self, connection: Connection, channel: str, count: int, now: float
     ) -> Picked:
         sql, here, began_at = self._sql, {"name": channel, "now": now}, time.monotonic()
-        firsts = connection.execute(sql.look, here).one()
+        due = sql.look_and_tidy(connection, channel, now)
         look_seconds = time.monotonic() - began_at
-        due = {state for state, first in enumerate(firsts) if first is not None}
         for state in due & {DELAYED, LEASED}:
             ended = {**here, "was": state, "most": MOST_MADE_READY}
             if rows := connection.scalars(sql.pick_ended, ended).all():
                 connection.execute(sql.make_ready[state], {"rows": rows, "now": now})
         picked = connection.execute(sql.pick_ready, {**here, "most": count}).all() if due else []
-        fitting = self._fitting(picked)
+        fitting = fitting_in(self._most_bytes, picked)
         self._bookmarks.pop(channel, None)
         if fitting and look_seconds > SLOW_LOOK_SECONDS:
             life = min(BOOKMARK_LIFE * look_seconds, LONGEST_BOOKMARK_SECONDS)
@@ -87,9 +86,10 @@ class Leasing:
             self._bookmarks[channel] = Bookmark(last.priority, last.seq, time.monotonic() + life)
         return fitting
 
-    def _fitting(self, picked: Picked) -> Picked:
-        room = self._most_bytes
-        for count, (_, _, size) in enumerate(picked, 1):
-            if (room := room - size) <= 0:
-                return picked[:count]
-        return picked
+
+def fitting_in(room: int, rows: Picked) -> Picked:
+    """Up to the row that fills the room. The last column of each is its size."""
+    for count, row in enumerate(rows, 1):
+        if (room := room - row[-1]) <= 0:
+            return rows[:count]
+    return rows

@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
 
-from sqlalchemy import ARRAY, Connection, Double, Integer, bindparam, func, select, true
+from sqlalchemy import ARRAY, Connection, Double, Integer, bindparam, cast, func, select, true
 
 from ...envelope import Envelope
-from ..ordering import Head, OrderedLease, Row
+from ..ordering import ANY_PRIORITY, Head, OrderedLease, Row
 from .dialects import AnyDatabase
 from .leasing import MOST_MADE_READY
 from .rows import envelope_of
@@ -33,7 +33,7 @@ class OrderedStatements:
         messages, row = tables.messages, tables.messages.c
         in_channel, most = row.channel == bindparam("name"), bindparam("most", type_=Integer)
         ready, leased = row.state == READY, row.state == LEASED
-        line, size = kind.line_of(row.message_key), func.length(row.body)
+        line, size = kind.line_of(kind.typed(row.message_key)), func.length(row.body)
 
         self.park = messages.update().where(common.these_if(READY)).values(due=line)
         self.park_ended = (
@@ -41,11 +41,13 @@ class OrderedStatements:
             .where(in_channel, leased, row.due <= bindparam("now"))
             .values(state=READY, due=line, lease=None, last_error=common.last_error_at_the_end)
         )
-        busy_keys = select(row.message_key).where(in_channel, leased).distinct().subquery()
+        busy_keys = (
+            select(kind.typed(row.message_key)).where(in_channel, leased).distinct().subquery()
+        )
         self.busy_lines = select(kind.line_of(busy_keys.c.message_key))
         is_above = row.priority > bindparam("level", type_=row.priority.type)
-        self.arrivals = common.in_order([row.seq, line, size], ready, row.due == 0, is_above)
-        self.arrivals = self.arrivals.limit(most)
+        self.arrivals = common.in_order([row.seq, line, size], ready, row.due == 0).limit(most)
+        self.urgent_arrivals = self.arrivals.where(is_above)
 
         # A loose index scan, which hops from the head of each line to that of the next.
         first = common.in_order([row.due, row.priority, row.seq], ready, row.due < 0).limit(1)
@@ -58,7 +60,8 @@ class OrderedStatements:
             twin = messages.alias()
             is_next = twin.c.seq == following.with_only_columns(row.seq).scalar_subquery()
             hop = select(twin.c.due, twin.c.priority, twin.c.seq).join_from(heads, twin, is_next)
-        self.heads = select(heads.union_all(hop))
+        heads = heads.union_all(hop)
+        self.heads = select(heads.c.due, cast(heads.c.priority, Integer), heads.c.seq)
 
         front = common.in_order([row.seq, row.due, size], ready)
         self.front = front.where(row.due == bindparam("line")).limit(most)
@@ -90,13 +93,12 @@ class OrderedSqlLease(OrderedLease):
 
     def run(self, now: float, seconds: float) -> list[Envelope] | None:
         began_at, common = time.monotonic(), self._sql.common
-        firsts = self._execute(common.look, now=now).one()
-        if all(first is None for first in firsts):
+        if not (states := common.look_and_tidy(self._connection, self._channel, now)):
             return []
         self._lock_the_channel()
-        if firsts[LEASED] is not None:
+        if LEASED in states:
             self._execute(self._sql.park_ended, now=now)
-        if firsts[DELAYED] is not None:
+        if DELAYED in states:
             due = self._execute(common.pick_ended, now=now, was=DELAYED, most=MOST_MADE_READY)
             self._execute(common.make_ready[DELAYED], rows=due.scalars().all(), now=now)
         self._ends_at = now + (time.monotonic() - began_at) + seconds
@@ -136,7 +138,9 @@ class OrderedSqlLease(OrderedLease):
         return rows
 
     def arrivals(self, most: int, above_priority: int) -> list[Row]:
-        return list(self._execute(self._sql.arrivals, most=most, level=above_priority).all())
+        sql = self._sql
+        query = sql.arrivals if above_priority == ANY_PRIORITY else sql.urgent_arrivals
+        return list(self._execute(query, most=most, level=above_priority).all())
 
     def hold(self, numbers: list[int]) -> None:
         self._execute(self._sql.common.hold, rows=numbers, lease=self._token, due=self._ends_at)

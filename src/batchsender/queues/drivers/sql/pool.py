@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from math import inf
 from typing import Any
 
@@ -9,9 +10,12 @@ from sqlalchemy import event
 from sqlalchemy.exc import DisconnectionError
 from sqlalchemy.ext.asyncio import AsyncEngine
 from sqlalchemy.pool import ConnectionPoolEntry
+from sqlalchemy.util import await_only
 
 #: The least time between two replacements, so that an outage makes no storm of connections.
 REPLACE_SECONDS = 1.0
+#: How long a cancelled call keeps its place in the pool, while asyncpg tells the server.
+CANCEL_SECONDS = 0.5
 
 
 class PoolWatch:
@@ -26,10 +30,11 @@ class PoolWatch:
         event.listen(engine.sync_engine, "connect", self._on_connect)
         event.listen(engine.sync_engine, "checkout", self._on_checkout)
         event.listen(engine.sync_engine, "invalidate", self._on_invalidate)
+        event.listen(engine.sync_engine, "close", self._on_close)
 
-    def replace_connections(self) -> None:
+    def replace_connections(self, *, at_once: bool = False) -> None:
         """Each is replaced as it is next taken, so no running transaction is cut off."""
-        if time.monotonic() - self._replaced_at >= REPLACE_SECONDS:
+        if at_once or time.monotonic() - self._replaced_at >= REPLACE_SECONDS:
             self._replaced_at = time.monotonic()
 
     def _on_connect(self, _: Any, entry: ConnectionPoolEntry) -> None:
@@ -41,8 +46,22 @@ class PoolWatch:
         if entry.info["opened_at"] < self._replaced_at:
             raise DisconnectionError  # The pool then connects again.
 
-    def _on_invalidate(self, _: Any, entry: ConnectionPoolEntry, error: Any) -> None:
-        """To close a transport would wait for ever to send what the server does not read."""
-        transport: asyncio.Transport | None = entry.info.get("transport")
-        if transport is not None and transport.get_write_buffer_size():
-            transport.abort()
+    def _on_invalidate(self, connection: Any, _: ConnectionPoolEntry, error: Any) -> None:
+        """Or the statement of a cancelled call would run on, perhaps waiting for a lock."""
+        if isinstance(error, asyncio.CancelledError) and (
+            requests := getattr(connection.driver_connection, "_cancellations", None)
+        ):
+            await_only(asyncio.wait(set(requests), timeout=CANCEL_SECONDS))
+
+    def _on_close(self, connection: Any, entry: ConnectionPoolEntry) -> None:
+        """A polite close would wait for a server that may never read or answer again."""
+        if hasattr(connection.driver_connection, "terminate"):  # asyncpg
+            connection.driver_connection.terminate()
+        if transport := entry.info.get("transport"):
+            # By then, asyncmy has written its goodbye.
+            asyncio.get_running_loop().call_soon(_abort, transport)
+
+
+def _abort(transport: asyncio.Transport) -> None:
+    with suppress(AttributeError):  # from a TLS transport that has been closed twice
+        transport.abort()

@@ -1,10 +1,21 @@
 """From an envelope to its row, and back."""
 
+import time
 from secrets import token_hex
 from typing import Any
 
 import msgspec
-from sqlalchemy import ColumnElement, LargeBinary, String, Table, bindparam, case, cast, func
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    LargeBinary,
+    String,
+    Table,
+    bindparam,
+    case,
+    cast,
+    func,
+)
 
 from ...._core.codec import BINARY, format_of, pack_headers
 from ...._core.message import printable
@@ -28,6 +39,7 @@ def row_of(envelope: Envelope, channel: str, failed: bool, clock_lead: float) ->
         "channel": channel,
         "state": FAILED if failed else DELAYED if due else READY,
         "due": due,
+        "lease": None if failed or due else as_stamp(time.time() + clock_lead),
         "id": as_bytes(envelope.id),
         "body": envelope.body,
         "content_type": envelope.format.content_type,
@@ -54,7 +66,7 @@ def envelope_of(row: Any) -> Envelope:
         priority=priority,
         due_at=due if state == DELAYED or (state == LEASED and lease is None) else None,
         expires_at=expires_at,
-        receipt=(lease, seq),
+        receipt=(lease, seq, id_),
     )
     if headers is not None:
         try:
@@ -62,6 +74,17 @@ def envelope_of(row: Any) -> Envelope:
         except (ValueError, RecursionError):
             envelope.damage = "its headers are damaged"
     return envelope
+
+
+def as_stamp(moment: float) -> int:
+    """A ready row needs no token, so its `lease` holds the start of its wait, in milliseconds."""
+    return int(moment * 1000)
+
+
+def stamp_at_the_end(table: Table) -> ColumnElement[int]:
+    """As `as_stamp`, for a row whose delay has ended."""
+    due = table.c.due
+    return case((due > 0, cast(due * 1000, BigInteger)))
 
 
 def id_of(seq: int, stored: bytes | None) -> str:

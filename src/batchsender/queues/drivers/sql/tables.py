@@ -127,6 +127,7 @@ class Tables:
             Column(f"{_MARKER}{VERSION}", sa.SmallInteger),
             **_TRANSACTIONAL,
         )
+        self.all = (self.messages, self.marks, self.groups)
 
     def ddl(self, dialect: Dialect) -> str:
         statements: list[ExecutableDDLElement] = [
@@ -139,10 +140,12 @@ class Tables:
         ]
         return "".join(f"{str(each.compile(dialect=dialect)).strip()};\n" for each in statements)
 
+    def found(self, connection: Connection) -> set[Table]:
+        return {each for each in self.all if _exists(connection, each)}
+
     def prepare(self, connection: Connection) -> None:
         """Make only what is missing, so that a role that may create nothing can use the rest."""
-        tables = (self.messages, self.marks, self.groups)
-        missing = [each for each in tables if not _exists(connection, each)]
+        missing = [each for each in self.all if not _exists(connection, each)]
         if missing and (schema := self._schema):
             _make(
                 connection,
