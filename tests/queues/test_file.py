@@ -132,7 +132,7 @@ async def test_looking_at_a_missing_folder_does_not_make_it(folder, queue):
     assert (await queue.delete("a", "pending", "id"), await queue.restart_mark()) == (0, None)
     assert (await queue.length("a"), await queue.exists()) == (Length(0, 0, 0), False)
     assert not folder.exists()
-    await queue.glance([])
+    await queue.glance(["a"])
     assert await queue.exists()
 
 

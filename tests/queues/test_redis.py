@@ -343,10 +343,8 @@ async def test_looking_makes_no_key_and_a_worker_does(server, queue):
     assert (await queue.delete("a", "pending", "id"), await queue.purge_failed("a")) == (0, 0)
     assert (await queue.restart_mark(), await queue.exists()) == (None, False)
     assert contents(server) == {}
-    for work in (queue.lease("a"), queue.glance([])):
-        server.client.flushdb()
-        await work
-        assert await queue.exists()
+    await queue.lease("a")
+    assert await queue.exists()
 
 
 async def test_absurd_values_in_the_keys_stop_nothing(server, queue):

@@ -166,6 +166,9 @@ class FileDriver(Driver):
     async def purge_failed(self, channel: str, limit: int) -> int:
         return await self._look_after(channel, lambda folder: folder.purge_failed(limit))
 
+    async def migrate(self) -> None:
+        await anyio.to_thread.run_sync(self._root.prepare, limiter=self._threads)
+
     async def set_mark(self, name: str, value: str) -> None:
         await self._run(self._root.prepare, lambda: self._root.set_mark(name, value))
 

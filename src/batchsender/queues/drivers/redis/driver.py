@@ -86,8 +86,7 @@ class RedisDriver(Driver):
 
     async def glance(self, channels: list[str]) -> list[str]:
         due = []
-        # A glance at no channel is a request too, since it makes the queue exist.
-        for start in range(0, len(channels) or 1, self.max_batch_messages):
+        for start in range(0, len(channels), self.max_batch_messages):
             page = channels[start : start + self.max_batch_messages]
             due += _names_in(await self._server.run("glance", None, page))
         return due
@@ -179,6 +178,9 @@ class RedisDriver(Driver):
     async def get_mark(self, name: str) -> str | None:
         mark = await self._server.run("get_mark", None, name)
         return None if mark is None else mark.decode()
+
+    async def migrate(self) -> None:
+        await self._server.run("create", None)
 
     def drop_connections(self) -> None:
         self._server.drop_connections()

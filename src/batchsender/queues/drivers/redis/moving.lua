@@ -7,6 +7,7 @@ local function create()
   go_on_even_if_full()
   if not version then call('HSET', meta, 'version', VERSION) end
 end
+steps.create = create
 
 local function adopt_bare_messages(count, room)
   count = math.min(count, call('LLEN', inbox))
