@@ -186,7 +186,9 @@ class SqsDriver(CloudDriver):
         numbered = [{"Id": str(position), **entry} for position, entry in entries.items()]
         answer = await self._ask(action, name, Entries=numbered)
         failures = answer.get("Failed", ())
-        if (count := len(failures) + len(answer.get("Successful", ()))) != len(entries):
+        count = len(failures) + len(answer.get("Successful", ()))
+        # Any other 200, such as a proxy's, must not pass for an answer with no failures.
+        if count != len(entries) and not answer.keys() >= {"Successful", "Failed"}:
             raise DestinationError(
                 f"the reply from SQS is unreadable: it has {count} results "
                 f"for {len(entries)} entries"

@@ -174,7 +174,7 @@ class Worker:
     def _on_signal(self) -> None:
         self._signals += 1
         if self._signals > 2:  # A handler blocks the loop, so the second did nothing.
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
         self._tell(partial(WorkerSession.stop, reason="signal", release=self._signals > 1))
 
     def _tell(self, change: Callable[[WorkerSession], None]) -> None:
