@@ -12,7 +12,7 @@ from ..._core.engine.circuit import Circuit, Rank
 from ..._core.settings import RetryPolicy
 from ..envelope import Envelope
 
-#: So many different messages must fail in a row. A whole batch counts as two.
+#: So many different messages must fail in a row. A batch counts as at most half of them.
 FAILURES_TO_OPEN = 10
 MOST_FAILURES_TO_OPEN = 2560
 #: "Lately", in units of the longest wait between probes. By default it is a minute.
@@ -30,8 +30,8 @@ class Breaker:
         self._policy = policy
         self._jitter = jitter
         self._circuit = Circuit()
-        #: The failed calls since the last success, by the id of their first message.
-        self._failed: set[str] = set()
+        #: The failed calls since the last success, by their first message and their size.
+        self._failed: set[tuple[str, int]] = set()
         self._failures = 0
         self._failures_to_open = FAILURES_TO_OPEN
         self._worst_rank = Rank.REPEAT
@@ -60,10 +60,10 @@ class Breaker:
 
     def record_failure(self, batch: list[Envelope], now: float) -> bool:
         """For a call that delivered nothing. Return whether it opens the circuit."""
-        if self.is_open or batch[0].id in self._failed:
+        if self.is_open or (call := (batch[0].id, len(batch))) in self._failed:
             return False
-        self._failed.add(batch[0].id)
-        self._failures += min(len(batch), 2)
+        self._failed.add(call)
+        self._failures += min(len(batch), FAILURES_TO_OPEN // 2)
         self._worst_rank = min(self._worst_rank, _rank_of(batch[0]))
         lately = LATELY * self._policy.max_delay
         if now > self._closed_at + lately:
