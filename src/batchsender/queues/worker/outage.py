@@ -36,8 +36,8 @@ class Breaker:
         self._failures_to_open = FAILURES_TO_OPEN
         self._worst_rank = Rank.REPEAT
         self._opened_at = self._closed_at = -inf
-        #: Until then, messages that have never been tried are known to be waiting.
-        self._has_untried_until = -inf
+        #: Until then, messages with tries to spare are known to be waiting.
+        self._has_others_until = -inf
         self._last_try_at = -inf
         self._paced_until = -inf
 
@@ -75,7 +75,7 @@ class Breaker:
         self._circuit.open()
         self._circuit.back_off(self._worst_rank, now, now, self._policy, self._jitter())
         self._opened_at = now
-        self._has_untried_until = now + self._policy.max_delay / 5
+        self._has_others_until = now + self._policy.max_delay / 5
         self._last_try_at = now + lately
         return True
 
@@ -86,8 +86,8 @@ class Breaker:
 
         Among equals it is the newest, since a run of bad messages may stand before good ones.
         """
-        if any(each.attempts == 1 for each in candidates):
-            self._expect_untried(now)
+        if not on_last_try.issuperset(candidates):
+            self._expect_others(now)
         due_at = {each: self._probe_at(each, on_last_try) for each in reversed(candidates)}
         probe = min(due_at, key=lambda each: (due_at[each], each.attempts))
         if due_at[probe] > now:
@@ -104,28 +104,30 @@ class Breaker:
         soonest = min(self._probe_at(each, on_last_try) for each in envelopes)
         return max(min(soonest - now, self._policy.max_delay), SHORTEST_PUT_OFF_SECONDS)
 
-    def put_off(self, envelopes: list[Envelope], wait: float, now: float, *, hide: bool) -> float:
-        """How long they are to stay in the queue, which is at least `wait`.
+    def put_off(
+        self, count: int, wait: float, now: float, *, hide: bool, have_spare_tries: bool
+    ) -> float:
+        """How long so many messages are to stay in the queue, which is at least `wait`.
 
         With `hide` they miss the next few probes, which then reach the messages behind them.
         """
-        step = 3 * wait if hide else len(envelopes) / RETURNS_PER_SECOND
+        step = 3 * wait if hide else count / RETURNS_PER_SECOND
         paced = max(self._paced_until - now, 0) + step
         delay = max(wait, min(paced, now - self._opened_at, LONGEST_PUT_OFF_SECONDS))
         self._paced_until = now + min(paced, delay)
-        if any(each.attempts == 1 for each in envelopes):
-            self._expect_untried(now + delay)
+        if have_spare_tries:
+            self._expect_others(now + delay)
         return delay
 
-    def _expect_untried(self, at: float) -> None:
-        self._has_untried_until = max(self._has_untried_until, at + self._policy.max_delay / 5)
+    def _expect_others(self, at: float) -> None:
+        self._has_others_until = max(self._has_others_until, at + self._policy.max_delay / 5)
 
     def _probe_at(self, envelope: Envelope, on_last_try: set[Envelope]) -> float:
         rank = _rank_of(envelope)
         probe_at = self._circuit.probe_at(rank)
         if rank == Rank.REPEAT and envelope in on_last_try:
             # A failure would set it aside, so it seldom goes while others could.
-            return max(probe_at, min(self._has_untried_until, self._last_try_at))
+            return max(probe_at, min(self._has_others_until, self._last_try_at))
         return probe_at
 
 

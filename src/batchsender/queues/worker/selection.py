@@ -129,7 +129,9 @@ class Selection:
         probe = breaker.choose_probe(candidates, on_last_try, now) if candidates else None
         if others := [each for each in envelopes if each is not probe]:
             wait = breaker.next_probe_in(others, on_last_try, now)
-            self._hold_back(others, breaker.put_off(others, wait, now, hide=may_rest))
+            spare = not on_last_try.issuperset(others)
+            delay = breaker.put_off(len(others), wait, now, hide=may_rest, have_spare_tries=spare)
+            self._hold_back(others, delay)
             if may_rest:
                 self._poller.back_off(wait, now)
 
