@@ -13,9 +13,10 @@ from batchsender import (
     InvalidMessage,
     MessageTooLarge,
     QueueMessageSender,
+    UndeliveredError,
 )
 from batchsender.handlers.rabbitmq import RabbitMQHandler
-from batchsender.queues import ABANDONED, Length, QueueError, Unsupported, Worker, open_queue
+from batchsender.queues import Length, QueueError, Unsupported, Worker, open_queue
 from batchsender.testing import FakeHandler, QueueContract
 from batchsender.testing.contract.base import Base
 
@@ -24,8 +25,8 @@ from ..support.proxy import Proxy
 
 class OnRabbitMQ(Base):
     lacks = frozenset(
-        {"peek pending", "peek in_progress", "peek failed"}
-        | {"priority", "channels", "in_progress", "envelopes"}
+        {"peek pending", "peek in_progress", "delete pending", "channels", "in_progress"}
+        | {"envelopes", "late acknowledgements", "glance", "age"}
     )
 
     @pytest.fixture
@@ -67,12 +68,24 @@ class TestAmqp(OnRabbitMQ, QueueContract):
     async def test_a_sender_and_a_worker_lose_nothing_across_a_restart_of_the_server(
         self, queue, connect, restart_server
     ):
-        """With a delay that spans it, since a restart is too slow to have twice."""
+        """With more that spans it, since a restart is too slow to have twice.
+
+        A delayed message survives it, it costs the waiting no try, and a death then counts again.
+        """
         await queue.publish(["a"], "delayed", delay=5)
+        await queue.publish(range(40), "waiting")
+        await queue.publish([-1], "waiting", priority=-1)
+        await queue.acknowledge("waiting", await self.take(queue, 1, "waiting"))
         await super().test_a_sender_and_a_worker_lose_nothing_across_a_restart_of_the_server(
             queue, connect, restart_server
         )
         self.assert_same(await self.take(queue, 1, "delayed"), ["a"])
+        async with connect() as doomed:
+            await self.take(doomed, 1, "waiting")
+        killer, *waiting = await self.take(queue, 40, "waiting")
+        assert (killer.payload, killer.attempts, killer.deaths) == (1, 2, 1)
+        self.assert_same(waiting, [*range(2, 40), -1])
+        assert {(each.attempts, each.last_error) for each in waiting} == {(1, None)}
 
 
 class TestOtherPrograms(OnRabbitMQ):
@@ -99,6 +112,25 @@ class TestOtherPrograms(OnRabbitMQ):
         [(properties, body)] = rabbitmq.drain(f"{name}.batchsender.failed")
         assert {key: getattr(properties, key) for key in kept} == kept
         assert (body, properties.expiration) == (b"a,b", None)
+
+    async def test_headers_that_the_broker_adds_are_not_the_users(
+        self, queue, rabbitmq, name, publish
+    ):
+        added = {"x-acquired-count": 1, "x-death": [{"count": 1}], "x-first-death-queue": "q"}
+        publish("a", rabbitmq.declare(name), headers={"x-mine": 1, **added})
+        assert (await self.take(queue, 1))[0].headers == {"x-mine": 1}
+
+    async def test_absurd_numbers_stop_nothing(self, queue, rabbitmq, name, publish):
+        rabbitmq.declare(name)
+        for note in {"attempts": -1}, {"attempts": 2**62}, {"priority": 101}, {"due-at": "now"}:
+            headers = {f"batchsender-{field}": value for field, value in note.items()}
+            publish("odd", headers={"batchsender-version": 1, **headers})
+        await queue.publish(["fine"], "events")
+        self.assert_same(await self.take(queue, 1), ["fine"])
+        failed = await queue.peek("events", "failed")
+        assert [(each.body, "damaged" in each.last_error) for each in failed] == [
+            (b"odd", True)
+        ] * 4
 
     async def test_a_release_sends_no_second_carbon_copy(self, queue, rabbitmq, name, publish):
         other = rabbitmq.declare()
@@ -167,19 +199,63 @@ class TestLeases(OnRabbitMQ):
             async with connect() as doomed:
                 [each] = await self.take(doomed, 1)
             assert (each.attempts, each.headers) == (attempt, None)
-        assert each.last_error == ABANDONED
+        assert each.deaths == 3
 
-    async def test_a_search_for_an_id_keeps_the_order_and_reaches_no_delivery_limit(
+    async def test_looking_at_the_failed_keeps_their_order_and_reaches_no_delivery_limit(
         self, queue, rabbitmq, name
     ):
         rabbitmq.declare(f"{name}.batchsender.failed", x_queue_type="quorum", x_delivery_limit=1)
-        ids = await queue.publish(range(250), "events")
-        await queue.set_aside("events", await self.take(queue, 250))
-        for position in (220, 3, 100):
+        ids = await queue.publish(range(210), "events")
+        await queue.set_aside("events", await self.take(queue, 210))
+        for position in (205, 3):
+            assert [each.id for each in await queue.peek("events", "failed", 1, 3)] == ids[1:3]
             assert await queue.retry("events", [ids[position]]) == [ids[position]]
             del ids[position]
-        await self.has_length(queue, 3, 0, 247)
+        await self.has_length(queue, 2, 0, 208)
         assert await queue.retry("events") == ids
+
+    async def test_acknowledgements_reach_a_quorum_queue_before_a_close(
+        self, queue, connect, rabbitmq, name
+    ):
+        rabbitmq.declare(name, x_queue_type="quorum")
+        await queue.publish(range(203), "events")
+        async with connect() as brief:
+            await brief.acknowledge("events", await self.take(brief, 200))
+        rest = await self.take(queue, 3)
+        assert [(each.payload, each.attempts) for each in rest] == [(200, 1), (201, 1), (202, 1)]
+        await self.has_length(queue, 0, 3, 0)
+
+    async def test_the_helpers_of_a_quorum_queue_are_quorum_queues(self, queue, rabbitmq, name):
+        rabbitmq.declare(name, x_queue_type="quorum")
+        assert await queue.lease("events") == []
+        for role in "again", "failed", "high", "low":
+            with pytest.raises(pika.exceptions.ChannelClosedByBroker, match=r"current.*quorum"):
+                rabbitmq.declare(f"{name}.batchsender.{role}", x_queue_type="classic")
+
+    async def test_silent_connections_are_replaced_and_their_leases_kept(
+        self, queue, rabbitmq, prefix
+    ):
+        await queue.publish(range(2), "events")
+        async with Proxy(rabbitmq.port) as proxy:
+            url = rabbitmq.url.replace(str(rabbitmq.port), str(proxy.port))
+            async with open_queue(url, prefix=prefix) as cut_off:
+                leased = await self.take(cut_off, 1)
+                proxy.stall()
+                assert await cut_off.extend("events", leased, timeout=0.2) == []
+                with pytest.raises(QueueError, match="no answer"):
+                    await cut_off.set_aside("events", leased, timeout=0.2)
+                self.assert_same(await cut_off.lease("events"), [1])
+                proxy.resume()
+                await cut_off.set_aside("events", leased)
+                await self.has_length(queue, 0, 1, 1)
+
+    async def test_a_lease_that_ran_out_while_the_loop_was_blocked_can_be_renewed(self, queue):
+        await queue.publish(["a"], "events")
+        leased = await self.take(queue, 1, seconds=0.1)
+        time.sleep(0.7)
+        await anyio.sleep(0.01)
+        assert await queue.extend("events", leased) == []
+        assert await queue.lease("events") == []
 
     async def test_no_more_is_taken_than_was_asked_for(self, queue, rabbitmq, name):
         await queue.publish(range(10), "events")
@@ -197,7 +273,9 @@ class TestLeases(OnRabbitMQ):
             await asyncio.wait([leasing])
         assert {each.payload for each in await self.take(queue, 2)} == {1, 2}
 
-    async def test_a_lease_that_outlasts_the_consumer_timeout_says_so(self, queue, rabbitmq):
+    async def test_a_lease_that_outlasts_the_consumer_timeout_says_so(
+        self, queue, rabbitmq, caplog
+    ):
         def set_timeouts(consumer, tick):
             settings = f"[{{consumer_timeout, {consumer}}}, {{channel_tick_interval, {tick}}}]"
             rabbitmq.control("eval", f"application:set_env([{{rabbit, {settings}}}]).")
@@ -208,10 +286,10 @@ class TestLeases(OnRabbitMQ):
             leased = await self.take(queue, 1)
         finally:
             set_timeouts(1_800_000, 60_000)
-        with pytest.raises(QueueError, match="consumer_timeout"), anyio.fail_after(30):
-            while True:
-                await queue.extend("events", leased)
+        with anyio.fail_after(30):
+            while await queue.extend("events", leased) != leased:
                 await anyio.sleep(0.05)
+        assert "outlasted the broker's consumer_timeout" in caplog.text
         assert (await self.take(queue, 1))[0].attempts == 2
 
     async def test_a_release_works_when_the_queue_is_full(self, queue, rabbitmq, name):
@@ -266,6 +344,15 @@ class TestDelays(OnRabbitMQ):
         assert sorted(delay for delay, _ in arrivals) == [0.6, 1.2]
         assert all(waited >= delay for delay, waited in arrivals)
 
+    async def test_a_priority_outlasts_a_delay(self, queue):
+        for priority in -1, 0, 1, 2:
+            await queue.publish([priority], "events", priority=priority, delay=0.2)
+        await anyio.sleep(0.6)
+        await self.has_length(queue, 4, 0, 0)
+        leased = await self.take(queue, 4)
+        self.assert_same(leased, [2, 1, 0, -1])
+        assert [(each.priority, each.headers) for each in leased[:2]] == [(2, None), (1, None)]
+
     async def test_waiting_leaves_no_trace_and_can_be_repeated(self, queue):
         await queue.publish(["a"], "events", headers={"h": 1}, delay=0.2)
         for attempt in (1, 2, 3):
@@ -290,10 +377,41 @@ class TestTheRest(OnRabbitMQ):
                 await queue.request_restart()
                 assert await cut_off.restart_mark() is not None
 
-    async def test_counting_makes_no_queue(self, queue, rabbitmq, name):
+    async def test_looking_makes_no_queue(self, queue, rabbitmq, name):
         assert await queue.length("events") == Length(0, None, 0)
-        with pytest.raises(pika.exceptions.ChannelClosedByBroker, match="NOT_FOUND"):
-            rabbitmq.drain(name)
+        assert await queue.peek("events", "failed") == []
+        assert await queue.find("events", "failed", "m") is None
+        assert await queue.delete("events", "failed", "m") == 0
+        assert await queue.retry("events", ["m"]) == []
+        assert await queue.purge_failed("events") == 0
+        for each in name, f"{name}.batchsender.failed":
+            with pytest.raises(pika.exceptions.ChannelClosedByBroker, match="NOT_FOUND"):
+                rabbitmq.drain(each)
+
+    async def test_a_refused_declaration_is_reported_in_the_brokers_words(self, rabbitmq, prefix):
+        vhost = f'<<"{prefix}">>'
+        rabbitmq.control(
+            "eval",
+            f'rabbit_vhost:add({vhost}, <<"t">>), '
+            f'rabbit_auth_backend_internal:set_permissions(<<"guest">>, {vhost}, '
+            '<<".*">>, <<".*">>, <<".*">>, <<"t">>), '
+            f'rabbit_vhost_limit:set({vhost}, [{{<<"max-queues">>, 0}}], <<"t">>).',
+        )
+        async with open_queue(rabbitmq.url + prefix) as queue:
+            with pytest.raises(QueueError, match=r"queue limit.*reached"):
+                await queue.publish(["a"], "events")
+            with pytest.raises(QueueError, match=r"queue limit.*reached"):
+                await queue.lease("events")
+        sender = QueueMessageSender()
+        handler = RabbitMQHandler(rabbitmq.url + prefix, declare=True, routing_key=lambda _: "a")
+        sender.add_message_handler(handler)
+        await sender.start()
+        sender.enqueue("a", "events")
+        with anyio.fail_after(10):
+            while "queue limit" not in str(sender.health().channels["events"].last_error):
+                await anyio.sleep(0.02)
+        with pytest.raises(UndeliveredError):
+            await sender.aclose(timeout=0.01)
 
     async def test_tls(self, rabbitmq, prefix):
         url = f"amqps://guest:guest@127.0.0.1:{rabbitmq.tls_port}/"
@@ -321,7 +439,9 @@ class TestTheRest(OnRabbitMQ):
         with pytest.raises(InvalidMessage, match="no name for a RabbitMQ queue"):
             await open_queue(url).publish(["a"], channel)
 
-    @pytest.mark.parametrize("header", ["CC", "batchsender-attempts", "batchsender-wait-3"])
+    @pytest.mark.parametrize(
+        "header", ["CC", "batchsender-attempts", "batchsender-wait-3", "x-death"]
+    )
     async def test_a_header_with_a_meaning_is_refused(self, queue, header):
         with pytest.raises(InvalidMessage, match="use another name"):
             await queue.publish(["a"], "events", headers={header: 1})
@@ -331,5 +451,5 @@ class TestTheRest(OnRabbitMQ):
             await connect(max_message_bytes=10_000).publish(["x" * 10_000], "events")
         with pytest.raises(MessageTooLarge):
             await queue.publish(["a"], "events", key="k" * 130_000)
-        with pytest.raises(QueueError, match="limit of 1048576 bytes"):
-            await queue.publish(["x" * 2_000_000], "events")
+        with pytest.raises(QueueError, match="limit of 1048576 bytes"):  # So the client took it.
+            await queue.publish(["x" * (16 * 2**20 - 7000)], "events")

@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import uuid
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pika
 import trustme
@@ -23,9 +23,13 @@ QUICK = RetryPolicy(initial_delay=0.02, max_delay=0.1)
 
 
 class RabbitMQ:
-    def __init__(self, folder, extra_config=""):
+    def __init__(self, folder, extra_config="", beside=None):
+        """A node `beside` another can form a cluster with it."""
         self.folder = folder
         self.port, self.tls_port, dist_port, epmd_port = free_ports(4)
+        self._beside = beside
+        epmd_port = beside._epmd_port if beside else epmd_port
+        self.name = f"test{self.port}@localhost"
         self.url = f"amqp://guest:guest@127.0.0.1:{self.port}/"
         self.ca_file = folder / "ca.pem"
         authority = trustme.CA()
@@ -45,9 +49,9 @@ class RabbitMQ:
         self._environment = {
             "PATH": os.environ["PATH"],
             "LANG": "C.UTF-8",
-            "HOME": str(folder),
+            "HOME": str((beside or self).folder),  # which holds the Erlang cookie
             "ERL_EPMD_PORT": str(epmd_port),
-            "RABBITMQ_NODENAME": f"test{self.port}@localhost",
+            "RABBITMQ_NODENAME": self.name,
             "RABBITMQ_DIST_PORT": str(dist_port),
             "RABBITMQ_MNESIA_BASE": str(folder / "data"),
             "RABBITMQ_LOG_BASE": str(folder / "logs"),
@@ -60,18 +64,17 @@ class RabbitMQ:
         self._node = None
 
     def __enter__(self):
-        command = [require("epmd"), "-address", "127.0.0.1", "-port", str(self._epmd_port)]
-        self._epmd = Server(command, self._epmd_port, self.folder / "epmd.log")
-        try:
+        with ExitStack() as stack:
+            if not self._beside:
+                command = [require("epmd"), "-address", "127.0.0.1", "-port", str(self._epmd_port)]
+                stack.callback(Server(command, self._epmd_port, self.folder / "epmd.log").kill)
             self.start()
-        except BaseException:
-            self._epmd.kill()
-            raise
+            stack.callback(self.kill)
+            self._stop = stack.pop_all().close
         return self
 
     def __exit__(self, *_):
-        self.kill()
-        self._epmd.kill()
+        self._stop()
 
     def start(self):
         log = self.folder / "server.log"
@@ -81,6 +84,11 @@ class RabbitMQ:
 
     def kill(self):
         self._node.kill()
+
+    def join(self, other):
+        self.control("stop_app")
+        self.control("join_cluster", other.name)
+        self.control("start_app")
 
     def control(self, *arguments):
         folders = os.pathsep.join([os.path.dirname(require(SERVER)), PROGRAMS])

@@ -65,6 +65,8 @@ class BrokerConnection:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._is_stalled = False
         self._failing_since: float | None = None
+        #: Whether new work is to go to another connection.
+        self.is_retired = False
         #: How many callers are waiting for the broker's answer.
         self.calls_in_progress = 0
         #: The exchanges and queues that are known to exist.
@@ -110,6 +112,10 @@ class BrokerConnection:
             and time.monotonic() - self._failing_since >= FAILING_SECONDS
             and self.why_blocked is None
         )
+
+    @property
+    def takes_new_work(self) -> bool:
+        return not (self.is_broken or self.is_retired or self.brings_only_errors)
 
     def blame(self, error: Exception) -> DestinationError:
         """The error as one for which no message is at fault."""

@@ -54,7 +54,7 @@ class Connector(Generic[C]):
         reasons = []
         for _ in self._urls:
             connection = self._current
-            if connection is None or connection.is_broken or connection.brings_only_errors:
+            if connection is None or not connection.takes_new_work:
                 connection = self._replace()
             try:
                 await connection.ready()
@@ -63,6 +63,11 @@ class Connector(Generic[C]):
             else:
                 return connection
         raise DestinationError("; ".join(reasons))
+
+    def retire(self) -> None:
+        """Have the next call connect anew. To replace a blocked connection would gain nothing."""
+        if self._current is not None and self._current.has_connected and not self.why_blocked:
+            self._current.is_retired = True
 
     def _replace(self) -> C:
         # A connection keeps the traceback of its failure. If a frame that waits for the new one

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from math import inf
 from ssl import SSLContext
 from typing import Literal
@@ -120,9 +119,11 @@ class RabbitMQHandler(MessageHandler):
         connection = await self._connector.connection()
         batch = self._batch_of(messages, channel)
         if batch.messages:
-            if self._declares:
-                await self._declare(connection, batch)
+            refusals = await self._declare(connection, batch) if self._declares else {}
             turned_away = await publish(connection, batch)
+            for message in turned_away:
+                if refusal := refusals.get(batch.key_of(message)):
+                    message.defer(f"RabbitMQ refused to declare its queue: {refusal}")
             if turned_away and self.has_several_destinations:
                 self._wait_apart(turned_away)
         return marked(messages)
@@ -154,7 +155,9 @@ class RabbitMQHandler(MessageHandler):
             batch.messages = [message for message in messages if message.verdict is None]
         return batch
 
-    async def _declare(self, connection: BrokerConnection, batch: Batch) -> None:
+    async def _declare(self, connection: BrokerConnection, batch: Batch) -> dict[str, str]:
+        """Return the broker's words for each of several queues that it has refused."""
+        refusals = {}
         try:
             if self.exchange:
                 await declare_exchange(connection, self.exchange)
@@ -163,10 +166,13 @@ class RabbitMQHandler(MessageHandler):
             else:
                 for queue in set(batch.routing_key.values()) - connection.declared:
                     # One queue must not hold up the rest. If it is missing, its messages return.
-                    with suppress(AMQPChannelError):
+                    try:
                         await declare_queue(connection, queue, self._queue_type)
+                    except AMQPChannelError as refusal:
+                        refusals[queue] = str(refusal)
         except Exception as error:
             raise connection.blame(error) from None
+        return refusals
 
     def _wait_apart(self, messages: list[Message]) -> None:
         """Give these a wait of their own, so that the channel does not back off for them.

@@ -1,6 +1,7 @@
 """What the driver's queues are called, and how an envelope becomes an AMQP message and back."""
 
 import os
+from bisect import bisect_left
 from typing import Annotated, Any
 
 import msgspec
@@ -10,18 +11,29 @@ from ...._core.codec import BINARY, format_of
 from ...._core.message import Format, Message
 from ....handlers.rabbitmq.content import ForeignFormat, split_properties
 from ....handlers.rabbitmq.headers import CHANNEL
+from ...delivery import HIGHEST_PRIORITY
 from ...envelope import Envelope, pack, unpack
 
 VERSION = 1
 
 INFIX = ".batchsender."  # between a channel's name and the role of a queue that serves it
-FAILED, AGAIN, WAIT = f"{INFIX}failed", f"{INFIX}again", f"{INFIX}wait."
+FAILED = f"{INFIX}failed"
+AGAIN = f"{INFIX}again"
+HIGH = f"{INFIX}high"
+LOW = f"{INFIX}low"
+WITNESS = f"{INFIX}witness"
+WAIT = f"{INFIX}wait."
 WAIT_HEADER = "batchsender-wait-"
+
+# Each AMQP priority costs the broker a queue of its own, so larger priorities share one.
+_LEVEL_LIMITS = (1, 2, 3, 4, 5, 10, 20, 50, 99)
+HIGHEST_LEVEL = len(_LEVEL_LIMITS)
 
 _VERSION_HEADER = "batchsender-version"
 _WRAPPED = Format("application/vnd.batchsender.envelope+json")
-_DELIVERY_COUNT = "x-delivery-count"  # from a quorum queue
-_TRACES_OF_WAITING = (WAIT_HEADER, "x-death", "x-first-death-", "x-last-death-")
+_DELIVERY_COUNTS = ("x-delivery-count", "x-acquired-count")  # from a quorum queue
+_BROKERS_HEADERS = frozenset({*_DELIVERY_COUNTS, "x-death"})
+_TRACES_OF_WAITING = (WAIT_HEADER, "x-first-death-", "x-last-death-")
 
 
 class _Notes(
@@ -36,13 +48,29 @@ class _Notes(
     due_at: float | None = None
     expires_at: float | None = None
     cc: Any = None  # under its own name, it would send out copies again
+    priority: Annotated[int, msgspec.Meta(ge=-HIGHEST_PRIORITY, le=HIGHEST_PRIORITY)] = 0
 
 
 _NOTES = frozenset(_Notes.__struct_encode_fields__)
 
 
 def is_reserved(header: str) -> bool:
-    return header in _NOTES or header.startswith(WAIT_HEADER)
+    return header in _NOTES or _is_added_on_the_way(header)
+
+
+def _is_added_on_the_way(header: str) -> bool:
+    return header in _BROKERS_HEADERS or header.startswith(_TRACES_OF_WAITING)
+
+
+def role_for(priority: int) -> str:
+    """Of the queue for pending messages of that priority."""
+    return HIGH if priority > 0 else LOW if priority < 0 else ""
+
+
+def _level_of(priority: int) -> int:
+    """The AMQP priority, which orders messages within the high or the low queue."""
+    level = bisect_left(_LEVEL_LIMITS, abs(priority))
+    return level if priority > 0 else HIGHEST_LEVEL - level
 
 
 # Writing.
@@ -59,10 +87,16 @@ def as_message(envelope: Envelope) -> Message:
         envelope.due_at,
         envelope.expires_at,
         headers.pop("CC", None),
+        envelope.priority,
     )
     if notes != _Notes(VERSION) and envelope.damage is None:
         headers.update(msgspec.to_builtins(notes, builtin_types=(bytes,)))
-    return Message(envelope.body, "", None, headers, envelope.format, _id=envelope.id)
+    body_format = envelope.format
+    if envelope.priority:
+        kept = body_format.fields if isinstance(body_format, ForeignFormat) else {}
+        fields = {**kept, "priority": _level_of(envelope.priority).to_bytes(1)}
+        body_format = ForeignFormat(body_format.content_type, body_format.content_encoding, fields)
+    return Message(envelope.body, "", None, headers, body_format, _id=envelope.id)
 
 
 def as_wrapped_message(envelope: Envelope) -> Message:
@@ -83,12 +117,18 @@ def read(properties: bytes, body: bytes, receipt: Any) -> Envelope:
         _text(fields.get("content_type")) or BINARY.content_type,
         _text(fields.get("content_encoding")),
     )
-    if kept := {name: fields[name] for name in _KEPT if name in fields}:
-        body_format = ForeignFormat(body_format.content_type, body_format.content_encoding, kept)
     message_id = _text(fields.get("message_id")) or os.urandom(16).hex()
     envelope = Envelope(id=message_id, body=body, format=body_format)
     if "headers" in fields:
         _read_headers(envelope, fields["headers"], receipt)
+    if kept := {name: fields[name] for name in _KEPT if name in fields}:
+        receipt.has_priority = any(kept.get("priority", b""))
+        if envelope.priority:  # The property is then only its level in our queue.
+            kept.pop("priority", None)
+        if kept:
+            envelope.format = ForeignFormat(
+                body_format.content_type, body_format.content_encoding, kept
+            )
     if body_format == _WRAPPED:
         envelope = unpack(body, message_id)
         envelope.format = _WRAPPED if envelope.damage else envelope.format
@@ -110,9 +150,8 @@ def _read_headers(envelope: Envelope, table: bytes, receipt: Any) -> None:
         envelope.headers = {"batchsender-unread-headers": table}
         envelope.damage = "its headers cannot be read"
         return
-    receipt.is_counted_by_the_broker = headers.pop(_DELIVERY_COUNT, None) is not None
-    if f"{WAIT_HEADER}0" in headers:
-        headers = {n: value for n, value in headers.items() if not n.startswith(_TRACES_OF_WAITING)}
+    receipt.is_counted_by_the_broker = any(name in headers for name in _DELIVERY_COUNTS)
+    headers = {name: value for name, value in headers.items() if not _is_added_on_the_way(name)}
     envelope.headers = headers or None
     if CHANNEL in headers:  # A dead letter from the handler has the notes of version 1.
         headers = {_VERSION_HEADER: 1, **headers}
@@ -130,6 +169,7 @@ def _read_headers(envelope: Envelope, table: bytes, receipt: Any) -> None:
         return
     envelope.key, envelope.attempts = notes.key, notes.attempts
     envelope.last_error = notes.last_error
+    envelope.priority = notes.priority
     envelope.due_at, envelope.expires_at = notes.due_at, notes.expires_at
     headers = {name: value for name, value in headers.items() if name not in _NOTES}
     envelope.headers = (headers if notes.cc is None else {**headers, "CC": notes.cc}) or None

@@ -1,6 +1,9 @@
 """A mark goes to an exchange, and from there to a small queue of each driver that has asked."""
 
+import asyncio
 import os
+
+from aiormq.exceptions import ChannelNotFoundEntity
 
 from ....handlers.rabbitmq.declaring import declare_exchange
 from .layout import INFIX
@@ -8,6 +11,7 @@ from .reader import Reader, ReadingLink
 
 EXCHANGE = f"{INFIX}mark"
 HOLD_SECONDS = 30
+ANSWER_SECONDS = 5
 
 _ARGUMENTS = {"x-queue-type": "classic", "x-max-length": 1, "x-expires": 10 * 60 * 1000}
 
@@ -17,25 +21,38 @@ class Inbox:
 
     def __init__(self, name: str) -> None:
         self._exchange = name + EXCHANGE
-        self._queue = f"{self._exchange}.{os.urandom(8).hex()}"
-        self._reading: tuple[ReadingLink, Reader] | None = None
+        self._queue = self._new_name()
+        self._reader: Reader | None = None
         self._mark: str | None = None
 
+    def _new_name(self) -> str:
+        return f"{self._exchange}.{os.urandom(8).hex()}"
+
     async def latest(self, link: ReadingLink) -> str | None:
-        if self._reading is None or self._reading[0] is not link or self._reading[1].why_closed:
-            await declare_exchange(link, self._exchange)
-            async with link.borrow_channel() as publisher:
-                channel = publisher.channel
-                await channel.queue_declare(self._queue, durable=True, arguments=_ARGUMENTS)
-                await channel.queue_bind(self._queue, self._exchange, "#")
-            self._reading = link, await link.new_reader()
-        reader = self._reading[1]
-        for envelope in await reader.take(self._queue, 1, HOLD_SECONDS):
+        reader = self._reader
+        if reader is None or reader.link is not link or reader.why_closed:
+            reader = self._reader = await self._open(link)
+        for envelope in await reader.take(1, 1, HOLD_SECONDS):
             self._mark = envelope.id
             await reader.acknowledge([envelope.receipt.tag])
         return self._mark
 
+    async def _open(self, link: ReadingLink) -> Reader:
+        await declare_exchange(link, self._exchange)
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                await self._declare(link)
+        except (TimeoutError, ChannelNotFoundEntity):  # The queue is on a node that is down.
+            self._queue = self._new_name()
+            await self._declare(link)
+        return await link.new_reader(self._queue)
+
+    async def _declare(self, link: ReadingLink) -> None:
+        async with link.borrow_channel() as publisher:
+            await publisher.channel.queue_declare(self._queue, durable=True, arguments=_ARGUMENTS)
+            await publisher.channel.queue_bind(self._queue, self._exchange, "#")
+
     async def remove(self) -> None:
-        if self._reading and not self._reading[1].why_closed:
-            async with self._reading[0].borrow_channel() as publisher:
+        if self._reader and not self._reader.why_closed:
+            async with self._reader.link.borrow_channel() as publisher:
                 await publisher.channel.queue_delete(self._queue)

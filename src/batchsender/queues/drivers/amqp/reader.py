@@ -4,6 +4,7 @@ It asks with `basic.get`, since a consumer would be sent messages that its worke
 """
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -16,9 +17,20 @@ from pamqp.body import ContentBody
 from ...._core.errors import DestinationError
 from ...._core.handler import describe
 from ....handlers.rabbitmq.connection import BrokerConnection
-from ....handlers.rabbitmq.declaring import declare_queue
 from ...envelope import Envelope
 from .layout import read
+
+#: The most that are asked for before their sizes are known.
+PAGE_MESSAGES = 32
+#: A channel holds back its commands for a quorum queue once 32 are unconfirmed, and loses them if
+#: it closes. The answer to a get follows the commands that were sent, and the channel then sends
+#: the rest. So after two gets, every acknowledgement has arrived.
+SAFE_ACKNOWLEDGEMENTS = 24
+FLUSHING_GETS = 2
+#: A timer that is this late shows that the event loop was blocked, and no renewal could run.
+BLOCKED_SECONDS = 0.5
+
+_logger = logging.getLogger("batchsender")
 
 
 @dataclass(slots=True)
@@ -27,10 +39,15 @@ class AmqpReceipt:
     tag: int
     is_redelivered: bool
     is_counted_by_the_broker: bool = False  # which may drop it at a delivery limit
+    has_priority: bool = False  # as an AMQP property
 
     @property
     def is_held(self) -> bool:
         return self.tag in self.reader.deadlines
+
+    @property
+    def is_newer_than_all_before(self) -> bool:
+        return not (self.is_redelivered or self.has_priority)
 
 
 @dataclass(slots=True)
@@ -43,14 +60,21 @@ class _Request:
 
 
 class Reader:
-    """An aiormq channel. As `ConfirmChannel` does, it stands in for the queue of incoming frames.
+    """Owns an aiormq channel that reads one queue, and stands in for its queue of incoming frames.
 
     RabbitMQ leaves a message with a channel until that closes, so it is the reader that ends a
     lease, even one whose caller was cancelled and never saw it.
     """
 
-    def __init__(self, link: "ReadingLink", channel: Any, socket: asyncio.WriteTransport) -> None:
-        self._link = link
+    def __init__(
+        self, link: "ReadingLink", queue: str, channel: Any, socket: asyncio.WriteTransport
+    ) -> None:
+        self.link = link
+        self._queue = queue
+        self._channel = channel
+        self._get = frame.marshal(commands.Basic.Get(queue=queue), channel.number)
+        # An ack has no answer. That to a harmless request behind it shows that the channel has it.
+        self._ping = frame.marshal(commands.Basic.Qos(), channel.number)
         self._number, self._socket, self._frames = channel.number, socket, channel.frames
         self.get, self.task_done = self._frames.get, self._frames.task_done
         channel.frames = self
@@ -58,24 +82,44 @@ class Reader:
         self.why_closed: str | None = None
         self.deadlines: dict[int, float] = {}  # of each message that is held, by its tag
         self._loop = asyncio.get_running_loop()
+        self.has_let_a_lease_lapse = False
         self._timer: asyncio.TimerHandle | None = None
         self._requests: deque[_Request] = deque()
-        self._backlog: dict[str, int] = {}  # as the broker last said, by queue
+        self.backlog = 0  # as the broker last said
+        self._largest_body = 1  # of the last page
+        #: How many were settled since the last get, and between it and the one before.
+        self._settled = deque([0] * FLUSHING_GETS, maxlen=FLUSHING_GETS)
         self._arriving: Any = None
         self._parts: list[bytes] = []  # its content header, then its body
         self._missing_bytes = 0
 
-    async def take(self, queue: str, count: int, seconds: float) -> list[Envelope]:
-        """Up to `count`. A queue that is empty costs one question."""
-        get = frame.marshal(commands.Basic.Get(queue=queue), self._number)
+    async def take(self, count: int, max_bytes: int, seconds: float) -> list[Envelope]:
+        """Up to `count`, in pages, until their bodies have reached `max_bytes`."""
         taken: list[Envelope] = []
-        asked = min(count, self._backlog.get(queue) or 1)
-        while asked:
-            request = await self._ask(get * asked, asked, seconds)
-            taken += request.envelopes
-            self._backlog[queue] = request.backlog
-            asked = min(count - len(taken), request.backlog)
+        while len(taken) < count and max_bytes > 0:
+            page = await self.take_a_page(count - len(taken), max_bytes, seconds)
+            taken += page
+            max_bytes -= sum(len(each.body) for each in page)
+            if not self.backlog:
+                break
         return taken
+
+    async def take_a_page(self, count: int, max_bytes: int, seconds: float) -> list[Envelope]:
+        """As many as would fit if they were like the last. An empty queue costs one question."""
+        asked = max(1, min(count, self.backlog, max_bytes // self._largest_body, PAGE_MESSAGES))
+        self._settled.append(0)
+        request = await self._ask(self._get * asked, asked, seconds)
+        self.backlog = request.backlog
+        self._largest_body = max([1, *(len(each.body) for each in request.envelopes)])
+        return request.envelopes
+
+    @property
+    def may_hold_back_acknowledgements(self) -> bool:
+        return sum(self._settled) > SAFE_ACKNOWLEDGEMENTS and not self.why_closed
+
+    def end_after(self, tag: int, seconds: float) -> None:
+        deadline = self.deadlines[tag] = self._loop.time() + seconds
+        self._wake_by(deadline)
 
     def hold(self, tags: Iterable[int], seconds: float) -> None:
         """For at least that long from now."""
@@ -84,16 +128,23 @@ class Reader:
             self.deadlines[tag] = max(self.deadlines[tag], deadline)
 
     async def acknowledge(self, tags: Iterable[int]) -> None:
-        acks = self._let_go(tags, commands.Basic.Ack())
-        # An ack has no answer. That to a harmless request behind it shows that it has arrived.
-        await self._ask(acks + frame.marshal(commands.Basic.Qos(), self._number), 1, 0)
+        await self._ask(self._let_go(tags, commands.Basic.Ack()), 1, 0)
+
+    async def give_back_all(self) -> None:
+        await self._ask(self._let_go(list(self.deadlines), commands.Basic.Nack(requeue=True)), 1, 0)
+
+    def close(self) -> None:
+        """The broker takes back whatever is held."""
+        self._end("the channel was closed")
+        self.link.close_channel(self._channel)
 
     def _let_go(self, tags: Iterable[int], method: Any) -> bytes:
         frames = []
         for method.delivery_tag in tags:
             if self.deadlines.pop(method.delivery_tag, None) is not None:
                 frames.append(frame.marshal(method, self._number))
-        return b"".join(frames)
+        self._settled[-1] += len(frames)
+        return b"".join(frames) + self._ping
 
     async def _ask(self, frames: bytes, answers: int, seconds: float) -> _Request:
         request = _Request(answers, self._loop.time() + seconds)
@@ -101,16 +152,16 @@ class Reader:
             # Straight to the socket, so that no cancellation can part a request from its note.
             self._requests.append(request)
             self._socket.write(frames)
-            self._link.calls_in_progress += 1
+            self.link.calls_in_progress += 1
             try:
                 await request.complete.wait()
             except asyncio.CancelledError:  # This is how a timeout arrives.
-                self._link.note_failure()
+                self.link.note_failure()
                 raise
             finally:
-                self._link.calls_in_progress -= 1
+                self.link.calls_in_progress -= 1
         if self.why_closed is not None:
-            self._link.note_failure()
+            self.link.note_failure()
             raise DestinationError(self.why_closed)
         return request
 
@@ -123,8 +174,16 @@ class Reader:
             self._timer = self._loop.call_at(deadline, self._give_back_the_overdue)
 
     def _give_back_the_overdue(self) -> None:
-        now, self._timer = self._loop.time(), None
+        assert self._timer is not None
+        now = self._loop.time()
+        was_blocked = now - self._timer.when() > BLOCKED_SECONDS
+        self._timer = None
+        if was_blocked:  # Nobody else has these messages yet, so their holder gets time to renew.
+            self._wake_by(now + 4 * BLOCKED_SECONDS)
+            return
         if overdue := [tag for tag, deadline in self.deadlines.items() if deadline <= now]:
+            self.has_let_a_lease_lapse = True
+            self._requests.append(_Request(1, now))
             self._socket.write(self._let_go(overdue, commands.Basic.Nack(requeue=True)))
         self._wake_by(min(self.deadlines.values(), default=inf))
 
@@ -147,6 +206,12 @@ class Reader:
             case other:
                 if isinstance(other, commands.Channel.Close):
                     self._end(f"RabbitMQ closed the channel: {other.reply_text}")
+                    if "timed out" in str(other.reply_text):
+                        _logger.warning(
+                            "a lease on queue %r outlasted the broker's consumer_timeout, which "
+                            "ended all of this worker's leases there; raise that setting",
+                            self._queue,
+                        )
                 await self._frames.put(item)
 
     def _arrived(self) -> None:
@@ -173,6 +238,7 @@ class Reader:
     def _end(self, why: str) -> None:
         self.why_closed = self.why_closed or why
         self.deadlines.clear()
+        self.link.readers.discard(self)
         if self._timer:
             self._timer.cancel()
         while self._requests:
@@ -184,24 +250,17 @@ class ReadingLink(BrokerConnection):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._readers: dict[str, Reader] = {}
-        self._opening = asyncio.Lock()
+        self.readers: set[Reader] = set()
 
     @property
     def is_in_use(self) -> bool:
-        return super().is_in_use or any(reader.deadlines for reader in self._readers.values())
+        return super().is_in_use or any(reader.deadlines for reader in self.readers)
 
-    async def reader(self, *queues: str) -> Reader:
-        """One for these queues alone, so that an error ends no other's leases."""
-        async with self._opening:
-            reader = self._readers.get(queues[0])
-            if reader is None or reader.why_closed:
-                self.declared.difference_update(queues)  # someone may have deleted one
-                for queue in queues:
-                    await declare_queue(self, queue)
-                reader = self._readers[queues[0]] = await self.new_reader()
-            return reader
-
-    async def new_reader(self) -> Reader:
+    async def new_reader(self, queue: str) -> Reader:
         assert self._socket.transport is not None
-        return Reader(self, await self._open_channel(), self._socket.transport)
+        reader = Reader(self, queue, await self._open_channel(), self._socket.transport)
+        self.readers.add(reader)
+        return reader
+
+    def close_channel(self, channel: Any) -> None:
+        self._in_background(channel.close())
