@@ -3,7 +3,7 @@
 It takes too long for the suite. Run it with `python -m pytest campaign/rabbitmq_cluster.py`.
 """
 
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 
 import anyio
 import anyio.to_thread
@@ -59,6 +59,16 @@ async def until_handled(handler, payloads, seconds):
 
 
 class TestWithOneNodeDown(Base):
+    async def take(self, queue, count, channel):
+        """A lease raises while a queue elects a new leader."""
+        leased = []
+        with anyio.fail_after(30):
+            while len(leased) < count:
+                with suppress(QueueError):
+                    leased += await queue.lease(channel, count - len(leased), 60)
+                await anyio.sleep(0.05)
+        return leased
+
     async def test_a_replicated_queue_can_do_everything(self, survivor, victim):
         name = victim.declare(x_queue_type="quorum")
         async with open_queue(victim.url) as first:
@@ -67,6 +77,7 @@ class TestWithOneNodeDown(Base):
             await first.set_aside(name, [failed])
             await first.publish(["high"], name, priority=1)
             victim.kill()
+        await anyio.sleep(8)  # For the elections, which end the leases that meet them.
         async with open_queue(survivor.url) as queue:
             leased = {each.payload: each for each in await self.take(queue, 2, name)}
             assert {text: each.attempts for text, each in leased.items()} == {"held": 2, "high": 1}
@@ -109,6 +120,22 @@ class TestWithOneNodeDown(Base):
             async with open_queue(victim.url) as revived:
                 await revived.publish(["back"], dead)
             await until_handled(handler, ["back"], 90)
+
+    async def test_a_queue_with_no_leader_stops_ending_the_leases_of_others(self, survivor, victim):
+        dead = victim.declare(x_queue_type="quorum", x_quorum_initial_group_size=1)
+        healthy = survivor.declare()
+        async with open_queue(survivor.url) as queue:
+            assert await queue.lease(dead) == []
+            await queue.publish(["a"], healthy)
+            victim.kill()
+            with pytest.raises(QueueError):
+                await queue.lease(dead)
+            leased = await self.take(queue, 1, healthy)
+            for _ in range(5):
+                with pytest.raises(QueueError):
+                    await queue.lease(dead)
+                await anyio.sleep(0.5)
+            assert await queue.extend(healthy, leased) == []
 
     async def test_a_crash_of_a_queues_node_costs_no_try(self, survivor, victim):
         """With no worker running, and with the queues that serve it on another node."""

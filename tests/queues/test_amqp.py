@@ -227,7 +227,9 @@ class TestLeases(OnRabbitMQ):
 
     async def test_the_helpers_of_a_quorum_queue_are_quorum_queues(self, queue, rabbitmq, name):
         rabbitmq.declare(name, x_queue_type="quorum")
-        assert await queue.lease("events") == []
+        for priority in -1, 0, 1:
+            await queue.publish([priority], "events", priority=priority)
+        self.assert_same(await self.take(queue, 3), [1, 0, -1])
         for role in "again", "failed", "high", "low":
             with pytest.raises(pika.exceptions.ChannelClosedByBroker, match=r"current.*quorum"):
                 rabbitmq.declare(f"{name}.batchsender.{role}", x_queue_type="classic")

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from math import inf
 
 from aiormq.exceptions import AMQPChannelError
@@ -31,17 +32,20 @@ class Consumer:
         self,
         channel: str,
         reading: Connector[ReadingLink],
+        new_connector: Callable[[], Connector[ReadingLink]],
         declaring: Connector[BrokerConnection],
         writer: AmqpWriter,
     ) -> None:
         self._channel = channel
-        self._reading = reading
+        self._reading = self._shared = reading
+        self._new_connector = new_connector
         self._writer = writer
         self._again, high, self._main, low = (
             Source(channel, role, declaring) for role in (AGAIN, HIGH, "", LOW)
         )
         #: Where messages can wait for long, in the order of their priority.
         self._backlogs = [high, self._main, low]
+        self._sources = [self._again, *self._backlogs]
         self._witness = Witness(channel, declaring, writer)
         #: The latest error of each source that is failing, and when to try it again.
         self._failing: dict[Source, tuple[Exception, float]] = {}
@@ -50,12 +54,20 @@ class Consumer:
 
     async def lease(self, count: int, max_bytes: int, seconds: float) -> list[Envelope]:
         while True:
-            link = await self._reading.connection()
+            link = await self._connector().connection()
             found, flags_are_deaths = await self._take(link, count, max_bytes, seconds)
             leased = await self._count_attempts(found, flags_are_deaths)
             if leased or not found:
                 settling.hold(leased, seconds)
                 return leased
+
+    def _connector(self) -> Connector[ReadingLink]:
+        """A channel that has broken a shared connection gets its own, to end no other's leases."""
+        if self._reading is self._shared and any(
+            source.has_broken_its_connection for source in self._sources
+        ):
+            self._reading = self._new_connector()
+        return self._reading
 
     async def _take(
         self, link: ReadingLink, count: int, max_bytes: int, seconds: float
@@ -95,7 +107,7 @@ class Consumer:
         """Return those that can be read, in the order to read them."""
         sources = []
         in_a_hurry = False
-        for source in (self._again, *self._backlogs):
+        for source in self._sources:
             if source in self._failing and time.monotonic() < self._failing[source][1]:
                 continue
             try:
@@ -178,7 +190,7 @@ class Consumer:
     async def finish(self) -> None:
         """Before the connections close, so that the close costs no message a try."""
         self._witness.cancel()
-        for source in (self._again, *self._backlogs):
+        for source in self._sources:
             unleased = await source.finish()
             await self._put_in_front([each for each in unleased if not each.receipt.is_redelivered])
             counted = [each for each in unleased if each.receipt.is_counted_by_the_broker]

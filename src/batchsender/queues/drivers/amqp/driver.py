@@ -50,7 +50,8 @@ class AmqpDriver(Driver):
 
     def _start_afresh(self) -> None:
         self._writer = AmqpWriter(self._urls, self._ssl_context)
-        self._reading = [Connector(ReadingLink, self._urls, self._ssl_context)]
+        self._reading: list[Connector[ReadingLink]] = []
+        self._shared = self._new_connector()  # by the newest consumers
         # To ask for a missing queue closes an AMQP channel, which can take its connection along.
         self._declaring = Connector(BrokerConnection, self._urls, self._ssl_context)
         self._inboxes: dict[str, marks.Inbox] = {}
@@ -92,11 +93,16 @@ class AmqpDriver(Driver):
         return await consumer.lease(count, self.max_batch_bytes, seconds)
 
     def _new_consumer(self, channel: str) -> Consumer:
-        if len(self._consumers) == CHANNELS_PER_CONNECTION * len(self._reading):
-            self._reading.append(Connector(ReadingLink, self._urls, self._ssl_context))
-        consumer = Consumer(channel, self._reading[-1], self._declaring, self._writer)
-        self._consumers[channel] = consumer
+        consumer = self._consumers[channel] = Consumer(
+            channel, self._shared, self._new_connector, self._declaring, self._writer
+        )
+        if len(self._consumers) % CHANNELS_PER_CONNECTION == 0:
+            self._shared = self._new_connector()
         return consumer
+
+    def _new_connector(self) -> Connector[ReadingLink]:
+        self._reading.append(Connector(ReadingLink, self._urls, self._ssl_context))
+        return self._reading[-1]
 
     async def extend(
         self, channel: str, envelopes: list[Envelope], seconds: float

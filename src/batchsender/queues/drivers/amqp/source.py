@@ -39,7 +39,7 @@ class Source:
         self._declaring = declaring
         self._reader: Reader | None = None
         self._opening = BackgroundRequest[None]()
-        self._reading = BackgroundRequest[None]()
+        self._reading = BackgroundRequest[int]()
         self._lock = asyncio.Lock()
         self._arrived: deque[Envelope] = deque()
         #: True once nothing can be left in it from before the broker's last start.
@@ -48,6 +48,12 @@ class Source:
     def is_open_on(self, link: ReadingLink) -> bool:
         reader = self._reader
         return reader is not None and reader.link is link and not reader.why_closed
+
+    @property
+    def has_broken_its_connection(self) -> bool:
+        """The broker closes the whole connection for a get from a quorum queue with no leader."""
+        why = (self._reader and self._reader.why_closed) or ""
+        return "INTERNAL_ERROR" in why and f"'{self.queue}'" in why
 
     @property
     def has_settled_all(self) -> bool:
@@ -70,7 +76,7 @@ class Source:
         await ensure(declaring, self._channel, self._role)
         is_empty = await size_of(declaring, self.queue) == 0
         self._reader = await link.new_reader(self.queue)
-        self._reading = BackgroundRequest[None]()
+        self._reading = BackgroundRequest[int]()
         self.is_past_the_restart = is_empty
 
     async def take(
@@ -96,20 +102,20 @@ class Source:
     async def _fetch(self, count: int, max_bytes: int, patience: float) -> None:
         assert self._reader is not None
         reader = self._reader
-        while len(self._arrived) < count:
-            room = max_bytes - sum(len(each.body) for each in self._arrived)
-            if room <= 0:
-                return
-            await self._reading.result(partial(self._read, reader, count, room), patience)
+        room = max_bytes - sum(len(each.body) for each in self._arrived)
+        while len(self._arrived) < count and room > 0:
+            room -= await self._reading.result(partial(self._read, reader, count, room), patience)
             if not reader.backlog:
                 return
 
-    async def _read(self, reader: Reader, count: int, room: int) -> None:
+    async def _read(self, reader: Reader, count: int, room: int) -> int:
+        """Fetch one page, and return its bytes."""
         page = await reader.take_a_page(count - len(self._arrived), room, CALL_SECONDS)
         self._arrived += page
         # A restart flags all that it finds, and only a priority lets a newer message pass those.
         if not reader.backlog or any(each.receipt.is_newer_than_all_before for each in page):
             self.is_past_the_restart = True
+        return sum(len(each.body) for each in page)
 
     def _silent(self) -> QueueDown:
         if self._reader:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from aiormq.exceptions import AMQPChannelError, ChannelNotFoundEntity, ChannelPreconditionFailed
 
 from ....handlers.rabbitmq.connection import BrokerConnection
-from ....handlers.rabbitmq.declaring import declare_queue
+from ....handlers.rabbitmq.declaring import declare_queue, save_quorum_queues
 from .layout import AGAIN, FAILED, HIGH, HIGHEST_LEVEL, LOW, WITNESS
 
 _WITNESS_ARGUMENTS = {"x-queue-type": "classic", "x-max-length": 1}
@@ -54,6 +54,8 @@ async def _make(link: BrokerConnection, channel: str, role: str) -> None:
         await _make_a_helper(link, channel, role)
     else:
         await declare_queue(link, channel)
+        if await type_of(link, channel) == "quorum":  # That is the virtual host's default.
+            await save_quorum_queues(link, channel)
         # One connection puts both on the same node. A user who only publishes may be refused this.
         with suppress(AMQPChannelError):
             await _make(link, channel, WITNESS)
