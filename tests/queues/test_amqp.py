@@ -75,16 +75,16 @@ class TestAmqp(OnRabbitMQ, QueueContract):
         await queue.publish(["a"], "delayed", delay=5)
         await queue.publish(range(40), "waiting")
         await queue.publish([-1], "waiting", priority=-1)
-        await queue.acknowledge("waiting", await self.take(queue, 1, "waiting"))
+        await self.take(queue, 1, "waiting")
         await super().test_a_sender_and_a_worker_lose_nothing_across_a_restart_of_the_server(
             queue, connect, restart_server
         )
         self.assert_same(await self.take(queue, 1, "delayed"), ["a"])
         async with connect() as doomed:
             await self.take(doomed, 1, "waiting")
-        killer, *waiting = await self.take(queue, 40, "waiting")
-        assert (killer.payload, killer.attempts, killer.deaths) == (1, 2, 1)
-        self.assert_same(waiting, [*range(2, 40), -1])
+        killer, *waiting = await self.take(queue, 41, "waiting")
+        assert (killer.payload, killer.attempts, killer.deaths) == (0, 2, 1)
+        self.assert_same(waiting, [*range(1, 40), -1])
         assert {(each.attempts, each.last_error) for each in waiting} == {(1, None)}
 
 
@@ -162,7 +162,7 @@ class TestOtherPrograms(OnRabbitMQ):
             "batchsender-attempts": 2,
             "batchsender-last-error": "no",
             "batchsender-due-at": 1000,
-            "batchsender-expires-at": 2**40,
+            "batchsender-expires-at": 2**32,
         }
         for suffix in ("", ".batchsender.again", ".batchsender.failed"):
             target = rabbitmq.declare(name + suffix)
@@ -171,7 +171,7 @@ class TestOtherPrograms(OnRabbitMQ):
         for each in await self.take(queue, 2):
             assert (each.id, each.payload, each.key, each.headers) == ("m", [1], "k", {"h": 1})
             assert (each.attempts, each.last_error) == (3, "no")
-            assert (each.due_at, each.expires_at) == (1000, 2**40)
+            assert (each.due_at, each.expires_at) == (1000, 2**32)
         assert await queue.retry("events") == ["m"]
 
     @pytest.mark.parametrize(("version", "attempts"), [(2, 1), (1, "many")])

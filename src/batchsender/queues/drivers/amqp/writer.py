@@ -92,8 +92,9 @@ class AmqpWriter:
         link = await self.connector.connection()
         with link.blaming_the_broker():
             await declare_exchange(link, exchange)
-        await publish(link, Batch([message], exchange, "", mandatory=False))
-        if message.last_error:
+        # A queue whose node is down brings a nack, though every other queue has the message.
+        was_nacked = await publish(link, Batch([message], exchange, "", mandatory=False))
+        if message.last_error and not was_nacked:
             raise DestinationError(message.last_error)
 
 
