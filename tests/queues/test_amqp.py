@@ -155,6 +155,7 @@ class TestOtherPrograms(OnRabbitMQ):
         assert (body, properties.headers) == (b"a", {"batchsender-unread-headers": table})
 
     async def test_format_1_opens_whole(self, queue, rabbitmq, name, publish):
+        expires_at = int(time.time()) + 3600
         headers = {
             "h": 1,
             "batchsender-version": 1,
@@ -162,7 +163,7 @@ class TestOtherPrograms(OnRabbitMQ):
             "batchsender-attempts": 2,
             "batchsender-last-error": "no",
             "batchsender-due-at": 1000,
-            "batchsender-expires-at": 2**32,
+            "batchsender-expires-at": expires_at,
         }
         for suffix in ("", ".batchsender.again", ".batchsender.failed"):
             target = rabbitmq.declare(name + suffix)
@@ -171,7 +172,7 @@ class TestOtherPrograms(OnRabbitMQ):
         for each in await self.take(queue, 2):
             assert (each.id, each.payload, each.key, each.headers) == ("m", [1], "k", {"h": 1})
             assert (each.attempts, each.last_error) == (3, "no")
-            assert (each.due_at, each.expires_at) == (1000, 2**32)
+            assert (each.due_at, each.expires_at) == (1000, expires_at)
         assert await queue.retry("events") == ["m"]
 
     @pytest.mark.parametrize(("version", "attempts"), [(2, 1), (1, "many")])
