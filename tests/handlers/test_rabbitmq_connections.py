@@ -26,6 +26,8 @@ OPEN_VIRTUAL_HOST = b"\x00\x0a\x00\x28\x01"  # AMQP's connection.open, for a nam
 
 
 class Publisher:
+    connections = 1
+
     def __init__(self, url):
         self._handler = RabbitMQHandler(url)
 
@@ -42,6 +44,8 @@ class Publisher:
 
 
 class Consumer:
+    connections = 2  # One reads, and one declares.
+
     def __init__(self, url):
         self._queue = open_queue(url)
 
@@ -201,7 +205,7 @@ async def test_a_connection_that_brings_only_errors_is_replaced(
             with anyio.fail_after(20):
                 while not await client.works(queue):
                     await anyio.sleep(0.1)
-        assert proxy.connections == 2
+        assert proxy.connections == 2 * client_type.connections
 
 
 async def test_a_connection_that_works_for_one_queue_is_kept(rabbitmq, queue):
@@ -245,7 +249,7 @@ async def test_a_lease_outlasts_the_replacement_of_its_connection(rabbitmq, queu
             [leased] = await client.lease(queue)
             connections = proxy.connections
             with anyio.fail_after(20):
-                while proxy.connections == connections:
+                while proxy.connections < connections + Consumer.connections:
                     with pytest.raises(QueueError, match="RESOURCE_LOCKED"):
                         await client.lease(locked)
                     await anyio.sleep(0.1)

@@ -115,6 +115,7 @@ class Consumer:
                     await source.open(link, in_a_hurry=in_a_hurry)
             except Exception as error:
                 in_a_hurry |= await self._note_failure(source, error)
+                link.note_failure()
                 if link.is_broken:
                     raise
             else:

@@ -14,15 +14,13 @@ _WITNESS_ARGUMENTS = {"x-queue-type": "classic", "x-max-length": 1}
 
 async def size_of(link: BrokerConnection, queue: str) -> int | None:
     """How many messages are ready in the queue, or None if there is no such queue."""
-    size = None
-    try:
-        async with link.borrow_channel() as borrowed:
-            size = int((await borrowed.channel.queue_declare(queue, passive=True)).message_count)
-    except ChannelNotFoundEntity as error:
-        if "no queue" not in str(error):  # The same code means that the queue's node is down.
-            raise
-    link.note_success()
-    return size
+    async with link.borrow_channel() as borrowed:
+        try:
+            return int((await borrowed.channel.queue_declare(queue, passive=True)).message_count)
+        except ChannelNotFoundEntity as error:
+            if "no queue" not in str(error):  # The same code means that the queue's node is down.
+                raise
+    return None
 
 
 async def type_of(link: BrokerConnection, queue: str) -> Literal["classic", "quorum", "unknown"]:
@@ -30,11 +28,12 @@ async def type_of(link: BrokerConnection, queue: str) -> Literal["classic", "quo
 
     A refusal names one argument that differs, so a queue with others of its own is unknown.
     """
-    try:
-        await _declare(link, queue, {"x-queue-type": "quorum"})
-    except ChannelPreconditionFailed as error:
-        link.note_success()
-        return "classic" if "inequivalent arg 'x-queue-type'" in str(error) else "unknown"
+    arguments = {"x-queue-type": "quorum"}
+    async with link.borrow_channel() as borrowed:
+        try:
+            await borrowed.channel.queue_declare(queue, durable=True, arguments=arguments)
+        except ChannelPreconditionFailed as error:
+            return "classic" if "inequivalent arg 'x-queue-type'" in str(error) else "unknown"
     return "quorum"
 
 
