@@ -13,15 +13,17 @@ from pathlib import Path
 
 from tests.support.kinesis import Kinesalite, client_options
 from tests.support.proxy import Proxy
+from tests.support.queue_services import DRIVERS
 from tests.support.rabbitmq import RabbitMQ
 
-from .audit import Audit, audit, read_back
+from .audit import audit, read_back
 from .channels import CHANNELS
 from .conductor import Conductor, Stopped
 from .plan import plan
 from .scenario import draw
 from .simulation import simulate
 from .supervisor import Supervisor
+from .workers.run import run_all
 
 SECONDS_PER_FAULT = 5  # roughly; it sets the rate that spreads the messages over the faults
 
@@ -43,8 +45,31 @@ def parse_arguments():
         metavar="COUNT",
         help="instead, run this many seeds of the simulation in virtual time, from --seed on",
     )
+    workers = parser.add_argument_group("the campaign for workers")
+    workers.add_argument("--workers", action="store_true", help="run it, instead of the sender's")
+    workers.add_argument(
+        "--drivers",
+        nargs="+",
+        choices=DRIVERS,
+        default=DRIVERS,
+        metavar="DRIVER",
+        help=f"{', '.join(DRIVERS)} (default: all)",
+    )
+    workers.add_argument(
+        "--seconds", type=int, default=45, help="of faults for each driver (default: 45)"
+    )
+    workers.add_argument(
+        "--lease", type=float, default=2, help="seconds; faults and delays scale (default: 2)"
+    )
     arguments = parser.parse_args()
-    for name in ("messages", "faults", "patience", "simulate"):
+    others = ("messages", "faults", "no_spool", "simulate")
+    for name in others if arguments.workers else ("drivers", "seconds", "lease"):
+        if getattr(arguments, name) != parser.get_default(name):
+            verb = "does not go with" if arguments.workers else "needs"
+            parser.error(f"--{name.replace('_', '-')} {verb} --workers")
+    if arguments.workers and not 0.1 <= arguments.lease <= arguments.patience / 10:
+        parser.error("--lease must be from 0.1 to a tenth of --patience")
+    for name in ("messages", "faults", "patience", "simulate", "seconds"):
         if getattr(arguments, name) is not None and getattr(arguments, name) < 1:
             parser.error(f"--{name} must be 1 or more")
     return arguments
@@ -81,10 +106,8 @@ async def send_through_faults(arguments, folder, broker, kinesalite):
 
 
 def print_table(audits):
-    print(
-        f"\n{'':18}",
-        *(f"{field.replace('_', ' '):>{max(len(field), 9)}}" for field in Audit._fields),
-    )
+    fields = next(iter(audits.values()))._fields
+    print(f"\n{'':18}", *(f"{field.replace('_', ' '):>{max(len(field), 9)}}" for field in fields))
     for name, row in audits.items():
         print(f"{name:18}", *(f"{n:{max(len(field), 9)},}" for field, n in row._asdict().items()))
 
@@ -102,14 +125,7 @@ def simulate_many(seeds):
     return failed
 
 
-def main():
-    arguments, began = parse_arguments(), time.monotonic()
-    if arguments.simulate:
-        sys.exit(simulate_many(range(arguments.seed, arguments.seed + arguments.simulate)) > 0)
-    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
-    folder = Path(tempfile.mkdtemp(prefix="batchsender-campaign-"))
-    print(f"Seed {arguments.seed}. Logs are in {folder}, which is kept on failure.", flush=True)
+def run_for_the_sender(arguments, folder):
     with RabbitMQ(folder) as broker, Kinesalite(folder) as kinesalite:
         make_destinations(broker, kinesalite)
         records, failures = asyncio.run(send_through_faults(arguments, folder, broker, kinesalite))
@@ -119,9 +135,25 @@ def main():
             )
             for channel in CHANNELS
         }
-    total = Audit(*map(sum, zip(*audits.values(), strict=True)))
-    print_table({**audits, "total": total})
-    failures += [f"{count:,} {name.replace('_', ' ')}" for name, count in total.failures.items()]
+    return audits, failures
+
+
+def main():
+    arguments, began = parse_arguments(), time.monotonic()
+    if arguments.simulate:
+        sys.exit(simulate_many(range(arguments.seed, arguments.seed + arguments.simulate)) > 0)
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
+    folder = Path(tempfile.mkdtemp(prefix="batchsender-campaign-"))
+    print(f"Seed {arguments.seed}. Logs are in {folder}, which is kept on failure.", flush=True)
+    if arguments.workers:
+        audits, failures = asyncio.run(run_all(arguments, folder))
+    else:
+        audits, failures = run_for_the_sender(arguments, folder)
+    if rows := list(audits.values()):
+        total = rows[0]._make(map(sum, zip(*rows, strict=True)))
+        print_table({**audits, "total": total})
+        failures += [f"{n:,} {name.replace('_', ' ')}" for name, n in total.failures.items()]
     if failures:
         sys.exit(f"\nFailed: {'; '.join(failures)}")
     shutil.rmtree(folder)

@@ -31,12 +31,12 @@ class Fault(NamedTuple):
         return f"{self.kind} + {self.meanwhile}" if self.meanwhile else self.kind
 
 
-def plan(seed, count):
+def plan(seed, count, kinds=KINDS, during=MEANWHILE):
     """Every kind comes once before any comes again."""
     chance, faults = random.Random(seed), []
     while len(faults) < count:
-        for kind in chance.sample(KINDS, len(KINDS)):
-            seconds = chance.uniform(0.5, 3) if kind in MEANWHILE else 0
-            meanwhile = chance.choice(MEANWHILE.get(kind, [None]))
+        for kind in chance.sample(kinds, len(kinds)):
+            seconds = chance.uniform(0.5, 3) if kind in during else 0
+            meanwhile = chance.choice(during.get(kind, [None]))
             faults.append(Fault(kind, chance.uniform(0.2, 1), seconds, meanwhile))
     return faults[:count]

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import random
 import signal
 import sys
@@ -13,16 +12,12 @@ from batchsender.handlers.kinesis import KinesisHandler
 from batchsender.handlers.rabbitmq import RabbitMQHandler
 
 from .channels import CHANNELS
+from .pipe import tell
 
 # Short waits let faults come quickly, and a small buffer makes an outage spill to the disk.
 SETTINGS = SenderSettings(handler_timeout=2, max_pending=1000, retry=RetryPolicy(max_delay=1))
 LONGEST_BURST = 50
 STATUS_SECONDS = 0.1
-
-
-def tell(*event):
-    """One short write to a pipe: SIGKILL can neither tear it nor take it back."""
-    os.write(sys.stdout.fileno(), json.dumps(event).encode() + b"\n")
 
 
 async def tell_given_up(messages):

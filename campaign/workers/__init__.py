@@ -1,0 +1,1 @@
+"""The campaign for workers: several processes share one queue, under faults."""
