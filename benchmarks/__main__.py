@@ -4,13 +4,17 @@ import argparse
 import os
 import platform
 
+from tests.support.queue_services import DRIVERS
+
 from . import (
     chart,
     endurance,
     growth,
+    idle_channels,
     in_memory,
     jobs,
     kinesis,
+    large_messages,
     rabbitmq,
     relay,
     spool,
@@ -18,6 +22,8 @@ from . import (
     worker,
 )
 
+ALL_DRIVERS = ("memory", *DRIVERS)
+FOR_EACH_DRIVER = (idle_channels.idle, large_messages.large)
 SUITES = {
     suite.__name__: suite
     for suite in (
@@ -31,6 +37,7 @@ SUITES = {
         steady.steady,
         spool.spool,
         worker.worker,
+        *FOR_EACH_DRIVER,
         relay.relay,
         jobs.jobs,
         growth.growth,
@@ -46,6 +53,14 @@ parser.add_argument(
     "suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)"
 )
 parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument(
+    "--drivers",
+    nargs="+",
+    choices=ALL_DRIVERS,
+    default=ALL_DRIVERS,
+    metavar="DRIVER",
+    help=f"for idle and large: {', '.join(ALL_DRIVERS)} (default: all)",
+)
 parser.add_argument("--chart", metavar="FILE.svg", help="draw the comparisons")
 arguments = parser.parse_args()
 if unknown := set(arguments.suites) - set(SUITES):
@@ -57,6 +72,7 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 print(f"Python {platform.python_version()}, {platform.machine()}, {os.cpu_count()} cores")
 comparisons = {}
 for name in arguments.suites or SUITES:
-    comparisons |= SUITES[name](arguments.rounds) or {}
+    drivers = [arguments.drivers] if SUITES[name] in FOR_EACH_DRIVER else []
+    comparisons |= SUITES[name](arguments.rounds, *drivers) or {}
 if arguments.chart and comparisons:
     chart.draw(comparisons, arguments.chart)
