@@ -9,11 +9,18 @@ import sys
 
 import pytest
 
+from batchsender.queues import open_queue
 from campaign.audit import Record, audit
 from campaign.channels import CHANNELS, Channel
 from campaign.conductor import Conductor, Stopped
 from campaign.plan import KINDS, plan
 from campaign.supervisor import Supervisor
+from campaign.workers import audit as worker_audit
+from campaign.workers import conductor as worker_conductor
+from campaign.workers.fleet import Fleet
+from campaign.workers.program import BAD_KINDS, Program
+from campaign.workers.program import CHANNELS as WORKER_CHANNELS
+from campaign.workers.traffic import Traffic
 
 from .support.kinesis import client_options
 from .support.processes import free_ports
@@ -110,3 +117,85 @@ def test_copies_and_messages_in_doubt_are_counted_and_allowed():
 
 def test_the_seed_decides_the_faults():
     assert plan(1, 100) == plan(1, 100) != plan(2, 100)
+
+
+def test_workers_under_every_kind_of_fault_set_aside_only_the_bad_messages(tmp_path):
+    options = ("--drivers", "redis", "--seconds", 1, "--lease", 0.3, "--patience", 20)
+    result = run_campaign(tmp_path, "--workers", *options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    row = worker_audit.Audit(*figures(result.stdout, "redis"))
+    assert row.faults >= len(worker_conductor.KINDS)
+    assert row.set_aside == len(BAD_KINDS) * len(WORKER_CHANNELS)
+    assert row.handled == row.accepted - row.set_aside > 100
+
+
+async def audit_of_a_worker(kind, mistake):
+    """It does the right thing with each message, but for the first job of that kind."""
+    history = worker_audit.History()
+
+    async def right(channel, envelope, number):
+        if history.offered[number] in BAD_KINDS:
+            await queue.set_aside(channel, [envelope], error="bad")
+        else:
+            history.hear("a process", "done", number)
+            await queue.acknowledge(channel, [envelope])
+
+    async with open_queue("memory://") as queue:
+        program = Program(queue, lease=0.01, outage_file="unused")
+        traffic = Traffic(history, queue, program, lease=0.01, rate=1)
+        await traffic.publish_the_bad()
+        program.jobs.close()
+        for channel in WORKER_CHANNELS:
+            for envelope in await queue.lease(channel, 100):
+                payload = envelope.payload.get("args", envelope.payload)
+                if mistake and channel == "jobs" and payload["kind"] == kind:
+                    await getattr(queue, mistake)(channel, [envelope])
+                    mistake = None
+                else:
+                    await right(channel, envelope, payload["number"])
+        await traffic.read_back()
+    return worker_audit.audit(history)
+
+
+@pytest.mark.parametrize(
+    ("kind", "mistake", "failures"),
+    [
+        (None, None, {}),
+        ("quick", "acknowledge", {"lost": 1}),
+        ("quick", "release", {"stuck": 1}),
+        ("quick", "extend", {"stuck": 1, "lost": 1}),  # It is counted, but cannot be read back.
+        ("quick", "set_aside", {"wrongly_set_aside": 1}),
+        ("kills", "release", {"stuck": 1, "not_set_aside": 1}),
+        ("fails", "acknowledge", {"lost": 1, "not_set_aside": 1}),
+    ],
+)
+def test_the_audit_of_workers_finds_each_mistake_in_the_queue(kind, mistake, failures):
+    assert asyncio.run(audit_of_a_worker(kind, mistake)).failures == failures
+
+
+@pytest.mark.parametrize(
+    ("events", "failures"),
+    [
+        (["a began", "a began", "a ended", "a ended"], {"twice_at_once": 1}),
+        (["a began", "a ended", "a began", "a ended"], {}),
+        (["a began", "b began", "a ended", "b ended"], {}),
+    ],
+)
+def test_only_two_runs_at_once_in_one_process_fail_the_audit(events, failures):
+    history = worker_audit.History()
+    for each in events:
+        history.hear(*each.split(), 7)
+    assert worker_audit.audit(history).failures == failures
+
+
+def test_a_worker_that_ends_unasked_fails_the_audit(tmp_path):
+    history = worker_audit.History()
+
+    async def run(log):
+        async with Fleet(history, log, url="wrong://", options={}, lease=1, outage_file="unused"):
+            while not history.crashes:
+                await asyncio.sleep(0.01)
+
+    with (tmp_path / "workers.log").open("w") as log:
+        asyncio.run(run(log))
+    assert list(worker_audit.audit(history).failures) == ["crashes"]
