@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from argparse import Namespace
 
 import pytest
 
@@ -24,6 +25,7 @@ from campaign.workers.traffic import Traffic
 
 from .support.kinesis import client_options
 from .support.processes import free_ports
+from .support.queue_services import Service
 from .test_docs import ROOT
 
 ORDERED = Channel("orders", "classic", ordered=True)
@@ -188,14 +190,20 @@ def test_only_two_runs_at_once_in_one_process_fail_the_audit(events, failures):
     assert worker_audit.audit(history).failures == failures
 
 
-def test_a_worker_that_ends_unasked_fails_the_audit(tmp_path):
-    history = worker_audit.History()
+def test_workers_that_end_unasked_and_handle_nothing_fail_the_audit(tmp_path):
+    history, service = worker_audit.History(), Service("wrong://")
+    arguments = Namespace(seed=1, seconds=1, lease=0.1, patience=0.1)
 
     async def run(log):
-        async with Fleet(history, log, url="wrong://", options={}, lease=1, outage_file="unused"):
+        options = {"url": service.url, "options": {}, "lease": 1, "outage_file": "unused"}
+        async with Fleet(history, log, **options) as fleet:
+            conductor = worker_conductor.Conductor(
+                history, fleet, service, None, None, log, arguments
+            )
+            await conductor.inflict_faults()
             while not history.crashes:
                 await asyncio.sleep(0.01)
 
     with (tmp_path / "workers.log").open("w") as log:
         asyncio.run(run(log))
-    assert list(worker_audit.audit(history).failures) == ["crashes"]
+    assert list(worker_audit.audit(history).failures) == ["crashes", "hangs"]

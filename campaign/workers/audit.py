@@ -17,7 +17,8 @@ class History:
     running: dict[object, Counter] = field(default_factory=lambda: defaultdict(Counter))
     overlaps: list[int] = field(default_factory=list)
     faults: int = 0
-    crashes: int = 0  # workers that ended unasked, or did not stop when asked
+    crashes: int = 0  # workers that ended unasked
+    hangs: int = 0  # No worker took a message, or one did not stop when asked.
     # These are read from the queue after the workers have stopped.
     waiting: int = 0  # pending or in progress, by the queue's own count
     left: set[int] = field(default_factory=set)  # those of them that could be leased
@@ -60,6 +61,7 @@ class Audit(NamedTuple):
     not_set_aside: int  # of the bad ones
     twice_at_once: int  # in one process
     crashes: int
+    hangs: int
 
     @property
     def failures(self):
@@ -77,6 +79,7 @@ def audit(history):
         repeated=history.done.total() - len(history.done),
         set_aside=len(history.set_aside),
         crashes=history.crashes,
+        hangs=history.hangs,
         **counts,
     )
 

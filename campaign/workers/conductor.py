@@ -45,7 +45,8 @@ class Conductor:
                 return
             await asyncio.sleep(fault.calm * self._lease)
             if not await self._wait_for_a_busy_worker():
-                return  # The audit will find the backlog stuck.
+                history.hangs += 1
+                return
             async with self._strike(fault.kind):
                 if fault.kind in LEASES:
                     await asyncio.sleep((LEASES[fault.kind] + fault.seconds / 4) * self._lease)

@@ -52,12 +52,12 @@ class Fleet:
             _send(process, signal.SIGCONT)
 
     async def stop(self, patience):
-        """Ask each to finish its work. One that does not in time counts as a crash."""
+        """Ask each to finish its work. One that does not in time counts as a hang."""
         self._is_stopping = True
         for process in self._processes:
             _send(process, signal.SIGTERM)
         _, late = await asyncio.wait(self._keepers, timeout=patience)
-        self._history.crashes += len(late)
+        self._history.hangs += len(late)
 
     async def _keep_one_running(self):
         command = (sys.executable, "-m", "campaign.workers.program", json.dumps(self._options))
