@@ -13,6 +13,7 @@ class History:
 
     offered: dict[int, str] = field(default_factory=dict)  # the kind of each
     accepted: set[int] = field(default_factory=set)  # The queue confirmed these.
+    began: Counter = field(default_factory=Counter)
     done: Counter = field(default_factory=Counter)  # successful runs
     running: dict[object, Counter] = field(default_factory=lambda: defaultdict(Counter))
     overlaps: list[int] = field(default_factory=list)
@@ -32,6 +33,7 @@ class History:
                 if running[number]:
                     self.overlaps.append(number)
                 running[number] += 1
+                self.began[number] += 1
             case "ended":
                 running[number] -= 1
             case "done":
@@ -89,4 +91,5 @@ def examples(history):
     for name, numbers in history.findings().items():
         for number in sorted(numbers)[:3]:
             error = f": {history.set_aside[number]}" if number in history.set_aside else ""
-            yield f"{name.replace('_', ' ')}: message {number} ({history.offered[number]}){error}"
+            about = f"{history.offered[number]}, run {history.began[number]} time(s)"
+            yield f"{name.replace('_', ' ')}: message {number} ({about}){error}"
