@@ -18,6 +18,8 @@ MEANWHILE = {
 }
 #: The least that a fault lasts. An outage outlasts all the tries of a message, which take two.
 LEASES = {"pause": 1.25, "silence": 1.5, "outage": 2.5}
+#: A message that kills its worker waits for this many leases in all, with time to spare.
+LEASES_TO_SET_ASIDE = 30
 
 
 class Conductor:
@@ -90,15 +92,13 @@ class Conductor:
         self._note(f"{kind} ends")
 
     async def wait_for_the_end(self, traffic):
-        """Return when nothing is left to do, or when nothing has been settled for too long."""
+        """Return when nothing is left to do. What outlasts the deadline is stuck."""
         history, fleet = self._history, self._fleet
-        settled, moved_at = 0, time.monotonic()
-        while time.monotonic() - moved_at < self._arguments.patience:
+        deadline = time.monotonic() + self._arguments.patience + LEASES_TO_SET_ASIDE * self._lease
+        while time.monotonic() < deadline:
             await asyncio.sleep(self._lease / 4)
             with suppress(QueueError):
                 waiting, failed = await traffic.counts()
-                if len(history.done) + failed > settled:
-                    settled, moved_at = len(history.done) + failed, time.monotonic()
                 # Some services do not count what is in progress, so the workers must be quiet too.
                 is_quiet = not fleet.busy() and time.monotonic() - fleet.heard_at > self._lease
                 is_accounted_for = len(history.accepted - history.done.keys()) <= failed
