@@ -5,6 +5,7 @@ import asyncio
 import anyio
 import pytest
 
+from batchsender import GlobalMessageHandler, QueueMessageSender
 from batchsender.jobs import JobRejected, Jobs
 from batchsender.queues import Length, WorkerSettings
 from batchsender.queues.drivers import memory
@@ -55,6 +56,27 @@ async def test_a_few_deaths_set_a_message_aside_unless_tries_are_given(queue, si
     await drain(queue, sink, tries=tries)
     assert sink.payloads == ["survivor"]
     assert [payload for payload, _ in await failures(queue)] == ["killer"]
+
+
+async def test_messages_that_only_shared_their_deaths_are_not_set_aside(queue, sink):
+    await queue.publish(range(10), "events")
+    await die_with(queue, 10, 5)
+    await drain(queue, sink)
+    assert sorted(sink.payloads) == list(range(10))
+
+
+async def test_two_copies_of_a_retried_message_do_not_share_a_call(queue, sink):
+    async def refuse(messages):
+        return [message.reject("no") for message in messages]
+
+    async with QueueMessageSender(on_failure=queue) as sender:
+        sender.add_message_handler(GlobalMessageHandler(refuse))
+        sender.enqueue("a", "events")
+    [letter] = await queue.peek("events", "failed")
+    await queue._call(lambda driver: driver.put("events", [letter], failed=True))
+    await queue.retry("events")
+    await drain(queue, sink)
+    assert sink.batches == [["a"], ["a"]]
 
 
 async def test_one_death_after_many_failures_sets_nothing_aside(queue, sink):

@@ -45,6 +45,8 @@ class WorkerContext:
         self.quiet_until = -inf
         #: When the loop last looked for leases to renew. If that is long ago, it was blocked.
         self.renewals_ran_at = self.clock()
+        #: About the longest that the queue has lately taken to renew a lease.
+        self.renewal_seconds = 0.0
         self._changed = anyio.Event()
 
     def wake(self) -> None:

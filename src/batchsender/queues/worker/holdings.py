@@ -29,6 +29,8 @@ class Holdings:
         """Take what it knows out of the lease's `waiting`. Return the ids to pass to `remove`."""
         if self._finished:
             self._settle_the_finished(lease, now)
+        if lease.has_failed_before and not is_ordered:
+            _put_off_the_copies(lease)
         if not self._leases.keys().isdisjoint(map(_id_of, lease.waiting)):
             count = len(lease.waiting)
             self._take_out_the_held(lease)
@@ -75,6 +77,15 @@ class Holdings:
                 holder.adopt(original, each)
             else:
                 lease.give_back([each], COPY_WAITS_SECONDS)
+
+
+def _put_off_the_copies(lease: Lease) -> None:
+    """Some services release a message by copying it, so a release that is repeated leaves two."""
+    firsts = {(each.id, each.body): each for each in reversed(lease.waiting)}
+    if len(firsts) < len(lease.waiting):
+        kept = set(firsts.values())
+        lease.give_back([each for each in lease.waiting if each not in kept], COPY_WAITS_SECONDS)
+        lease.waiting = [each for each in lease.waiting if each in kept]
 
 
 def _identity_of(envelope: Envelope) -> tuple[str, int]:

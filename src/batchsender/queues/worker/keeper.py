@@ -21,6 +21,8 @@ Request = Callable[..., Awaitable[object]]
 RENEW_AFTER = 1 / 4
 RENEWAL_TIMEOUT = 1 / 6
 SHORTEST_TIMEOUT = 0.5
+#: A report that is cut short can leave copies, so it gets longer.
+SHORTEST_REPORT_TIMEOUT = 10.0
 #: Each death in a row doubles a message's lease, in case its worker was only too busy to renew it.
 MOST_DOUBLINGS = 2
 
@@ -86,7 +88,7 @@ class LeaseKeeper:
             self._is_renewing = False
 
     async def _try_to_renew(self) -> bool:
-        lease = self._lease
+        lease, context = self._lease, self._context
         async with self._turn:
             asked_at, seconds = self._clock(), self._seconds
             ours = [each for each in lease.held if each not in lease.lost]
@@ -97,7 +99,8 @@ class LeaseKeeper:
             except QueueError as error:
                 self._note_failure(error)
                 return False
-        self.notice_a_lapse()
+        if not self.notice_a_lapse():
+            context.renewal_seconds = max(self._clock() - asked_at, 0.9 * context.renewal_seconds)
         self._failures = 0
         self._renewed_at = asked_at
         self._ours_until = max(self._ours_until, asked_at + seconds)
@@ -108,7 +111,8 @@ class LeaseKeeper:
 
     def _timeout(self) -> float:
         """It grows after each failure, so that a queue that is only slow gets to answer."""
-        first = max(RENEWAL_TIMEOUT * self._context.settings.lease, SHORTEST_TIMEOUT)
+        lease, usual = self._context.settings.lease, self._context.renewal_seconds
+        first = max(RENEWAL_TIMEOUT * lease, SHORTEST_TIMEOUT, 3 * usual)
         return first * 2.0 ** min(self._failures, 8)
 
     def _note_failure(self, error: QueueError) -> None:
@@ -160,7 +164,8 @@ class LeaseKeeper:
             nonlocal envelopes
             async with self._turn:
                 while envelopes:
-                    await request(self._poller.name, envelopes, timeout=2 * self._timeout())
+                    timeout = max(2 * self._timeout(), SHORTEST_REPORT_TIMEOUT)
+                    await request(self._poller.name, envelopes, timeout=timeout)
                     envelopes = self._lease.let_go(envelopes)
 
         if envelopes and not await self._insist(between_renewals, len(envelopes), deadline):

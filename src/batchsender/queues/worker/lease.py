@@ -6,13 +6,16 @@ from math import ceil
 
 from ..._core.handler import Outcome
 from ..._core.message import Message, as_last_error, explain_giving_up, history_of
-from ..envelope import Envelope
+from ..envelope import ABANDONMENTS, Envelope
 from .advice import NO_ADVICE, Advice
 from .decoding import message_of, why_undecodable
 from .poller import ChannelPoller
 from .settings import USUAL_TRIES, WorkerSettings
 
 SCATTERED_PARTS = 4
+#: A worker can die while it holds a message only to give it back. So one that is given back keeps
+#: no more deaths than this, and only a message that runs each time can reach the limit.
+SHARED_DEATHS = 2
 #: Time does not cure a message that its receiver refuses, so by default it gets a few quick tries.
 TRIES_IF_REFUSED = 10
 
@@ -88,6 +91,8 @@ class Lease:
         """Release them, with this attempt not counted."""
         for envelope in envelopes:
             envelope.attempts -= 1
+            if envelope.deaths > SHARED_DEATHS:
+                envelope.last_error = ABANDONMENTS[SHARED_DEATHS - 1]
             self.released[delay].append(envelope)
 
     def give_back_the_waiting(self) -> None:

@@ -59,6 +59,8 @@ class LeaseTask:
         self.found_work = False
         #: Its message may kill the process.
         self.has_the_suspect = False
+        #: It has its lease, and has given back what is not to run.
+        self.has_sorted_its_lease = False
         self._may_be_larger = True
         self._scope = anyio.CancelScope(shield=True)
         self._call_scope = anyio.CancelScope()
@@ -77,6 +79,9 @@ class LeaseTask:
                 return
             try:
                 await keeper.report()  # This is for those that cannot start.
+                self.has_sorted_its_lease = True
+                if self._context.suspect_since is not None:
+                    self._context.wake()
                 with self._call_scope:
                     if self.has_the_suspect:
                         await make_room()

@@ -58,7 +58,7 @@ class Selection:
 
         envelopes = lease.waiting
         if not poller.is_ordered:
-            envelopes = sorted(envelopes, key=self._largest_batch_for)
+            envelopes = sorted(envelopes, key=lambda e: (self._largest_batch_for(e), -e.deaths))
         if poller.is_ordered or poller.is_one_by_one or any(each.deaths for each in envelopes):
             # There is one batch, so that nothing waits in a process that may be about to die.
             count = max(1, self._longest_start_of(envelopes))
@@ -88,8 +88,10 @@ class Selection:
     def _set_aside_the_exhausted(self) -> None:
         lease = self._lease
         waiting, lease.waiting = lease.waiting, []
+        at_the_limit = [each for each in waiting if each.deaths >= MOST_DEATHS]
         for each in waiting:
-            is_deadly = each.deaths >= MOST_DEATHS and lease.chosen_tries_of(each) is None
+            # Several that reach it together were not run alone, so each still gets that chance.
+            is_deadly = at_the_limit == [each] and lease.chosen_tries_of(each) is None
             if is_deadly or each.attempts > lease.tries_of(each):
                 why = f"failed {each.attempts - 1} attempt(s); last error: {each.last_error}"
                 lease.set_aside_untried(each, why)

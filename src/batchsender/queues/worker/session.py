@@ -268,6 +268,9 @@ class WorkerSession:
     async def _make_room_for(self, suspect: LeaseTask) -> None:
         """Let it run alone, if that holds the other slots up for only a moment."""
         context = self.context
+        # Its crash would cost a try to all that the others hold, also what they are giving back.
+        while not all(task.has_sorted_its_lease for task in self.tasks):
+            await context.wait_for_a_change()
         starts = [task.call.started_at for task in self.tasks if task is not suspect]
         with anyio.move_on_after(max(starts, default=-inf) + QUIET_SECONDS - context.clock()):
             while len(self.tasks) > 1:
