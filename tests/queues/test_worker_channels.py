@@ -28,7 +28,7 @@ async def test_a_handler_for_every_channel_leaves_jobs_alone(queue, sink, caplog
     await drain(queue, sink)
     assert sink.payloads == [{"version": 1, "job": "plumber"}]
     assert [(each.payload, each.attempts) for each in await queue.peek("default")] == [(JOB, 0)] * 2
-    assert "left 2 job(s) in the queue" in caplog.text
+    assert "left its jobs for their own worker" in caplog.text
 
 
 async def test_a_handler_that_is_given_the_channel_gets_its_jobs(queue, sink):
@@ -101,3 +101,15 @@ async def test_an_idle_channel_is_served_while_another_keeps_every_slot_busy(cro
         await anyio.sleep(3)
         await crowded.publish(["news"], "idle 150")
         await until(lambda: "news" in handler.payloads, timeout=15)
+
+
+@asyncio_only
+async def test_a_long_call_does_not_put_off_the_polls_that_follow_it(queue, monkeypatch):
+    monkeypatch.setattr(MemoryDriver, "glance_seconds", None)
+    queue, handler = open_queue("memory://"), FakeHandler(delay=60)
+    await queue.publish(range(2), "a")
+    await queue.publish(range(2), "b")
+    async with running(make_worker(queue, handler, batch_size=1)):
+        await anyio.sleep(125)
+        await queue.publish(["news"], "a")
+        await until(lambda: len(handler.batches) == 5, timeout=1)

@@ -1,15 +1,20 @@
 """The worker, when its queue, its destination or its process is in trouble."""
 
+import asyncio
+from functools import partial
+
 import anyio
 import pytest
 
 from batchsender import (
     DestinationError,
 )
-from batchsender.queues import Length, QueueError
+from batchsender.queues import Length, QueueError, open_queue
 from batchsender.queues.drivers.memory import MemoryDriver
+from batchsender.testing import FakeHandler
 
 from ..support.helpers import Stopwatch
+from ..support.virtual_time import run_repeatably
 from .workers import OneByOne, drain, make_worker, running
 
 pytestmark = pytest.mark.anyio
@@ -132,3 +137,52 @@ async def test_probes_slow_down_though_other_slots_find_the_channel_empty(queue)
     async with running(make_worker(queue, refuse)):
         await anyio.sleep(60)
     assert len(times) < 40
+
+
+def test_a_release_cancels_every_call_under_a_plain_asyncio_loop():
+    async def main():
+        queue, handler = open_queue("memory://"), FakeHandler(delay=100)
+        await queue.publish(range(3), "events")
+        worker = make_worker(queue, handler, batch_size=1)
+        asyncio.get_running_loop().call_later(1, partial(worker.stop, release=True))
+        await worker.run()
+        return anyio.current_time(), await queue.length("events")
+
+    seconds, length = run_repeatably(main())
+    assert (round(seconds), length) == (1, Length(3, 0, 0))
+
+
+async def test_a_release_does_not_drop_an_acknowledgement_that_is_under_way(queue, monkeypatch):
+    async def acknowledge(*args):
+        await anyio.sleep(3 if handler.payloads[-1] == 2 else 0)
+        await real(*args)
+
+    real = MemoryDriver.acknowledge
+    monkeypatch.setattr(MemoryDriver, "acknowledge", acknowledge)
+    await queue.publish([-3, -2, -1, 2, "slow", 3], "events")
+    async with running(make_worker(queue, handler := OneByOne(), concurrency=1)):
+        await anyio.sleep(0.5)
+    left = await queue.peek("events")
+    assert [(each.payload, each.attempts) for each in left] == [("slow", 0), (3, 0)]
+
+
+async def test_one_postponed_message_does_not_cut_its_channel_to_one_slot(queue):
+    async def handle(messages):
+        [message] = messages
+        seen.append(message.payload)
+        await anyio.sleep(300 if message.payload == "long" else 0)
+        return [message.postpone(1e308)] if message.payload == "postponed" else []
+
+    seen = []
+    async with running(make_worker(queue, handle)):
+        for payload in ("postponed", "long", "quick"):
+            await queue.publish([payload], "events")
+            await anyio.sleep(3)
+        assert seen == ["postponed", "long", "quick"]
+
+
+async def test_max_messages_counts_only_what_the_handler_has_seen(queue, sink):
+    await queue.publish(range(1000), "events")
+    sink.raise_error(DestinationError("wait", retry_after=10))
+    await make_worker(queue, sink, max_messages=300).run()
+    assert sum(map(len, sink.batches)) == 300

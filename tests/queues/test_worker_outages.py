@@ -5,10 +5,12 @@ from collections import Counter
 
 import anyio
 import pytest
+from prometheus_client import CollectorRegistry
 
-from batchsender import DestinationError, GlobalMessageHandler
+from batchsender import DestinationError, GlobalMessageHandler, RetryPolicy
 from batchsender.jobs import Jobs
-from batchsender.queues import Length, WorkerSettings
+from batchsender.prometheus import register
+from batchsender.queues import WorkerSettings
 
 from ..support.helpers import Stopwatch, asyncio_only
 from .workers import failures, make_worker, running, seldom_looking
@@ -185,9 +187,25 @@ async def test_a_message_that_alone_gets_a_server_error_is_set_aside_in_the_end(
             raise DestinationError("it answered 500", certain=False)
 
     await queue.publish(["odd"], "events")
-    async with running(make_worker(seldom_looking(queue), handle, lease=600)):
-        for _ in range(20):
+    async with running(make_worker(queue, handle, retry=RetryPolicy(max_delay=1))):
+        while not await failures(queue):
             await queue.publish(["fine"], "events")
-            await anyio.sleep(10)
-        await anyio.sleep(3 * 3600)
-        assert await queue.length("events") == Length(0, 0, 1)
+            await anyio.sleep(0.5)
+    assert [payload for payload, _ in await failures(queue)] == ["odd"]
+
+
+async def test_server_errors_with_no_success_between_them_use_no_try_after_a_restart(queue, sink):
+    await queue.publish(["a"], "events")
+    sink.raise_error(DestinationError("it answered 500", certain=False), times=None)
+    for _ in range(2):
+        async with running(make_worker(queue, sink)):
+            await anyio.sleep(20)
+    assert [each.attempts for each in await queue.peek("events")] == [0]
+
+
+async def test_the_age_of_the_backlog_grows_through_an_outage(queue):
+    await queue.publish(range(1500), "events")
+    async with running(make_worker(queue, Downstream(is_down=True))) as worker:
+        register(worker, CollectorRegistry())
+        await anyio.sleep(60)
+        assert worker.stats().backlog["events"].oldest_pending_seconds > 50

@@ -44,6 +44,7 @@ class Subject:
             scheme = queue._connection.scheme
             if not await queue.exists():
                 which = f"queue in {queue.sqlite_file}" if queue.sqlite_file else f"{scheme} queue"
+                which += f" with the prefix {queue.prefix!r}" if queue.prefix else ""
                 raise ConfigurationError(
                     f"the {which} does not exist; "
                     "name the one that your workers use, with --url, -c or MODULE:OBJECT"

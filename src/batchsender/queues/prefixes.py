@@ -32,6 +32,10 @@ class Prefix:
             await self._connection.call(lambda driver: driver.set_mark(mark, MARK_VALUE))
             self._is_marked = True
 
+    async def has_a_mark(self) -> bool:
+        """No prefix needs none."""
+        return self.mark is None or await self._is_there(self.mark)
+
     async def channels_among(self, names: list[str], *, of_longer_prefixes: bool) -> list[str]:
         names = [name for name in names if name.startswith(self.text) and name != self.text]
         if not of_longer_prefixes:

@@ -229,12 +229,21 @@ class Queue(QueuePublisher):
     # Looking after it.
 
     async def exists(self) -> bool:
-        """False if its file, folder or tables are not there. It creates nothing."""
-        return await self._call(lambda d: d.exists())
+        """False if its file, folder or tables are not there, or its prefix has never been used.
+
+        It creates nothing.
+        """
+        if not await self._call(lambda d: d.exists()):
+            return False
+        try:
+            return await self._prefix.has_a_mark() or bool(await self.channels())
+        except Unsupported:  # Such a service cannot tell.
+            return True
 
     async def create(self) -> None:
         """Make it exist, as the first message would."""
         if not await self.exists():
+            await self._prefix.leave_a_mark()
             name = self._name_of(_CREATED)
             await self._call(lambda d: d.set_mark(name, "yes"))
 

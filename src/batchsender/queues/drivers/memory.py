@@ -90,10 +90,10 @@ class _Channel:
         stored.attempts += 1
         stored.due_at = None
         self.leased[receipt] = time.time() + seconds, number, stored
-        return _twin(stored, receipt)
+        return _copy_of(stored, receipt)
 
     def take_back(self, envelopes: list[Envelope]) -> list[tuple[int, Envelope]]:
-        """The stored twin of each that is still leased, brought up to date."""
+        """The stored copy of each that is still leased, brought up to date."""
         taken = []
         for each in envelopes:
             if each.receipt in self.leased:
@@ -199,7 +199,7 @@ class MemoryDriver(Driver):
             target = self._store.channels.setdefault(channel, _Channel())
             now = time.time()
             for number, each in zip(self._store.numbers, envelopes, strict=False):
-                envelope = _twin(each, now)
+                envelope = _copy_of(each, now)
                 if failed:
                     target.failed[number] = envelope
                 else:
@@ -311,7 +311,7 @@ class MemoryDriver(Driver):
             else:
                 ready = sorted(found.ready + found.parked())
                 envelopes = [entry[-1] for entry in (*ready, *sorted(found.delayed))]
-            return [_twin(each) for each in envelopes[start:stop]]
+            return [_copy_of(each) for each in envelopes[start:stop]]
 
     async def retry(self, channel: str, ids: list[str] | None, limit: int) -> list[str]:
         with self._lock:
@@ -340,7 +340,7 @@ class MemoryDriver(Driver):
         return self._store.marks.get(name)
 
 
-def _twin(envelope: Envelope, receipt: object = None) -> Envelope:
+def _copy_of(envelope: Envelope, receipt: object = None) -> Envelope:
     """As any other queue would give, so that a handler's changes do not reach what is stored."""
     twin = copy(envelope)
     twin.headers, twin.receipt = twin.headers and deepcopy(twin.headers), receipt

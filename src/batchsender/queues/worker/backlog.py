@@ -170,8 +170,11 @@ class BacklogReader:
         self._readings[name] = reading
 
     async def _age_of(self, name: str) -> float | None:
+        # A pause puts messages back with a delay, which the queue does not count as waiting.
+        poller = self._pollers.get(name)
+        paused_for = max(0.0, self._clock() - poller.paused_since) if poller else 0.0
         try:
             since = await self._queue.waiting_since(name)
         except Unsupported:
-            return None
-        return 0.0 if since is None else max(0.0, time.time() - since)
+            return paused_for or None
+        return max(paused_for, 0.0 if since is None else time.time() - since)

@@ -18,8 +18,12 @@ def record_evidence(
         _tell_the_breakers(poller, lease, outcome, began_at, now)
     if not poller.is_one_by_one and _has_failed_as_a_whole(outcome):
         poller.fails_whole_batches_until = now + WARY_SECONDS
-    if len(outcome.failed) == 1 and not outcome.sent:
-        _blame_a_lone_doubt(poller, lease, outcome.failed[0])
+    if outcome.sent:
+        poller.has_worked_since_a_doubt = True
+    elif any(each.verdict == "doubtful" for each in outcome.failed):
+        if len(outcome.failed) == 1 and poller.has_worked_since_a_doubt:
+            _blame_a_lone_doubt(poller, lease, outcome.failed[0])
+        poller.has_worked_since_a_doubt = False
 
 
 def _tell_the_breakers(
@@ -47,10 +51,10 @@ def _has_failed_as_a_whole(outcome: Outcome) -> bool:
 
 def _blame_a_lone_doubt(poller: ChannelPoller, lease: Lease, message: Message) -> None:
     """One that keeps getting a 500 while others are handled must not wait for ever."""
-    if poller.is_paused or poller.destination.handler.has_several_destinations:
+    if poller.destination.handler.has_several_destinations:
         return
     envelope = lease.running[message]
-    is_repeat = message.verdict == "doubtful" and envelope.last_error == message.last_error
+    is_repeat = envelope.last_error == message.last_error
     if is_repeat and lease.chosen_tries_of(envelope) is None:
         history_of(message).verdict = "failed"
 

@@ -4,6 +4,7 @@ That happens when a lease is lost: the loop was blocked, the queue was out of re
 with their connection. Nothing here waits.
 """
 
+from collections import OrderedDict
 from operator import attrgetter
 
 from ..envelope import Envelope
@@ -23,7 +24,8 @@ class Holdings:
 
     def __init__(self) -> None:
         self._leases: dict[str, Lease] = {}  # By a message's id.
-        self._finished: dict[tuple[str, int], float] = {}  # By id and hash of the body, with when.
+        #: When each was finished, oldest first, by its id and the hash of its body.
+        self._finished: OrderedDict[tuple[str, int], float] = OrderedDict()
 
     def add(self, lease: Lease, now: float, *, is_ordered: bool) -> list[str]:
         """Take what it knows out of the lease's `waiting`. Return the ids to pass to `remove`."""

@@ -51,7 +51,7 @@ class IdleWatcher:
             slots = self._busy_slots()
             while self.idle and credit > 0:
                 poller = next(iter(self.idle.values()))
-                slot_seconds = poller.share.last_call_seconds
+                slot_seconds = poller.empty_lease_seconds
                 credit -= max(least_cost, slot_seconds / (POLLS_SHARE * slots) if slots else 0)
                 self._wake(poller)
 
@@ -73,6 +73,7 @@ class IdleWatcher:
             if context.settings.max_idle is not None:
                 for poller in asked.values():
                     poller.looked_in_vain_at = max(poller.looked_in_vain_at, began_at)
+                    poller.lease_error = None  # This glance has the later word.
                 context.wake()
             # Slow glances must not load the service, nor failed ones hammer it.
             for_slowness = 1 if self.error else 4 * (context.clock() - began_at)

@@ -141,25 +141,29 @@ class LeaseKeeper:
     # Reporting.
 
     async def report(self) -> None:
-        queue, advisor = self._queue, self._poller.advisor
-        done, failed, released = self._lease.take_reports()
-        if not (done or failed or released):
+        """Each list is emptied only once it is reported, so this may be cancelled and repeated."""
+        lease, queue, advisor = self._lease, self._queue, self._poller.advisor
+        if not (lease.done or lease.failed or lease.released):
             return
         if self.notice_a_lapse():  # Some services take no acknowledgement after that.
-            self._holdings.remember_as_finished(done, self._clock())
+            self._holdings.remember_as_finished(lease.done, self._clock())
         deadline = self._clock() + self._context.settings.lease
-        if not await self._settle(queue.acknowledge, done, deadline):
-            self._holdings.remember_as_finished(done, self._clock())
-        if advisor is not None and failed:
-            advise = partial(advisor.before_set_aside, self._poller.name, failed)
-            if not await self._insist(advise, len(failed), deadline):
-                self._leave_to_lapse(failed)
-                failed = []
-        await self._settle(queue.set_aside, failed, deadline)
-        for delay, envelopes in released.items():
+        if not await self._settle(queue.acknowledge, lease.done, deadline):
+            self._holdings.remember_as_finished(lease.done, self._clock())
+        lease.done = []
+        if advisor is not None and lease.failed:
+            advise = partial(advisor.before_set_aside, self._poller.name, lease.failed)
+            if not await self._insist(advise, len(lease.failed), deadline):
+                self._leave_to_lapse(lease.failed)
+        await self._settle(queue.set_aside, lease.failed, deadline)
+        lease.failed = []
+        for delay, envelopes in list(lease.released.items()):
             await self._settle(partial(queue.release, delay=delay), envelopes, deadline)
+            del lease.released[delay]
 
     async def _settle(self, request: Request, envelopes: list[Envelope], deadline: float) -> bool:
+        envelopes = list(filter(self._lease.held.__contains__, envelopes))
+
         async def between_renewals() -> None:
             nonlocal envelopes
             async with self._turn:

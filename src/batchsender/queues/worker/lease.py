@@ -6,6 +6,7 @@ from math import ceil
 
 from ..._core.handler import Outcome
 from ..._core.message import Message, as_last_error, explain_giving_up, history_of
+from ..delivery import LONGEST_SECONDS
 from ..envelope import ABANDONMENTS, Envelope
 from .advice import NO_ADVICE, Advice
 from .decoding import message_of, why_undecodable
@@ -119,7 +120,9 @@ class Lease:
             envelope.last_error = message.last_error or envelope.last_error
             if delay := history_of(message).retry_after:
                 # Rounding up lets messages share a request to the queue.
-                self.give_back([self.running.pop(message)], ceil(delay * 10) / 10)
+                self.give_back(
+                    [self.running.pop(message)], ceil(min(delay, LONGEST_SECONDS) * 10) / 10
+                )
                 continue
             if message.verdict != "failed":
                 continue
@@ -139,23 +142,18 @@ class Lease:
 
     # Telling the queue.
 
-    def take_reports(self) -> tuple[list[Envelope], list[Envelope], dict[float, list[Envelope]]]:
-        """What is done, failed and released, and has not been reported yet."""
-        reports = self.done, self.failed, self.released
-        self.done = []
-        self.failed = []
-        self.released = defaultdict(list)
-        return reports
-
     def adopt(self, original: Envelope, twin: Envelope) -> None:
+        """Our own leases of it count as one attempt, but those of other workers count each."""
+        twins = self.twins.setdefault(original, [])
+        twins.append(twin)
+        original.attempts = max(original.attempts, twin.attempts - len(twins))
         self.held[twin] = None
-        self.twins.setdefault(original, []).append(twin)
 
     def let_go(self, envelopes: list[Envelope]) -> list[Envelope]:
         """Stop holding them. Return their twins, of which the queue must hear the same."""
         twins = []
         for each in envelopes:
-            del self.held[each]
+            self.held.pop(each, None)
         for each in envelopes if self.twins else ():
             for twin in self.twins.pop(each, ()):
                 twin.attempts, twin.last_error = each.attempts, each.last_error

@@ -27,6 +27,8 @@ UNWIND_SECONDS = 1.0
 RELEASE_SECONDS = 5.0
 #: How long a lease may hold its slot with no delivery, while the handler delays its messages.
 LONGEST_HOLD_SECONDS = 2.0
+#: A poll that took longer met trouble, and says nothing of what the next will cost.
+LONGEST_POLL_SECONDS = 0.25
 #: How long the later batches of a lease may wait for the earlier ones.
 LONGEST_WAIT_SECONDS = 1.0
 
@@ -56,6 +58,8 @@ class LeaseTask:
         self.lease = Lease(poller, context.settings, [], [])
         self._keeper: LeaseKeeper | None = None
         self._held_ids: list[str] = []
+        #: Those that the handler has seen, if they count toward `max_messages`.
+        self._handed: set[Message] = set()
         self.found_work = False
         #: Its message may kill the process.
         self.has_the_suspect = False
@@ -73,7 +77,7 @@ class LeaseTask:
         """Nothing cancels it but `abort`, since its lease must end in good order."""
         with self._scope:
             batches = await self._take_a_lease()
-            self._context.budget += self._most - len(self.lease.waiting)
+            self._reserve(len(self.lease.waiting))
             leased()
             if (keeper := self._keeper) is None:
                 return
@@ -87,17 +91,24 @@ class LeaseTask:
                         await make_room()
                     await self._run_batches(batches, keeper)
                 self._give_back(list(self.lease.running))
-                self._give_back_the_waiting()
+                self.lease.give_back_the_waiting()
+                self._reserve(len(self._handed))
                 await keeper.report()
             finally:
                 self._holdings.remove(self.lease, self._held_ids)
 
+    def _reserve(self, count: int) -> None:
+        """Keep so many of `max_messages`, and leave the rest to other tasks."""
+        self._context.budget += self._most - count
+        self._most = count
+
     def abort(self) -> None:
+        """It is called from the loop itself, outside any task."""
         if not self._is_aborted:
             self._is_aborted = True
             if self._handler_call is not None:
                 self._handler_call.task.cancel()
-            self._call_scope.deadline = anyio.current_time() + UNWIND_SECONDS
+            self._call_scope.deadline = self._context.loop.time() + UNWIND_SECONDS
             self._scope.deadline = self._call_scope.deadline + RELEASE_SECONDS
 
     # Leasing.
@@ -121,6 +132,7 @@ class LeaseTask:
         poller.record_lease(len(leased) + len(unfit), self._most, self._clock())
         if not (leased or unfit):
             poller.looked_in_vain_at = self.call.started_at
+            poller.empty_lease_seconds = min(self._clock() - asked_at, LONGEST_POLL_SECONDS)
             return []
         self.lease = Lease(poller, self._context.settings, leased, unfit)
         self._keeper = LeaseKeeper(
@@ -147,6 +159,7 @@ class LeaseTask:
             poller.record_use(count - selection.surplus, count)
         if batches and selection.is_suspect(batches[0][0]):
             self.has_the_suspect = True
+            context.log.count(topics.SUSPECT, poller, 1, f"the latest is {batches[0][0].id!r}")
             context.suspect_since, context.quiet_until = now, inf
         return batches
 
@@ -172,7 +185,6 @@ class LeaseTask:
             if context.is_stopping or lease.running or not lease.waiting:
                 return
             lease.start(batch, self._queue.max_unpacked_bytes, self._clock())
-            context.budget += len(batch) - len(lease.running)
             if lease.released:  # They did not fit, so it asks for fewer next time.
                 poller.record_use(len(lease.running) + len(lease.failed), len(batch))
             self._count(enqueued=len(lease.running))
@@ -214,6 +226,8 @@ class LeaseTask:
     ) -> Outcome:
         poller = self.poller
         clear_marks(messages)
+        if self._context.settings.max_messages:
+            self._handed.update(messages)
         call = self._handler_call = HandlerCall(self._context, poller, messages)
         try:
             # No message should wait for a slow one that is in another call.
@@ -222,7 +236,7 @@ class LeaseTask:
                 self._take_progress(call, plan)
                 await keeper.report()
             elif self.lease.waiting and not await call.wait(LONGEST_WAIT_SECONDS):
-                self._give_back_the_waiting()
+                self.lease.give_back_the_waiting()
                 await keeper.report()
             await call.wait()
         finally:
@@ -247,12 +261,8 @@ class LeaseTask:
         plan.take_back(outcome, now)
         self._judge(outcome, plan)
         self._give_back(unstarted + plan.take_followers())
-        self._context.budget += len(unstarted)
+        self._handed.difference_update(unstarted)
         return outcome
-
-    def _give_back_the_waiting(self) -> None:
-        self._context.budget += len(self.lease.waiting)
-        self.lease.give_back_the_waiting()
 
     def _give_back(self, messages: list[Message]) -> None:
         running = self.lease.running

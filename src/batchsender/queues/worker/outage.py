@@ -19,6 +19,8 @@ MOST_FAILURES_TO_OPEN = 2560
 LATELY = 12
 #: Messages that are put off come back at about this rate, so a large backlog is seldom rewritten.
 RETURNS_PER_SECOND = 100
+#: None waits for more than this share of the outage so far, since that delays the recovery.
+PUT_OFF_SHARE = 0.25
 LONGEST_PUT_OFF_SECONDS = 300.0
 SHORTEST_PUT_OFF_SECONDS = 0.05
 
@@ -35,7 +37,7 @@ class Breaker:
         self._failures = 0
         self._failures_to_open = FAILURES_TO_OPEN
         self._worst_rank = Rank.REPEAT
-        self._opened_at = self._closed_at = -inf
+        self.opened_at = self._closed_at = -inf
         #: Until then, messages with tries to spare are known to be waiting.
         self._has_others_until = -inf
         self._last_try_at = -inf
@@ -48,7 +50,7 @@ class Breaker:
     def record_success(self, began_at: float, now: float) -> bool:
         """Return whether it ends an outage. A call from before the outage says nothing of it."""
         was_open = self.is_open
-        if was_open and began_at < self._opened_at:
+        if was_open and began_at < self.opened_at:
             return False
         if was_open:
             self._closed_at = now
@@ -74,7 +76,7 @@ class Breaker:
         self._failures_to_open = min(4 * self._failures_to_open, MOST_FAILURES_TO_OPEN)
         self._circuit.open()
         self._circuit.back_off(self._worst_rank, now, now, self._policy, self._jitter())
-        self._opened_at = now
+        self.opened_at = now
         self._has_others_until = now + self._policy.max_delay / 5
         self._last_try_at = now + lately
         return True
@@ -113,7 +115,8 @@ class Breaker:
         """
         step = 3 * wait if hide else count / RETURNS_PER_SECOND
         paced = max(self._paced_until - now, 0) + step
-        delay = max(wait, min(paced, now - self._opened_at, LONGEST_PUT_OFF_SECONDS))
+        longest = min(PUT_OFF_SHARE * (now - self.opened_at), LONGEST_PUT_OFF_SECONDS)
+        delay = max(wait, min(paced, longest))
         self._paced_until = now + min(paced, delay)
         if have_spare_tries:
             self._expect_others(now + delay)

@@ -96,6 +96,7 @@ class ChannelPoller:
         #: The session's: when it has set a timer for this channel.
         self.timer_at = -inf
         self.looked_in_vain_at = -inf
+        self.empty_lease_seconds = 0.0
         self.found_work_at = -inf
         #: One lease at a time is enough to learn that the channel is still empty.
         self.is_looking = False
@@ -108,11 +109,14 @@ class ChannelPoller:
         #: These two count failures in a row.
         self.failed_leases = 0
         self.deferred_calls = 0
+        #: Whether anything has been handled since the last uncertain error, such as HTTP 500.
+        self.has_worked_since_a_doubt = False
         #: The ids of the messages that were refused since the last delivery, up to a dozen or so.
         self.refused: set[str] = set()
         #: By the kind of message. None stands for the whole channel.
         self._breakers: dict[str | None, Breaker] = {}
         self.open_breakers: dict[str | None, Breaker] = {}
+        self._deferred_at = inf  # The first of `deferred_calls`.
         self._deferring_since = -inf
         self._all_back_by = -inf
 
@@ -127,6 +131,12 @@ class ChannelPoller:
     @property
     def is_paused(self) -> bool:
         return bool(self.deferred_calls or self.open_breakers)
+
+    @property
+    def paused_since(self) -> float:
+        """Infinity if it is not paused."""
+        opened = [breaker.opened_at for breaker in self.open_breakers.values()]
+        return min([*opened, self._deferred_at if self.deferred_calls else inf])
 
     @property
     def has_breakers(self) -> bool:
@@ -146,11 +156,16 @@ class ChannelPoller:
         self._long_lease = min(max(seconds, self.lease_seconds(now)), longest)
         self._long_lease_until = now + LENGTHEN_FOR_SECONDS
 
-    def is_ready(self, now: float) -> bool:
+    @property
+    def ready_at(self) -> float:
         started = self.share.running_since
         if self.deferred_calls and started and started[-1] >= self.backs_off_until:
-            return False  # One call at a time finds out whether the destination is back.
-        is_resting = self.is_idle or now < self.rests_until
+            # One call finds out whether the destination is back. A long one may be a healthy one.
+            return max(self.rests_until, started[-1] + self.backoff.max_delay)
+        return self.rests_until
+
+    def is_ready(self, now: float) -> bool:
+        is_resting = self.is_idle or now < self.ready_at
         return not is_resting and (self.has_backlog or not self.is_looking)
 
     def record_lease(self, count: int, asked: int, now: float) -> None:
@@ -234,6 +249,8 @@ class ChannelPoller:
     def record_deferral(self) -> None:
         """A handler with several destinations may still be able to deliver to the others."""
         if not self.destination.handler.has_several_destinations:
+            if not self.deferred_calls:
+                self._deferred_at = self._context.clock()
             self.deferred_calls = self.back_off_again(self.deferred_calls)
 
     def back_off_again(self, failures: int) -> int:

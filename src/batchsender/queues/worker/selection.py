@@ -39,8 +39,8 @@ class Selection:
             lease.failed = [each for each in lease.failed if each not in expired]
             lease.released[0] += expired  # Their own worker has to carry their chains on.
             self._hold_back(jobs, 0)
-            remedy = "run them with jobs.worker(), and give this worker channels of its own"
-            self._context.log.count(topics.JOBS_LEFT_ALONE, self._poller, count, remedy)
+            remedy = "other messages may wait behind them, so send those to another channel"
+            self._context.log.count(topics.JOBS_LEFT_ALONE, self._poller, 1, remedy)
         return count
 
     def batches(self, *, is_full: bool) -> list[list[Envelope]]:

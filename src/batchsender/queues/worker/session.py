@@ -17,6 +17,7 @@ from ..._core.engine.fairness import Access, Fairness
 from ..._core.errors import InvalidMessage, needs_extra
 from ..._core.runtime.session import GRACE_SECONDS
 from ..errors import QueueError
+from . import topics
 from .backlog import BacklogReader
 from .context import WorkerContext
 from .holdings import Holdings
@@ -221,8 +222,8 @@ class WorkerSession:
             del idle[poller.name]
         is_ready = is_ours and poller.is_ready(now)
         self._fairness.set_ready(poller.share, poller.destination if is_ready else None, now)
-        if is_ours and poller.timer_at != poller.rests_until > now:
-            poller.timer_at = poller.rests_until
+        if is_ours and poller.timer_at != poller.ready_at > now:
+            poller.timer_at = poller.ready_at
             heappush(self._timers, (poller.timer_at, next(self._numbers), poller))
 
     # Tasks.
@@ -309,6 +310,8 @@ class WorkerSession:
                 elif self._subscriptions.has_every_channel and is_listing_due:
                     self._follow(await self._queue.channels())
                     list_at = began_at + LIST_SECONDS_PER_CHANNEL * len(self.pollers)
+                if self._watch_error is not None:
+                    self.context.log.count(topics.QUEUE_IS_BACK, self.context, 1, "it answers now")
                 self._watch_error = None
             except QueueError as error:
                 self.context.note_trouble(error)

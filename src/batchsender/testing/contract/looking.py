@@ -72,6 +72,11 @@ class LookingTests(Base):
         await queue.retry("events")
         assert sorted(each.payload for each in await self.take(queue, 11)) == list(range(11))
 
+    async def test_a_prefix_exists_once_it_is_used(self, queue: Queue) -> None:
+        assert await queue.exists() is ("channels" in self.lacks)
+        await queue.create()
+        assert await queue.exists()
+
     async def test_a_message_in_progress_is_not_deleted(self, queue: Queue) -> None:
         [running] = await queue.publish(["a"], "events")
         await self.take(queue, 1)
