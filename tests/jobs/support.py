@@ -25,3 +25,8 @@ async def work(jobs, *, queue=None, **settings):
 
 async def errors(jobs, channel="default"):
     return [each.last_error for each in await jobs.queue.peek(channel, "failed", 0, 100)]
+
+
+def stored(name, **args):
+    """A job's payload, for a test in virtual time, where no dispatch can wait for a thread."""
+    return {"version": 1, "job": name, "args": args, "transaction_id": "t"}

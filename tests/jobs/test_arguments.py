@@ -180,12 +180,9 @@ async def test_an_annotation_that_cannot_be_resolved_is_named(jobs):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"job": "os.system"}, "no job is named 'os.system'"),
         ({"args": {"value": "one"}}, "argument 'value': Expected `int`"),
         ({"args": {}}, "argument 'value' is missing"),
-        ({"args": {"value": 1, "extra": 1}}, "has no parameter 'extra'"),
         ({"args": []}, "it is not a job"),
-        ({"version": 2, "args": []}, "format version 2; upgrade"),
     ],
 )
 async def test_a_stored_job_that_cannot_run_is_set_aside_at_once_with_the_reason(

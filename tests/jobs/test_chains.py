@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from batchsender import ConfigurationError, InvalidMessage
-from batchsender.jobs import PREVIOUS, Failure, Jobs, chain, current_job, group, runner
+from batchsender.jobs import PREVIOUS, Failure, Jobs, chain, chains, current_job, group
 from batchsender.queues import Unsupported
 
 from .support import errors, work
@@ -99,7 +99,8 @@ async def test_a_failure_stops_the_chain_is_told_and_a_retry_resumes_there(jobs,
     await work(jobs)
     error = "failed 2 attempt(s); last error: ValueError: broken"
     assert steps.ran == ["a", Failure(2, "fragile", f"{chain_id}-2", error)]
-    assert await errors(jobs, "slow") == [f"step 2 of 3, fragile: {error}"]
+    [stored] = await errors(jobs, "slow")
+    assert stored.startswith(f"step 2 of 3, fragile: {error}\nTraceback")
 
     steps.is_broken = False
     await jobs.queue.retry("slow", [steps.ran[1].id])
@@ -244,7 +245,7 @@ async def test_a_step_does_not_run_again_because_the_next_is_slow_to_be_stored(m
 
 
 async def test_a_step_whose_next_is_never_stored_runs_no_more_than_its_tries(monkeypatch):
-    monkeypatch.setattr(runner, "STORING_SECONDS", 0)
+    monkeypatch.setattr(chains, "STORING_SECONDS", 0)
     jobs, steps, ran = chain_to_a_queue_that_is_down(monkeypatch, for_writes=20)
     await steps.dispatch()
     await work(jobs)

@@ -6,6 +6,7 @@ import ssl
 import subprocess
 import sys
 import threading
+from itertools import product
 from pathlib import Path
 
 import anyio
@@ -98,25 +99,34 @@ def fails_as_pytest_does(job):
     pytest.fail("this is no Exception")
 
 
+BAD_HOOKS = [
+    raises,
+    exits,
+    exits_on_the_loop,
+    hangs,
+    awaits_what_was_cancelled,
+    fails_as_pytest_does,
+]
+
+
 @pytest.mark.parametrize(
-    "hook",
-    [
-        raises,
-        exits,
-        exits_on_the_loop,
-        hangs,
-        hangs_in_a_thread,
-        awaits_what_was_cancelled,
-        fails_as_pytest_does,
-    ],
+    ("hook", "is_plain"), [*product(BAD_HOOKS, [True, False]), (hangs_in_a_thread, False)]
 )
-async def test_a_bad_hook_is_logged_and_the_job_runs_once(jobs, hook, caplog, monkeypatch):
+async def test_a_bad_hook_is_logged_and_the_job_runs_once(
+    jobs, hook, is_plain, caplog, monkeypatch
+):
     async def note(job):
         calls.append("next hook")
 
+    def plain():
+        calls.append("job")
+
+    async def asynchronous():
+        plain()
+
     monkeypatch.setattr(attempt, "HOOK_SECONDS", 0.05)
     calls = []
-    job = jobs.job(lambda: calls.append("job"), name="job", before=[hook], after=[hook, note])
+    job = jobs.job(plain if is_plain else asynchronous, before=[hook], after=[hook, note])
     await job.dispatch()
     await work(jobs)
     assert (calls, await errors(jobs)) == (["job", "next hook"], [])

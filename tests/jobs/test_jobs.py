@@ -12,7 +12,6 @@ from batchsender import (
     BatchSenderError,
     ConfigurationError,
     DeliveryFailed,
-    DestinationError,
     GzipCodec,
     InvalidMessage,
 )
@@ -88,7 +87,7 @@ async def test_tries_come_from_the_dispatch_the_job_or_the_worker(
     @jobs.job(**of_job)
     async def fail():
         attempts.append(current_job().attempt)
-        raise DestinationError("no")
+        raise ValueError("no")
 
     await fail.options(**of_dispatch).dispatch()
     await work(jobs, tries=4)
@@ -111,16 +110,6 @@ async def test_a_job_that_exits_only_fails(jobs):
     await jobs.job(lambda: sys.exit(3), name="exit", tries=1).dispatch()
     await work(jobs)
     assert "it called sys.exit(3)" in (await errors(jobs))[0]
-
-
-@pytest.mark.parametrize("kind", ["async", "plain"])
-async def test_a_timeout_fails_the_attempt(jobs, kind):
-    let_go = threading.Event()
-    job = jobs.job(anyio.sleep_forever if kind == "async" else lambda: let_go.wait(), name="slow")
-    await job.options(timeout=0.05, tries=1).dispatch()
-    await work(jobs)
-    let_go.set()
-    assert "it did not end within 0.05 s" in (await errors(jobs))[0]
 
 
 async def test_options_reach_the_queue(jobs):

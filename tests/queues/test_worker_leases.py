@@ -240,7 +240,7 @@ async def test_a_message_whose_lease_ran_out_gets_a_longer_one_from_any_worker(q
 
 
 async def test_a_lease_is_renewed_during_a_slow_report(queue, monkeypatch):
-    async def before_set_aside(channel, envelopes):
+    async def before_set_aside(runner, channel, envelopes):
         await anyio.sleep(5)
 
     jobs, runs = Jobs(queue), []
@@ -250,7 +250,7 @@ async def test_a_lease_is_renewed_during_a_slow_report(queue, monkeypatch):
         runs.append(1)
         raise JobRejected("no")
 
-    monkeypatch.setattr(jobs._runner, "before_set_aside", before_set_aside)
+    monkeypatch.setattr("batchsender.jobs.runner.Runner.before_set_aside", before_set_aside)
     await queue.publish([{"version": 1, "job": "no", "args": {}, "transaction_id": "t"}], "default")
     async with running(jobs.worker(WorkerSettings(lease=1))):
         await anyio.sleep(3)

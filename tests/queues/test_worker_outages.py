@@ -12,6 +12,7 @@ from batchsender.jobs import Jobs
 from batchsender.prometheus import register
 from batchsender.queues import WorkerSettings
 
+from ..jobs.support import stored
 from ..support.helpers import Stopwatch, asyncio_only
 from .workers import failures, make_worker, running, seldom_looking
 
@@ -143,9 +144,6 @@ async def test_one_job_is_paused_while_the_others_of_its_channel_run(queue, trie
     @jobs.job(name="mail")
     async def mail():
         runs["mailed"] += 1
-
-    def stored(name, **args):
-        return {"version": 1, "job": name, "args": args, "transaction_id": "t"}
 
     is_down = True
     await queue.publish([stored("save", number=n) for n in range(500)], "default")

@@ -145,11 +145,16 @@ def write(logger: logging.Logger, lines: list[Line]) -> None:
 
 
 def log_safely(
-    logger: logging.Logger, level: int, text: str, *args: object, error: BaseException | None = None
+    logger: logging.Logger,
+    level: int,
+    text: str,
+    *args: object,
+    error: BaseException | None = None,
+    extra: dict[str, object] | None = None,
 ) -> None:
     with suppress(Exception):  # A broken log handler must not stop the work.
         if not (logger.disabled and level >= logging.ERROR):
-            logger.log(level, text, *args, exc_info=error)
+            logger.log(level, text, *args, exc_info=error, extra=extra)
         elif level > logger.manager.disable and level >= logger.getEffectiveLevel():
             # By default `dictConfig` disables every logger that it does not name. Few programs
             # mean by that to hide the loss of their messages.

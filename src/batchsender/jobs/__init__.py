@@ -2,12 +2,14 @@
 
 `Jobs` is the registry, and joins the parts. A `Job` binds its arguments into a step. The
 `Dispatcher` turns steps into messages and stores them in a queue. In a worker, the `Runner` reads
-each message, calls the function, and dispatches the next step of its chain. `wire` has the format.
+each message, the `Catalogue` makes an `Attempt` of it, and `Chains` dispatches the next step.
+`wire` has the format.
 """
 
-from .context import Failure, JobRejected, RunningJob, current_job
+from .context import Failure, JobRejected, RetryLater, RunningJob, current_job
 from .flow import Chain, Group, chain, group
 from .job import PREVIOUS, BoundJob, Job
+from .process import ProcessDied
 from .registry import Jobs
 
 __all__ = [
@@ -19,6 +21,8 @@ __all__ = [
     "Job",
     "JobRejected",
     "Jobs",
+    "ProcessDied",
+    "RetryLater",
     "RunningJob",
     "chain",
     "current_job",

@@ -22,6 +22,7 @@ class Arguments:
         self._job = job
         self._signature = inspect.signature(function)
         parameters = self._signature.parameters.values()
+        self.names = frozenset(self._signature.parameters)
         self.required = [p.name for p in parameters if p.default is p.empty and p.kind not in _MANY]
         self._are_keywords = all(
             p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters

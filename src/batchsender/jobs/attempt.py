@@ -2,80 +2,120 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import anyio
+from anyio.from_thread import BlockingPortal
 
 from .._core.runtime.tasks import as_async, is_a_signals_exit
+from ..queues.outbox import run_without_a_loop
 from .context import RunningJob, running
-from .job import Hook
+from .hook_set import Around, Hook
 from .output import capturing
+from .places import IN_A_WORKER_THREAD, ON_THE_LOOP, InAWorkerThread, Place
 
 HOOK_SECONDS = 30.0
 
 _logger = logging.getLogger("batchsender.jobs")
 
 
-async def attempt(
-    job: RunningJob,
-    call: Callable[[], Awaitable[Any]],
-    timeout: float | None,
-    before: Sequence[Hook],
-    after: Sequence[Hook],
-) -> None:
-    """Leaves the result in `job`, or raises what the job raised."""
-    token = running.set(job)
-    try:
-        if before:
-            await _run_hooks(before, job)
-        if not after:
-            job.result = await _within(timeout, call)
-            return
-        with capturing() as printed:
-            try:
-                job.result = await _within(timeout, call)
-            except Exception as error:
-                job.error = error
-        job.output = printed.text or printed.add(job.result if isinstance(job.result, str) else "")
-        await _run_hooks(after, job)
-        if job.error is not None:
-            raise job.error
-    finally:
-        running.reset(token)
+@dataclass(slots=True, eq=False)
+class Attempt:
+    """Owns all that one attempt needs. It leaves the result in `job`, or raises the job's error."""
+
+    job: RunningJob
+    #: The function with its arguments.
+    call: Callable[[], Any]
+    is_plain: bool
+    timeout: float | None
+    before: Sequence[Hook]
+    around: Sequence[Around]
+    after: Sequence[Hook]
+
+    async def run(self) -> None:
+        """From the event loop. A plain job gets one thread for itself and all of its hooks."""
+        if not self.is_plain:
+            await self.run_in(ON_THE_LOOP)
+        elif not self.around:
+            await as_async(self.run_blocking)(IN_A_WORKER_THREAD)
+        else:
+            failure: Exception | None = None
+            async with BlockingPortal() as portal:
+                try:
+                    await as_async(self.run_blocking)(InAWorkerThread(portal))
+                except Exception as error:  # The portal would wrap it in a group.
+                    failure = error
+            if failure is not None:
+                raise failure
+
+    def run_blocking(self, place: Place) -> None:
+        run_without_a_loop(self.run_in(place))
+
+    async def run_in(self, place: Place) -> None:
+        job = self.job
+        token = running.set(job)
+        try:
+            if self.before:
+                await _run_hooks(self.before, job, place)
+            if not self.after:
+                return await self._call(place)
+            with capturing() as printed:
+                try:
+                    await self._call(place)
+                except Exception as error:
+                    job.error = error
+            returned = job.result if isinstance(job.result, str) else ""
+            job.output = printed.text or printed.add(returned)
+            await _run_hooks(self.after, job, place)
+            if job.error is not None:
+                raise job.error
+        finally:
+            running.reset(token)
+
+    async def _call(self, place: Place) -> None:
+        try:
+            if not self.around:
+                self.job.result = await place.run(self.call, self.timeout)
+            elif place is ON_THE_LOOP:  # An async wrapper could hang too.
+                longest = self.timeout and self.timeout + HOOK_SECONDS
+                await place.run(partial(self._call_wrapped, place), longest)
+            else:
+                await self._call_wrapped(place)
+        except SystemExit as error:
+            if is_a_signals_exit(error):
+                raise
+            raise RuntimeError(f"it called sys.exit({error.code!r})") from error
+
+    async def _call_wrapped(self, place: Place) -> None:
+        async with AsyncExitStack() as stack:
+            for around in self.around:
+                await place.enter(stack, around(self.job))
+            self.job.result = await place.run(self.call, self.timeout)
 
 
-async def _within(seconds: float | None, work: Callable[[], Awaitable[Any]]) -> Any:
-    try:
-        with anyio.move_on_after(seconds):
-            return await work()
-    except SystemExit as error:
-        if is_a_signals_exit(error):
-            raise
-        raise RuntimeError(f"it called sys.exit({error.code!r})") from error
-    raise TimeoutError(f"it did not end within {seconds:g} s")
-
-
-async def _run_hooks(hooks: Sequence[Hook], job: RunningJob) -> None:
+async def _run_hooks(hooks: Sequence[Hook], job: RunningJob, place: Place) -> None:
     fate = job.result, job.error, job.ends_its_chain
     for hook in hooks:
         try:
-            await _within(HOOK_SECONDS, partial(as_async(hook), job))
+            await place.run(partial(hook, job), HOOK_SECONDS)
         except BaseException as error:
-            if _is_from_outside(error):
+            if _is_from_outside(error, place):
                 raise
             _logger.exception("job %s %r: a hook failed, and the job goes on", job.name, job.id)
         job.result, job.error, job.ends_its_chain = fate  # which no hook can change
 
 
-def _is_from_outside(error: BaseException) -> bool:
+def _is_from_outside(error: BaseException, place: Place) -> bool:
     """Whether the worker or the caller is being stopped, which is no failure of a hook."""
     if isinstance(error, BaseExceptionGroup):
-        return any(map(_is_from_outside, error.exceptions))
-    cancelled = anyio.get_cancelled_exc_class()
-    if cancelled is asyncio.CancelledError and isinstance(error, cancelled):
+        return any(_is_from_outside(each, place) for each in error.exceptions)
+    if place is ON_THE_LOOP and isinstance(error, anyio.get_cancelled_exc_class()):
+        if not isinstance(error, asyncio.CancelledError):
+            return True
         task = asyncio.current_task()  # a hook also raises this if it awaits a cancelled task
         return task is None or task.cancelling() > 0
-    stops = (cancelled, KeyboardInterrupt, GeneratorExit)
-    return isinstance(error, stops) or is_a_signals_exit(error)
+    return isinstance(error, KeyboardInterrupt | GeneratorExit) or is_a_signals_exit(error)

@@ -29,6 +29,10 @@ class ProgramFailed(BatchSenderError):
     """The program that `exec` ran did not exit with 0."""
 
 
+async def noop() -> None:
+    """Do nothing, and succeed."""
+
+
 async def echo(text: str) -> str:
     """Print the text, and return it."""
     show(f"{text}\n")

@@ -3,16 +3,32 @@
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
-from .._core.errors import BatchSenderError
+from .._core.errors import BatchSenderError, ConfigurationError
+from ..queues.delivery import LONGEST_SECONDS
 from .wire import Failure
 
-__all__ = ["Failure", "JobRejected", "RunningJob", "current_job"]
+__all__ = ["Failure", "JobRejected", "RetryLater", "RunningJob", "current_job"]
 
 
 class JobRejected(BatchSenderError):
     """For a job to raise when no further try can help. It is set aside at once."""
+
+
+class RetryLater(BatchSenderError):
+    """For a job to raise to run again after so long. It uses a try, and is no sign of an outage."""
+
+    def __init__(self, seconds: float | timedelta) -> None:
+        super().__init__(seconds)
+        number = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
+        if not (isinstance(number, int | float) and number <= LONGEST_SECONDS):
+            raise ConfigurationError(f"RetryLater({seconds!r}): give seconds, up to 10 years")
+        self.seconds = max(float(number), 0.001)
+
+    def __str__(self) -> str:
+        return f"it asked to run again in {self.seconds:g} s"
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -1,16 +1,14 @@
 """Turns steps into messages, and stores them through a sender for each queue."""
 
 from collections.abc import Awaitable, Callable
-from contextvars import copy_context
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import anyio
 import anyio.to_thread
 import msgspec
 
 from .._core.binding import HandlerBinding
-from .._core.blocking.loop_thread import LoopThread
 from .._core.blocking.sender import BlockingSender, blocking_lifecycle_of
 from .._core.errors import ConfigurationError, InvalidMessage
 from .._core.message import Message, new_id
@@ -73,18 +71,23 @@ class Dispatch(NamedTuple):
     messages: list[tuple[JobSender, Message]]
 
 
+class RunsAtOnce(Protocol):
+    async def run(self, first: Dispatch) -> None: ...
+
+    def run_blocking(self, first: Dispatch) -> None: ...
+
+
 class Dispatcher:
     """Owns a sender for each queue. Any thread may use it.
 
     A dispatch has two steps: a `prepare` method encodes and checks it, and `send` stores it. With
-    sync://, `send` passes it to `run_now` instead.
+    sync://, `send` passes it to `at_once` instead.
     """
 
-    def __init__(
-        self, settings: JobSettings, timeout: float, run_now: Callable[[Dispatch], Awaitable[None]]
-    ) -> None:
+    at_once: RunsAtOnce  # It needs the dispatcher, so the Jobs sets it afterward.
+
+    def __init__(self, settings: JobSettings, timeout: float) -> None:
         self.settings = settings
-        self._run_now = run_now
         retry = RetryPolicy(max_age=timeout, max_delay=1)
         self._sender_settings = SenderSettings(retry=retry, handler_timeout=timeout)
         self._senders: dict[Queue, JobSender] = {}
@@ -152,6 +155,7 @@ class Dispatcher:
             options.timeout,
             position,
             failure,
+            options.hooks,
         )
         sender = self.sender_for(self.settings.queue_named(options.queue))
         channel = options.channel or self.settings.default_channel
@@ -167,7 +171,7 @@ class Dispatcher:
 
     async def send(self, dispatch: Dispatch, connection: object = None) -> str:
         if self.settings.is_sync:
-            await self._run_now(dispatch)
+            await self.at_once.run(dispatch)
         elif connection is not None:
             await _write(dispatch, connection, is_blocking=False)
         elif len(dispatch.messages) == 1:
@@ -183,16 +187,14 @@ class Dispatcher:
         return dispatch.id
 
     def send_blocking(self, dispatch: Dispatch, connection: object = None) -> str:
-        send = partial(self.send, dispatch)
         if self.settings.is_sync:
-            # The job gets a loop of its own, since it may block to dispatch another.
-            thread = LoopThread("batchsender-job", is_needed=lambda: False)
-            return thread.submit(send, copy_context()).result()
-        if connection is not None:
+            self.at_once.run_blocking(dispatch)
+        elif connection is not None:
             run_without_a_loop(_write(dispatch, connection, is_blocking=True))
-            return dispatch.id
-        sender, _ = dispatch.messages[0]
-        return sender.block_on(send)
+        else:
+            sender, _ = dispatch.messages[0]
+            return sender.block_on(partial(self.send, dispatch))
+        return dispatch.id
 
     def close(self) -> None:
         while self._senders:

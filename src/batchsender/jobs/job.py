@@ -1,6 +1,6 @@
 """A registered function, and a call of it that has its arguments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from copy import copy
 from functools import update_wrapper
 from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
@@ -8,17 +8,15 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 import msgspec
 
 from .._core.errors import InvalidMessage
-from .._core.runtime.tasks import as_async
 from .arguments import Arguments
-from .context import RunningJob
 from .dispatcher import Dispatcher
-from .options import DispatchOptions, changed
+from .hook_set import HookSet
+from .options import Declared, DispatchOptions, changed
+from .places import is_async
 from .wire import Options, Stage, Step
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
-
-Hook = Callable[[RunningJob], object]
 
 #: In `bind`, the place for the result of the chain's previous step.
 PREVIOUS: Any = object()
@@ -79,19 +77,20 @@ class Job(Generic[P, R]):
         function: Callable[P, R],
         name: str,
         options: Options,
-        before: Sequence[Hook],
-        after: Sequence[Hook],
+        declared: Declared,
+        hooks: HookSet,
     ) -> None:
         update_wrapper(self, function, updated=())
         self.name = name
         self.function = function
-        self.before = list(before)
-        self.after = list(after)
+        self.before = hooks.before
+        self.after = hooks.after
         self._dispatcher = dispatcher
         self._options = options
         self._connection: object = None
         self._arguments = Arguments(function, name)
-        self._run = as_async(function)
+        self._declared = declared
+        self._is_plain = not is_async(function)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)

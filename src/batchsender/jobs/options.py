@@ -1,16 +1,18 @@
 """The options of a job, or of one dispatch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 from math import inf
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import msgspec
 
 from .._core.errors import ConfigurationError, InvalidMessage
 from .._core.payload_types import is_json_data
+from .._core.settings import RetryPolicy
 from ..queues.delivery import LONGEST_SECONDS, Seconds, When, delivery, set_time
-from .wire import Options
+from .wire import NO_OPTIONS, Options
 
 
 class JobOptions(TypedDict, total=False):
@@ -22,11 +24,46 @@ class JobOptions(TypedDict, total=False):
     timeout: Seconds
     tries: int
     headers: Mapping[str, Any]
+    hooks: Sequence[str]  # names from `jobs.before(name=...)`, `around` or `after`
+
+
+class DecoratorOptions(JobOptions, total=False):
+    retry: RetryPolicy
+    process: bool
 
 
 class DispatchOptions(JobOptions, total=False):
     #: The job is written in this connection's open transaction. It is no part of the stored job.
     connection: object
+
+
+class Declared(NamedTuple):
+    """What a decorator says of how a job runs. It is not stored, so the deployed code decides."""
+
+    timeout: float | None
+    tries: int | None
+    retry: RetryPolicy | None
+    process: bool
+
+
+def declare(given: DecoratorOptions) -> tuple[Declared, Options]:
+    """Part a decorator's options into those for the worker and those for each dispatch."""
+    rest: dict[str, Any] = dict(given)
+    retry, process = rest.pop("retry", None), rest.pop("process", False)
+    options = changed(NO_OPTIONS, rest)
+    if type(process) is not bool:
+        raise ConfigurationError(f"{process=} is not valid; use True or False")
+    tries = options.tries
+    if retry is not None:
+        if not isinstance(retry, RetryPolicy) or retry.max_age:
+            raise ConfigurationError("retry must be a RetryPolicy with no max_age; use ttl for age")
+        if tries and retry.max_attempts not in (None, tries):
+            raise ConfigurationError("tries and the retry's max_attempts differ; give only one")
+        tries = tries or retry.max_attempts
+        # A first delay above the usual `max_delay` is meant, and must not be cut short.
+        retry = replace(retry, max_delay=max(retry.max_delay, retry.initial_delay))
+    declared = Declared(options.timeout, tries, retry, process)
+    return declared, msgspec.structs.replace(options, timeout=None, tries=None)
 
 
 def changed(options: Options, changes: Mapping[str, Any]) -> Options:
@@ -37,6 +74,8 @@ def changed(options: Options, changes: Mapping[str, Any]) -> Options:
             value = {**(options.headers or {}), **value}
             if not is_json_data(value):
                 raise ConfigurationError("a job's headers must be JSON data")
+        if name in ("retry", "process"):
+            raise ConfigurationError(f"{name} cannot be set for one dispatch; give it to @jobs.job")
         values[name] = value.total_seconds() if isinstance(value, timedelta) else value
     if values["timeout"] == inf:  # which JSON cannot hold
         values["timeout"] = LONGEST_SECONDS

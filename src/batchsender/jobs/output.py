@@ -48,7 +48,7 @@ class _Tee:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        _keep(text)
+        keep(text)
         return _write_unkept(self._stream, text)  # the stream may wrap an earlier _Tee
 
     def writelines(self, lines: Iterable[str]) -> None:
@@ -73,13 +73,14 @@ def capturing() -> Iterator[Output]:
 
 def show(text: str) -> None:
     """Print a stranger's text. The job's output has it as it is, but no terminal will obey it."""
-    _keep(text)
+    keep(text)
     with suppress(AttributeError, OSError, ValueError):  # a broken stdout fails no job
         _write_unkept(sys.stdout, _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text))
         sys.stdout.flush()
 
 
-def _keep(text: str) -> None:
+def keep(text: str) -> None:
+    """Add it to the running job's output, without printing it."""
     # With sync://, a job runs inside the one that dispatches it.
     if (output := _captured.get()) is not None and output.job is running.get():
         output.add(text)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack, cast, overload
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -13,12 +13,17 @@ from .._core.errors import ConfigurationError, InvalidMessage
 from .._core.runtime.adapters import check_function
 from ..queues import DEFAULT_URL, Queue, Worker, WorkerSettings, open_queue
 from . import builtin
-from .dispatcher import Dispatch, Dispatcher
-from .job import BoundJob, Hook, Job
-from .options import JobOptions, changed
+from .at_once import AtOnce
+from .catalogue import Catalogue
+from .chains import Chains
+from .dispatcher import Dispatcher
+from .hook_set import Hook, HookSet
+from .job import BoundJob, Job
+from .options import DecoratorOptions, changed, declare
+from .process import path_of
 from .runner import Runner
 from .settings import SYNC_URL, JobSettings
-from .wire import NO_OPTIONS, Step
+from .wire import Step
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -66,20 +71,17 @@ class Jobs:
         programs: Iterable[builtin.Program] = (),
     ) -> None:
         self._settings = JobSettings(queue, channels, queues, timeout)
-        self._registered: dict[str, Job[..., Any]] = {}
-        self._workers: WeakSet[Worker] = WeakSet()
-        self._before: list[Hook] = []
-        self._after: list[Hook] = []
-        self._dispatcher = Dispatcher(self._settings, dispatch_timeout, self._run_now)
-        self._runner = Runner(self._dispatcher, self._registered, self._before, self._after)
+        self._catalogue = Catalogue(self._settings)
+        self._registered = self._catalogue.jobs
+        self._workers: WeakKeyDictionary[Worker, Runner] = WeakKeyDictionary()
+        self._dispatcher = Dispatcher(self._settings, dispatch_timeout)
+        chains = Chains(self._dispatcher, self._registered)
+        self._dispatcher.at_once = AtOnce(self._catalogue, chains)
         self._programs = builtin.Programs()
         self.programs = programs
+        self.noop = self.job(builtin.noop, name=f"{builtin.PREFIX}noop")
         self.echo = self.job(builtin.echo, name=f"{builtin.PREFIX}echo")
         self.exec = self.job(self._programs.exec, name=f"{builtin.PREFIX}exec")
-
-    async def _run_now(self, dispatch: Dispatch) -> None:
-        """The dispatcher is made before the runner, so it reaches the runner through this."""
-        await self._runner.run_now(dispatch)
 
     def use(self, queue: str | Queue) -> None:
         """Replace the default queue, as with `sync://` in a test. Do it before any worker runs."""
@@ -109,7 +111,7 @@ class Jobs:
         name: str | None = None,
         before: Sequence[Hook] = (),
         after: Sequence[Hook] = (),
-        **options: Unpack[JobOptions],
+        **options: Unpack[DecoratorOptions],
     ) -> Job[P, R]: ...
 
     @overload
@@ -120,7 +122,7 @@ class Jobs:
         name: str | None = None,
         before: Sequence[Hook] = (),
         after: Sequence[Hook] = (),
-        **options: Unpack[JobOptions],
+        **options: Unpack[DecoratorOptions],
     ) -> Callable[[Callable[P, R]], Job[P, R]]: ...
 
     def job(
@@ -131,39 +133,75 @@ class Jobs:
         name: str | None = None,
         before: Sequence[Hook] = (),
         after: Sequence[Hook] = (),
-        **options: Unpack[JobOptions],
+        **options: Unpack[DecoratorOptions],
     ) -> Any:
         """Register a function, async or plain. Its name is by default its dotted path."""
-        _check_hooks(before, after)
-        chosen = changed(NO_OPTIONS, options)
+        declared, chosen = declare(options)
 
         def register(function: Callable[..., Any]) -> Job[..., Any]:
             check_function("a job", function)
             full_name = name or _dotted_path(function)
-            job = Job(self._dispatcher, function, full_name, chosen, before, after)
+            if declared.process:
+                path_of(function)  # Only to check it.
+            job = Job(
+                self._dispatcher, function, full_name, chosen, declared, HookSet(before, after)
+            )
             if job.name in self._registered:
                 raise ConfigurationError(f"two jobs are named {job.name!r}; give one a name=")
             if chosen.channel is not None and chosen.channel not in self.channels:
                 self.channels[chosen.channel] = 1
-                for worker in self._workers:
-                    worker.add_message_handler(self._runner, chosen.channel)
+                for worker, runner in self._workers.items():
+                    worker.add_message_handler(runner, chosen.channel)
             self._settings.checked(chosen)
             self._registered[job.name] = job
             return job
 
         return register if function is None else register(function)
 
-    def before(self, hook: H) -> H:
-        """Call it with the RunningJob before each attempt at any job."""
-        _check_hooks([hook], [])
-        self._before.append(hook)
-        return hook
+    @overload
+    def before(self, hook: H, *, name: str | None = None) -> H: ...
 
-    def after(self, hook: H) -> H:
-        """Call it with the RunningJob after each attempt at any job, failed or not."""
-        _check_hooks([], [hook])
-        self._after.append(hook)
-        return hook
+    @overload
+    def before(self, *, name: str) -> Callable[[H], H]: ...
+
+    def before(self, hook: Hook | None = None, *, name: str | None = None) -> Any:
+        """Call it with the RunningJob before each attempt at any job.
+
+        With a `name`, it is only for dispatches that choose it, by `options(hooks=[name])`.
+        """
+        return self._add_hook(HookSet.add_before, hook, name)
+
+    @overload
+    def around(self, hook: H, *, name: str | None = None) -> H: ...
+
+    @overload
+    def around(self, *, name: str) -> Callable[[H], H]: ...
+
+    def around(self, hook: Hook | None = None, *, name: str | None = None) -> Any:
+        """As `before`, for a hook that yields where the job is to run. Its errors are the job's."""
+        return self._add_hook(HookSet.add_around, hook, name)
+
+    @overload
+    def after(self, hook: H, *, name: str | None = None) -> H: ...
+
+    @overload
+    def after(self, *, name: str) -> Callable[[H], H]: ...
+
+    def after(self, hook: Hook | None = None, *, name: str | None = None) -> Any:
+        """As `before`, for a hook that follows each attempt, failed or not."""
+        return self._add_hook(HookSet.add_after, hook, name)
+
+    def _add_hook(
+        self, add: Callable[[HookSet, Hook], None], hook: Hook | None, name: str | None
+    ) -> Any:
+        def register(hook: H) -> H:
+            if name is None:
+                add(self._catalogue.hooks_for_all, hook)
+            else:
+                add(self._settings.named_hooks.setdefault(name, HookSet()), hook)
+            return hook
+
+        return register if hook is None else register(hook)
 
     # Finding.
 
@@ -199,22 +237,15 @@ class Jobs:
         # Each job has a timeout of its own.
         settings = replace(settings or WorkerSettings(), handler_timeout=None)
         worker = Worker(source, settings, name="jobs-worker")
+        runner = self._workers[worker] = Runner(self._dispatcher, self._catalogue)
         for channel, weight in self.channels.items():
-            worker.add_message_handler(self._runner, channel)
+            worker.add_message_handler(runner, channel)
             worker.set_channel_weight(channel, weight)
-        self._workers.add(worker)
         return worker
 
     def close(self) -> None:
         """End the threads and connections of dispatching now, and not at exit. It stays usable."""
         self._dispatcher.close()
-
-
-def _check_hooks(before: Sequence[Hook], after: Sequence[Hook]) -> None:
-    for hook in (*before, *after):
-        check_function("a hook", hook)
-    if any(getattr(hook, "needs_the_outcome", False) for hook in before):
-        raise ConfigurationError("this hook needs the job's outcome; register it as after")
 
 
 def _dotted_path(function: Callable[..., Any]) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from .._core.errors import ConfigurationError
 from .._core.settings import check_weight
 from ..queues import Queue, open_queue
+from .hook_set import HookSet
 from .options import changed
 from .wire import NO_OPTIONS, Options
 
@@ -32,6 +33,7 @@ class JobSettings:
         self.default_channel = next(iter(channels))
         self.timeout = changed(NO_OPTIONS, {"timeout": timeout}).timeout
         self.queues = {name: _opened(each) for name, each in (queues or {}).items()}
+        self.named_hooks: dict[str, HookSet] = {}
         self.use(queue)
 
     def use(self, queue: str | Queue) -> None:
@@ -47,12 +49,17 @@ class JobSettings:
         return self.default_queue if name is None or self.is_sync else self.queues[name]
 
     def checked(self, options: Options) -> Options:
-        """Raise ConfigurationError if the options name an unknown queue or channel."""
+        """Raise ConfigurationError if the options name an unknown queue, channel or hook."""
         self.queue_named(options.queue)
         if options.channel is not None and options.channel not in self.channels:
             raise ConfigurationError(
                 f"no worker would serve channel {options.channel!r}; add it to Jobs(channels=...)"
             )
+        for name in options.hooks:
+            if name not in self.named_hooks:
+                raise ConfigurationError(
+                    f"no hook is named {name!r}; register one, as in jobs.after(hook, name=...)"
+                )
         return options
 
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import msgspec
 
 from .._core.errors import InvalidMessage
+from .deploys import NotDeployed
 
 VERSION = 1
 
@@ -22,6 +23,7 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     timeout: Annotated[float, msgspec.Meta(gt=0)] | None = None
     tries: Annotated[int, msgspec.Meta(ge=1)] | None = None
     headers: dict[str, Any] | None = None
+    hooks: tuple[str, ...] = ()
 
 
 NO_OPTIONS = Options()
@@ -68,6 +70,8 @@ class StoredJob(msgspec.Struct, omit_defaults=True):
     timeout: Annotated[float, msgspec.Meta(gt=0)] | None = None
     chain: ChainPosition | None = None
     failure: "Failure | None" = None
+    #: The names of the hooks that this dispatch has chosen.
+    hooks: tuple[str, ...] = ()
 
 
 class Failure(msgspec.Struct, frozen=True):
@@ -102,4 +106,4 @@ def read_job(body: bytes) -> StoredJob:
             version = VERSION
         if version == VERSION:
             raise InvalidMessage(f"it is not a job: {error}") from None
-    raise InvalidMessage(f"it is a job of format version {version}; upgrade batchsender, and retry")
+    raise NotDeployed(f"job format {version} is not known to the batchsender in this worker")

@@ -10,7 +10,7 @@ from filelock import lock_descriptor
 from ..._core.errors import ConfigurationError
 from ..._core.message import printable
 from ..context import RunningJob
-from ..job import Hook
+from ..hook_set import Hook
 from .when import Limited, When
 
 

@@ -15,7 +15,7 @@ from ..._core.errors import ConfigurationError, DestinationError
 from ..._core.handler import describe
 from ..._core.message import printable
 from ..context import RunningJob
-from ..job import Hook
+from ..hook_set import Hook
 from .when import Limited, When
 
 SILENCE_SECONDS = 20.0

@@ -8,7 +8,7 @@ import msgspec
 
 from ..._core.errors import ConfigurationError, DestinationError
 from ..context import RunningJob
-from ..job import Hook
+from ..hook_set import Hook
 from .when import Limited, When
 
 

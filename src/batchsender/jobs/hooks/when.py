@@ -5,7 +5,7 @@ from typing import Literal, get_args
 from ..._core.errors import ConfigurationError
 from ..._core.runtime.tasks import as_async
 from ..context import RunningJob
-from ..job import Hook
+from ..hook_set import Hook
 
 When = Literal["always", "success", "failure"]
 

@@ -4,7 +4,9 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from ..._core.handler import MessageHandler
+from ..._core.message import Message
 from ..._core.runtime.wrapper import HandlerWrapper
+from ..._core.settings import RetryPolicy
 from ..envelope import Envelope
 
 
@@ -13,6 +15,11 @@ class Advice(NamedTuple):
     kind: str | None = None
     #: None leaves it to the worker's settings.
     tries: int | None = None
+    retry: RetryPolicy | None = None
+    #: For work in a thread, which nothing can interrupt. Past this, the worker logs a warning.
+    thread_timeout: float | None = None
+    #: It is for `send_blocking`.
+    is_blocking: bool = False
 
 
 NO_ADVICE = Advice()
@@ -23,6 +30,10 @@ class Advisor(ABC):
 
     @abstractmethod
     def advise(self, envelope: Envelope) -> Advice: ...
+
+    @abstractmethod
+    def send_blocking(self, message: Message) -> list[Message]:
+        """As `send_batch`, in a thread that goes straight on to the next such message."""
 
     @abstractmethod
     async def before_set_aside(self, channel: str, envelopes: list[Envelope]) -> None:

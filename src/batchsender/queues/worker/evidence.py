@@ -14,7 +14,7 @@ def record_evidence(
     poller: ChannelPoller, lease: Lease, outcome: Outcome, began_at: float, now: float
 ) -> None:
     """Call it while the messages are still in the lease's `running`."""
-    if outcome.failed or poller.has_breakers:
+    if outcome.failed or outcome.delayed or poller.has_breakers:
         _tell_the_breakers(poller, lease, outcome, began_at, now)
     if not poller.is_one_by_one and _has_failed_as_a_whole(outcome):
         poller.fails_whole_batches_until = now + WARY_SECONDS
@@ -29,11 +29,14 @@ def record_evidence(
 def _tell_the_breakers(
     poller: ChannelPoller, lease: Lease, outcome: Outcome, began_at: float, now: float
 ) -> None:
-    """Failures that the handler blames on its destination are left out, since they use no try."""
     sent = outcome.sent if poller.advisor else outcome.sent[:1]  # Otherwise all are of one kind.
     kinds_sent = {lease.advice_of(lease.running[each]).kind for each in sent}
     poller.record_successes(kinds_sent, began_at, now)
-    failed = [each for each in outcome.failed if each.verdict == "failed"]
+    if poller.advisor:
+        failed = outcome.failed + [each for each in outcome.delayed if each.verdict == "deferred"]
+        failed = [each for each in failed if lease.advice_of(lease.running[each]).kind]
+    else:  # A handler that blames its destination makes the whole channel back off.
+        failed = [each for each in outcome.failed if each.verdict == "failed"]
     calls = [[each] for each in failed] if poller.is_one_by_one else filter(None, [failed])
     for messages in calls:
         batch = [lease.running[each] for each in messages]

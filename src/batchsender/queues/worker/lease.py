@@ -118,22 +118,21 @@ class Lease:
         for message in outcome.failed + outcome.delayed:
             envelope = self.running[message]
             envelope.last_error = message.last_error or envelope.last_error
-            if delay := history_of(message).retry_after:
-                # Rounding up lets messages share a request to the queue.
-                self.give_back(
-                    [self.running.pop(message)], ceil(min(delay, LONGEST_SECONDS) * 10) / 10
-                )
-                continue
+            # Rounding up lets messages share a request to the queue.
+            asked = ceil(min(history_of(message).retry_after or 0, LONGEST_SECONDS) * 10) / 10
             if message.verdict != "failed":
+                if asked:
+                    self.give_back([self.running.pop(message)], asked)
                 continue
-            tries, policy = self.tries_of(envelope), self._poller.destination.policy
+            tries = self.tries_of(envelope)
+            policy = self.advice_of(envelope).retry or self._poller.destination.policy
             if message in refused and self.chosen_tries_of(envelope) is None:
                 tries, policy = TRIES_IF_REFUSED, self._poller.backoff
             if envelope.attempts >= tries:
                 explain_giving_up([message], f"failed {envelope.attempts} attempt(s)")
                 given_up.append(message)
             else:
-                delay = policy.delay(envelope.attempts, jitter)
+                delay = asked or policy.delay(envelope.attempts, jitter)
                 self.released[delay].append(self.running.pop(message))
         for message in given_up:
             self.running[message].last_error = message.last_error

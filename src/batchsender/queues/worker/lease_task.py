@@ -228,7 +228,7 @@ class LeaseTask:
         clear_marks(messages)
         if self._context.settings.max_messages:
             self._handed.update(messages)
-        call = self._handler_call = HandlerCall(self._context, poller, messages)
+        call = self._handler_call = HandlerCall(self._context, poller, self.lease, messages)
         try:
             # No message should wait for a slow one that is in another call.
             if poller.is_one_by_one and len(messages) > 1 and not await call.wait(SLICE_SECONDS):
@@ -244,7 +244,7 @@ class LeaseTask:
         seconds = anyio.current_time() - call.began_at
         adapt_the_lease_size(poller, messages, outcome, seconds, self._clock())
         if poller.is_one_by_one:
-            is_cut_short = len(outcome.failed) >= MOST_FAILURES
+            is_cut_short = len(outcome.failed) + len(outcome.delayed) >= MOST_FAILURES
             may_grow = seconds < QUICK_SECONDS and self._may_be_larger and not is_cut_short
             poller.record_use(len(messages) if may_grow else len(messages) // 2, len(messages))
         poller.series.batch_size.observe(len(messages))
@@ -295,7 +295,7 @@ class LeaseTask:
         if poller.destination.handler.has_several_destinations:
             # The channel hardly rests, and these stay away, so that those behind them get a turn.
             now = self._clock()
-            poller.back_off(poller.delay(1) if is_down else 0, now)
+            poller.back_off(poller.delay(1) if is_down and not poller.advisor else 0, now)
             lease.scatter_the_running(max(poller.redelivery_delay(now), poller.delay(1)), jitter)
             return
         if is_down:
@@ -328,8 +328,7 @@ class LeaseTask:
         if self._keeper is None or not self._keeper.claim_a_renewal():
             return None
         call = self._handler_call
-        if call and call.task.is_overdue and call.task.is_in_a_thread:
-            self._context.log.count(
-                topics.OVERDUE, self.poller, 1, "a thread cannot be interrupted"
-            )
+        if call and call.is_past_its_timeout:
+            why = f"{call.subject} keeps its slot, since a thread cannot be interrupted"
+            self._context.log.count(topics.OVERDUE, self.poller, 1, why)
         return self._keeper

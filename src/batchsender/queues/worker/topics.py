@@ -12,6 +12,6 @@ JOBS_LEFT_ALONE = Topic(WARNING, "channel %r: left its jobs for their own worker
 SUSPECT = Topic(WARNING, "channel %r: ran %d message(s) alone, since their worker had died: %s")
 LEASE_LOST = Topic(WARNING, "channel %r: lost the lease of %d message(s), which may run twice: %s")
 UNREPORTED = Topic(WARNING, "channel %r: %d message(s) will be given out again: %s")
-OVERDUE = Topic(WARNING, "channel %r: %d renewal(s) of a call past handler_timeout: %s")
+OVERDUE = Topic(WARNING, "channel %r: %d renewal(s) of a call past its timeout: %s")
 QUEUE_IS_BACK = Topic(WARNING, "%s: the queue came back %d time(s): %s")
 QUEUE_FAILING = Topic(WARNING, "%s: %d request(s) to the queue failed: %s")

@@ -1,0 +1,164 @@
+"""Where the parts of an attempt run: on the event loop, or all in one thread.
+
+An attempt is written once, as a coroutine. In a thread it awaits only blocking code, so it needs no
+event loop there.
+"""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
+from contextvars import Context, copy_context
+from functools import partial
+from typing import Any, TypeVar
+
+import anyio
+import anyio.from_thread
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+from anyio.lowlevel import current_token
+
+from .._core.runtime.tasks import as_async, is_a_signals_exit
+
+T = TypeVar("T")
+
+
+class Place(ABC):
+    @abstractmethod
+    async def run(self, work: Callable[[], Any], seconds: float | None) -> Any:
+        """Call it, async or plain. What it sets in context variables stays set for the caller.
+
+        Raises TimeoutError after `seconds`, if the work is of a kind that can be interrupted.
+        """
+
+    @abstractmethod
+    async def enter(self, stack: AsyncExitStack, manager: Any) -> None:
+        """Enter a context manager, async or plain."""
+
+
+class OnTheLoop(Place):
+    """Plain work gets a thread, so that it does not block the loop."""
+
+    async def run(self, work: Callable[[], Any], seconds: float | None) -> Any:
+        if is_async(work):
+            return await within(seconds, work)
+        context = copy_context()
+        try:
+            return await within(seconds, as_async(partial(context.run, work)))
+        finally:
+            _take_over(context)
+
+    async def enter(self, stack: AsyncExitStack, manager: Any) -> None:
+        if isinstance(manager, AbstractAsyncContextManager):
+            await stack.enter_async_context(manager)
+        else:
+            stack.enter_context(manager)
+
+
+class InAWorkerThread(Place):
+    """Async work goes to the loop that started this thread. Only async managers need `portal`."""
+
+    def __init__(self, portal: BlockingPortal | None = None) -> None:
+        self._portal = portal
+
+    async def run(self, work: Callable[[], Any], seconds: float | None) -> Any:
+        result = work()
+        if result is None or not inspect.isawaitable(result):
+            return result
+
+        async def finish() -> tuple[Any, SystemExit | None, Context]:
+            try:
+                return await within(seconds, lambda: result), None, copy_context()
+            except SystemExit as error:  # Raised in a task of its own, it would end the loop.
+                if is_a_signals_exit(error):
+                    raise
+                return None, error, copy_context()
+
+        value, attempted_exit, context = self._wait_for(finish)
+        _take_over(context)
+        if attempted_exit is not None:
+            raise RuntimeError(f"it called sys.exit({attempted_exit.code!r})")
+        return value
+
+    async def enter(self, stack: AsyncExitStack, manager: Any) -> None:
+        if isinstance(manager, AbstractAsyncContextManager):
+            bridged = self._open_portal().wrap_async_context_manager(_WithItsContext(manager))
+            _take_over(stack.enter_context(bridged))
+        else:
+            stack.enter_context(manager)
+
+    def _wait_for(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        return anyio.from_thread.run(work)
+
+    def _open_portal(self) -> BlockingPortal:
+        assert self._portal is not None
+        return self._portal
+
+
+class InAnyThread(InAWorkerThread):
+    """Async work gets a loop of its own. Owns that loop's thread, if it needs one, in `stack`."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        super().__init__()
+        self._stack = stack
+
+    def _wait_for(self, work: Callable[[], Awaitable[T]]) -> T:
+        if self._portal is None and not _has_a_loop():
+            return anyio.run(work)
+        return self._open_portal().call(work)
+
+    def _open_portal(self) -> BlockingPortal:
+        self._portal = self._portal or self._stack.enter_context(start_blocking_portal())
+        return self._portal
+
+
+ON_THE_LOOP = OnTheLoop()
+IN_A_WORKER_THREAD = InAWorkerThread()
+
+
+class _WithItsContext:
+    """Gives the context variables as another async manager has set them."""
+
+    def __init__(self, inner: AbstractAsyncContextManager[object]) -> None:
+        self._inner = inner
+
+    async def __aenter__(self) -> Context:
+        await self._inner.__aenter__()
+        return copy_context()
+
+    async def __aexit__(self, *error: Any) -> bool | None:
+        return await self._inner.__aexit__(*error)
+
+
+def is_async(function: Callable[..., object]) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    return as_async(function) is function
+
+
+async def within(seconds: float | None, work: Callable[[], Awaitable[T]]) -> T:
+    """Its TimeoutError has the traceback of where the work was waiting."""
+    with anyio.move_on_after(seconds):
+        try:
+            return await work()
+        except anyio.get_cancelled_exc_class() as cancellation:
+            waiting_at = cancellation.__traceback__
+            raise
+    raise TimeoutError(f"it did not end within {seconds:g} s").with_traceback(waiting_at)
+
+
+def _take_over(context: Context) -> None:
+    """Set here what was set in another thread, but for the marks that say which loop runs."""
+    for variable, value in context.items():
+        if variable.name not in _MARKS_OF_A_LOOP:
+            variable.set(value)
+
+
+_MARKS_OF_A_LOOP = ("current_async_library_cvar",)
+
+
+def _has_a_loop() -> bool:
+    try:
+        current_token()
+    except RuntimeError:
+        return False
+    return True
