@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +16,7 @@ from ..queues.outbox import run_without_a_loop
 from .context import RunningJob, running
 from .hook_set import Around, Hook
 from .output import capturing
-from .places import IN_A_WORKER_THREAD, ON_THE_LOOP, InAWorkerThread, Place
+from .places import IN_A_WORKER_THREAD, ON_THE_LOOP, InAWorkerThread, OnTheLoop, Place
 
 HOOK_SECONDS = 30.0
 
@@ -36,11 +36,12 @@ class Attempt:
     around: Sequence[Around]
     after: Sequence[Hook]
 
-    async def run(self) -> None:
+    def run(self, loop: OnTheLoop = ON_THE_LOOP) -> Awaitable[None]:
         """From the event loop. A plain job gets one thread for itself and all of its hooks."""
-        if not self.is_plain:
-            await self.run_in(ON_THE_LOOP)
-        elif not self.around:
+        return self._run_in_a_thread() if self.is_plain else self.run_in(loop)
+
+    async def _run_in_a_thread(self) -> None:
+        if not self.around:
             await as_async(self.run_blocking)(IN_A_WORKER_THREAD)
         else:
             failure: Exception | None = None
@@ -79,8 +80,8 @@ class Attempt:
     async def _call(self, place: Place) -> None:
         try:
             if not self.around:
-                self.job.result = await place.run(self.call, self.timeout)
-            elif place is ON_THE_LOOP:  # An async wrapper could hang too.
+                self.job.result = await place.run_a_job(self.call, self.timeout)
+            elif isinstance(place, OnTheLoop):  # An async wrapper could hang too.
                 longest = self.timeout and self.timeout + HOOK_SECONDS
                 await place.run(partial(self._call_wrapped, place), longest)
             else:
@@ -94,7 +95,7 @@ class Attempt:
         async with AsyncExitStack() as stack:
             for around in self.around:
                 await place.enter(stack, around(self.job))
-            self.job.result = await place.run(self.call, self.timeout)
+            self.job.result = await place.run_a_job(self.call, self.timeout)
 
 
 async def _run_hooks(hooks: Sequence[Hook], job: RunningJob, place: Place) -> None:
@@ -113,7 +114,7 @@ def _is_from_outside(error: BaseException, place: Place) -> bool:
     """Whether the worker or the caller is being stopped, which is no failure of a hook."""
     if isinstance(error, BaseExceptionGroup):
         return any(_is_from_outside(each, place) for each in error.exceptions)
-    if place is ON_THE_LOOP and isinstance(error, anyio.get_cancelled_exc_class()):
+    if isinstance(place, OnTheLoop) and isinstance(error, anyio.get_cancelled_exc_class()):
         if not isinstance(error, asyncio.CancelledError):
             return True
         task = asyncio.current_task()  # a hook also raises this if it awaits a cancelled task

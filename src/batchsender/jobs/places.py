@@ -18,6 +18,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from anyio.lowlevel import current_token
 
 from .._core.runtime.tasks import as_async, is_a_signals_exit
+from .timeouts import SharedTimer, within
 
 T = TypeVar("T")
 
@@ -30,6 +31,9 @@ class Place(ABC):
         Raises TimeoutError after `seconds`, if the work is of a kind that can be interrupted.
         """
 
+    def run_a_job(self, call: Callable[[], Any], seconds: float | None) -> Awaitable[Any]:
+        return self.run(call, seconds)
+
     @abstractmethod
     async def enter(self, stack: AsyncExitStack, manager: Any) -> None:
         """Enter a context manager, async or plain."""
@@ -38,14 +42,20 @@ class Place(ABC):
 class OnTheLoop(Place):
     """Plain work gets a thread, so that it does not block the loop."""
 
+    def __init__(self, timer: SharedTimer | None = None) -> None:
+        self._timer = timer
+
     async def run(self, work: Callable[[], Any], seconds: float | None) -> Any:
         if is_async(work):
-            return await within(seconds, work)
+            return await self.run_a_job(work, seconds)
         context = copy_context()
         try:
             return await within(seconds, as_async(partial(context.run, work)))
         finally:
             _take_over(context)
+
+    def run_a_job(self, call: Callable[[], Any], seconds: float | None) -> Awaitable[Any]:
+        return within(seconds, call, self._timer)  # Only an async job comes here.
 
     async def enter(self, stack: AsyncExitStack, manager: Any) -> None:
         if isinstance(manager, AbstractAsyncContextManager):
@@ -133,17 +143,6 @@ def is_async(function: Callable[..., object]) -> bool:
     while isinstance(function, partial):
         function = function.func
     return as_async(function) is function
-
-
-async def within(seconds: float | None, work: Callable[[], Awaitable[T]]) -> T:
-    """Its TimeoutError has the traceback of where the work was waiting."""
-    with anyio.move_on_after(seconds):
-        try:
-            return await work()
-        except anyio.get_cancelled_exc_class() as cancellation:
-            waiting_at = cancellation.__traceback__
-            raise
-    raise TimeoutError(f"it did not end within {seconds:g} s").with_traceback(waiting_at)
 
 
 def _take_over(context: Context) -> None:

@@ -26,7 +26,8 @@ from .context import JobRejected, RunningJob
 from .hook_set import as_a_manager
 from .job import Job
 from .output import keep
-from .places import InAnyThread, within
+from .places import InAnyThread
+from .timeouts import within
 from .tracebacks import FRAMES, drop_our_frames, frames_of, summary_of
 
 T = TypeVar("T")

@@ -17,8 +17,9 @@ from .chains import TRANSIENT_ERRORS, Chains
 from .deploys import NotDeployed, wait_for_a_newer_worker
 from .dispatcher import Dispatcher
 from .job import Job
-from .places import IN_A_WORKER_THREAD
+from .places import IN_A_WORKER_THREAD, ON_THE_LOOP, OnTheLoop
 from .process import ChildProcesses, Request, path_of
+from .timeouts import SharedTimer
 from .tracebacks import without_frames
 from .wire import StoredJob, read_job
 
@@ -27,7 +28,7 @@ _UNKNOWN = Advice(kind="", tries=NO_LIMIT)
 
 
 class Runner(MessageHandler, Advisor):
-    """Owns one worker's child processes. It runs one job in each call."""
+    """Owns one worker's child processes and its timer. It runs one job in each call."""
 
     max_batch_messages = 1
     has_several_destinations = True  # One job's outage says nothing of the others.
@@ -38,8 +39,16 @@ class Runner(MessageHandler, Advisor):
         self._catalogue = catalogue
         self._chains = Chains(dispatcher, catalogue.jobs)
         self._children = ChildProcesses()
+        self._timer: SharedTimer | None = None
+        self._loop = ON_THE_LOOP
+
+    async def open(self) -> None:
+        self._timer = SharedTimer()
+        self._loop = OnTheLoop(self._timer)
 
     async def aclose(self) -> None:
+        if self._timer is not None:
+            self._timer.stop()
         await self._children.aclose()
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
@@ -48,7 +57,7 @@ class Runner(MessageHandler, Advisor):
             return messages
         (stored, attempt), began_at = prepared, time.monotonic()
         try:
-            await attempt.run()
+            await attempt.run(self._loop)
         except Exception as error:
             return self._end(message, attempt, began_at, error)
         self._end(message, attempt, began_at, None)
