@@ -63,6 +63,26 @@ class Row(TypedDict):
     number: int
 
 
+class Html(str):
+    def __str__(self):
+        return "not its value"
+
+
+class Cents(int):
+    pass
+
+
+class Metres(float):
+    pass
+
+
+class Token(str):
+    __hash__ = str.__hash__
+
+    def __eq__(self, other):
+        return self is other
+
+
 CUSTOMER = Customer(fullName="Ada", since=NOW)
 
 
@@ -90,6 +110,8 @@ def taking(jobs, kind, received):
         (dict[int, tuple[str, date]], {1: ("a", NOW.date())}),
         (int, 2**80),
         (Point, Point(1)),
+        (Html, Html("a")),
+        (Cents | None, Cents(1)),
         (str | None, None),
         (Any, {"a": [1, 2.5, None, "é"]}),
     ],
@@ -127,6 +149,10 @@ async def test_an_argument_comes_back_as_its_annotated_type(jobs, kind, value):
         (Note, {"txet": "misspelled"}),
         (Box, Box(NOW)),
         (Any, Point(1)),
+        (str, Token("secret")),
+        (Html, 1),
+        (int, Html("1")),
+        (float, Metres("nan")),
     ],
 )
 async def test_an_argument_that_would_not_come_back_raises_at_dispatch(jobs, kind, value):
@@ -151,6 +177,23 @@ async def test_json_data_stands_for_a_type_that_it_fits(jobs, kind, value, expec
     await taking(jobs, kind, received := []).dispatch(value)
     await work(jobs)
     assert received == [expected]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "expected"),
+    [
+        (str, Html("a"), "a"),
+        (int, Cents(1), 1),
+        (float, Metres(1.5), 1.5),
+        (Note, Note(Html("a")), Note("a")),
+        (Any, {Html("a"): (Cents(1), Metres(1.5))}, {"a": [1, 1.5]}),
+        (dict[int, set[str]], {Cents(1): {Html("a")}}, {1: {"a"}}),
+    ],
+)
+async def test_a_subclass_arrives_as_its_plain_value(jobs, kind, value, expected):
+    await taking(jobs, kind, received := []).dispatch(value)
+    await work(jobs)
+    assert [(type(each), each) for each in received] == [(type(expected), expected)]
 
 
 async def test_every_kind_of_parameter_works(jobs):

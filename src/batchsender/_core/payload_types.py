@@ -105,7 +105,8 @@ def is_the_same(given: Any, back: Any) -> bool:
     if isinstance(given, dict) and isinstance(back, dict):
         if all(type(key) is str for key in given):  # which may stand for numbers or dates
             return len(given) == len(back) and all(map(is_the_same, given.values(), back.values()))
-        return given.keys() == back.keys() and all(is_the_same(given[k], back[k]) for k in given)
+        has_its_keys = given.keys() == back.keys()
+        return has_its_keys and all(is_the_same(each, back[key]) for key, each in given.items())
     if is_dataclass(back) and type(given) in (dict, type(back)):
         parts, known = given if type(given) is dict else _fields_of(given), _fields_of(back)
         return all(name in known and is_the_same(parts[name], known[name]) for name in parts)

@@ -1,6 +1,7 @@
 """A function's arguments to JSON, and back to their annotated types."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from inspect import Parameter
@@ -12,6 +13,12 @@ from .._core.errors import ConfigurationError, InvalidMessage
 from .._core.payload_types import is_the_same, to_model, without_values
 
 _MANY = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+#: How a subclass's value becomes a plain one. `str(value)` would obey the subclass's `__str__`.
+_SCALARS: dict[type, Callable[[Any], Any]] = {
+    str: str.__str__,
+    int: int.__int__,
+    float: float.__float__,
+}
 
 
 class Arguments:
@@ -52,7 +59,7 @@ class Arguments:
         decoders: dict[str, Callable[[msgspec.Raw], Any]] = {}
         for name, kind in self.types.items():
             try:
-                decoders[name] = msgspec.json.Decoder(kind, dec_hook=to_model).decode
+                decoders[name] = msgspec.json.Decoder(kind, dec_hook=_from_json).decode
             except TypeError as error:
                 raise ConfigurationError(
                     f"job {self._job!r}: parameter {name!r} could not be read from JSON: {error}"
@@ -109,6 +116,8 @@ class Arguments:
 def to_json(value: Any, what: str) -> msgspec.Raw:
     try:
         return msgspec.Raw(_encode(value))
+    except _DatabaseObject as error:
+        raise InvalidMessage(f"{what} {error}") from None
     except Exception:  # an encoder's own words may quote the value
         raise InvalidMessage(
             f"{what}, a {type(value).__name__}, has no JSON form; use JSON data, datetimes, "
@@ -116,11 +125,48 @@ def to_json(value: Any, what: str) -> msgspec.Raw:
         ) from None
 
 
-def _from_model(value: Any) -> Any:
+class _DatabaseObject(Exception):
+    """It would be out of date by the time that its job runs."""
+
+
+def _to_plain(value: Any) -> Any:
+    """The hook for what msgspec cannot encode by itself."""
+    if _is_djangos(value, "db.models", "Model"):
+        raise _DatabaseObject(
+            f"holds an instance of the model {value.__class__.__name__}; "
+            "pass its primary key, `.pk`, and fetch it in the job"
+        )
+    if _is_djangos(value, "db.models", "QuerySet") or _is_djangos(value, "db.models", "Manager"):
+        raise _DatabaseObject(
+            f"holds a {value.__class__.__name__}; pass its primary keys, "
+            '`list(rows.values_list("pk", flat=True))`, and fetch them in the job'
+        )
+    if _is_djangos(value, "utils.functional", "Promise"):  # such as a lazy translation
+        return str(value)
+    for scalar, to_scalar in _SCALARS.items():
+        if isinstance(value, scalar):
+            return to_scalar(value)
     return value.model_dump(mode="json", by_alias=True, round_trip=True)
 
 
-_encode = msgspec.json.Encoder(enc_hook=_from_model).encode
+def _from_json(kind: Any, data: Any) -> Any:
+    """The hook for an annotation that msgspec cannot decode by itself."""
+    for scalar in _SCALARS:
+        if scalar in getattr(kind, "__mro__", ()):
+            plain: object = msgspec.convert(data, scalar)
+            try:
+                return kind(plain)
+            except Exception:  # Its own words may quote the value.
+                raise ValueError(f"it is not a valid {kind.__name__}") from None
+    return to_model(kind, data)
+
+
+def _is_djangos(value: object, module: str, name: str) -> bool:
+    """A program that has such a value has imported its class already."""
+    return isinstance(value, getattr(sys.modules.get(f"django.{module}"), name, ()))
+
+
+_encode = msgspec.json.Encoder(enc_hook=_to_plain).encode
 
 
 def _annotated_part(function: Any) -> Any:
