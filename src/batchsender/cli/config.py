@@ -98,7 +98,8 @@ class Config:
     def queue_instead_of(self, own: Queue) -> Queue:
         """What the configuration leaves unsaid stays as the program's author chose."""
         prefix = own.prefix if self.prefix is None else self.prefix
-        if self.given_url:
+        # The program's own URL changes nothing, so its driver keeps the options that it has.
+        if self.given_url and (self.options or self.given_url != own._connection.url):
             kept = {"codec": own.codec, "max_unpacked_bytes": own.max_unpacked_bytes}
             return replace(self, prefix=prefix, options=kept | self.options).open_queue()
         if self.options:

@@ -30,6 +30,7 @@ class Connection:
 
     def __init__(self, driver: Driver, url: str) -> None:
         self.model = driver
+        self.url = url
         self.scheme = url.partition("://")[0].lower()
         found = [text for match in _SECRET.findall(url) for text in match if text]
         self._secrets = sorted({*found, *map(unquote, found), *driver.secrets} - {""}, key=len)
