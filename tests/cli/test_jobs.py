@@ -128,6 +128,63 @@ def test_jobs_that_jobs_dispatch_follow_a_url_or_prefix(run, place):
     assert run("work", *DRAIN, *place).out == "['child']\n"
 
 
+def dispatch_from_the_program(own):
+    exec(APP.format(url=own) + "show.dispatch_blocking(n=1); jobs.close()", {"__name__": "app"})
+
+
+@pytest.mark.parametrize(
+    ("own", "variables", "queue"),
+    [
+        (None, {}, {}),
+        (None, {"URL": "sqlite:///other.db"}, {"url": "sqlite:///other.db"}),
+        (None, {"PREFIX": "staging-"}, {"prefix": "staging-"}),
+        (OWN["url"], {"PREFIX": "staging-"}, {**OWN, "prefix": "staging-"}),
+    ],
+)
+def test_the_program_and_its_worker_read_the_same_variables(
+    run, monkeypatch, own, variables, queue
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"BATCHSENDER_{name}", value)
+    dispatch_from_the_program(own)
+    assert len(stored(**queue)) == 1
+    result = run("work", *DRAIN, own=own)
+    assert result.out == "[1]\n"
+    assert "Warning" not in result.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "difference"),
+    [
+        ([], {"URL": "sqlite:///hunter2.db"}, "URL"),
+        (["--url", "sqlite:///hunter2.db"], {}, "URL"),
+        (["--prefix", ""], {"PREFIX": "staging-"}, "prefix"),
+    ],
+)
+def test_a_command_that_leaves_the_programs_queue_says_so(
+    run, monkeypatch, arguments, variables, difference
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"BATCHSENDER_{name}", value)
+    complaint = run("dispatch", "show", *arguments).err
+    assert f"another {difference} than app:jobs" in complaint
+    assert "hunter2" not in complaint
+
+
+def test_a_worker_of_jobs_that_leaves_their_queue_says_so(cli):
+    Path("app.py").write_text(APP.format(**OWN) + "worker = jobs.worker()")
+    result = cli("work", "app:worker", "--max-idle", 0, "--url", "sqlite:///other.db")
+    assert "another URL than app:worker" in result.err
+
+
+def test_the_variable_may_be_the_name_of_a_queue_or_is_named_as_wrong(run, monkeypatch):
+    monkeypatch.setenv("BATCHSENDER_URL", "mail")
+    run("dispatch", "show", own=None)
+    assert len(stored(url="sqlite:///mail.db")) == 1
+    monkeypatch.setenv("BATCHSENDER_URL", "mial")
+    assert "BATCHSENDER_URL is not valid" in run("dispatch", "show", own=None).err
+
+
 def test_a_url_may_be_the_name_of_a_queue(run):
     run("dispatch", "parent", "--url", "mail")
     assert len(stored(url="sqlite:///mail.db")) == 1

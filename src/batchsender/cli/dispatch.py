@@ -76,7 +76,7 @@ def dispatch(
     options |= {"channel": channels[0], "headers": _pairs(headers, "--header") or None}
     if not isinstance(jobs := load(target), Jobs):
         raise ConfigurationError(f"{target} is a {type(jobs).__name__}; name a Jobs")
-    named = configure(jobs, config)
+    named = configure(jobs, config, target)
     options["queue"] = options["queue"] or named
     job = jobs.find(name)
     chosen: Any = {option: value for option, value in options.items() if value is not None}

@@ -5,9 +5,12 @@ import importlib.util
 import os
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from .._core.errors import ConfigurationError
 from .._core.handler import describe
+from ..jobs import django
 from .terminal import complain
 
 
@@ -27,7 +30,11 @@ def load(target: str) -> object:
         )
     _search_the_current_folder()
     module_name, _, path = target.partition(":")
+    _set_django_up()
     found = _import(module_name)
+    _set_django_up()  # The module may have named the settings itself.
+    with _explaining("importing the jobs modules of Django's apps"):
+        django.import_jobs_modules()
     for name in path.split("."):
         if not hasattr(found, name):
             raise ConfigurationError(f"{module_name} has no {path}; check the name after the colon")
@@ -47,16 +54,35 @@ def _search_the_current_folder() -> None:
         sys.path.insert(0, os.getcwd())
 
 
+def _set_django_up() -> None:
+    with _explaining("setting Django up by DJANGO_SETTINGS_MODULE"):
+        django.set_up()
+
+
 def _import(name: str) -> object:
-    try:
+    with _explaining(f"importing {name}", module=name):
         return importlib.import_module(name)
+
+
+@contextmanager
+def _explaining(step: str, module: str = "") -> Iterator[None]:
+    """Show an error of the user's code, and raise ConfigurationError in its place."""
+    try:
+        yield
     except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
             raise ConfigurationError(
                 f"there is no module {error.name} in {os.getcwd()} or among the installed packages"
             ) from None
         cause = show_traceback(error, (__file__, importlib.__file__, "<frozen importlib"))
-        raise ConfigurationError(f"importing {name} failed: {cause}") from None
+        raise ConfigurationError(f"{step} failed: {cause}{_django_hint(error)}") from None
+
+
+def _django_hint(error: BaseException) -> str:
+    needs_django = type(error).__module__ == "django.core.exceptions"
+    if needs_django and not os.environ.get("DJANGO_SETTINGS_MODULE"):
+        return " Set DJANGO_SETTINGS_MODULE for this command, as manage.py does."
+    return ""
 
 
 def show_traceback(error: BaseException, hidden: tuple[str, ...]) -> str:

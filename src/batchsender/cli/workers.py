@@ -7,7 +7,7 @@ from .._core.errors import ConfigurationError
 from ..jobs import Jobs
 from ..queues import Worker
 from .config import Config
-from .jobs import worker_of_jobs, worker_of_routes
+from .jobs import runs_jobs, warn_of_another_queue, worker_of_jobs, worker_of_routes
 from .kinds import as_handler
 from .target import load
 
@@ -17,7 +17,7 @@ def worker_for(target: str | None, config: Config, settings: dict[str, Any]) -> 
     if target is None:
         worker = worker_of_routes(config, ordered=settings.pop("ordered", False))
     elif isinstance(found, Jobs):
-        worker = worker_of_jobs(found, config, ordered=settings.pop("ordered", False))
+        worker = worker_of_jobs(found, config, target, ordered=settings.pop("ordered", False))
         settings.pop("handler_timeout", None)  # each job has its own
     elif config.routes:
         raise ConfigurationError(
@@ -25,7 +25,9 @@ def worker_for(target: str | None, config: Config, settings: dict[str, Any]) -> 
         )
     elif isinstance(found, Worker):
         worker = found
-        worker.queue = config.queue_instead_of(worker.queue)
+        own, worker.queue = worker.queue, config.queue_instead_of(worker.queue)
+        if runs_jobs(worker):
+            warn_of_another_queue(target, own, worker.queue, config)
         worker.channels = config.channels or worker.channels
     else:
         worker = Worker(config.open_queue(), channels=config.channels)

@@ -9,6 +9,7 @@ from .._core.delivery_headers import DELIVERY_HEADERS
 from .._core.handler import describe
 from .._core.message import Message
 from ..queues.outbox import run_without_a_loop
+from . import django
 from .catalogue import Catalogue
 from .chains import Chains
 from .dispatcher import Dispatch
@@ -45,7 +46,7 @@ class AtOnce:
             try:
                 known = self._catalogue.job_for(stored)
                 attempt = self._catalogue.attempt_at(stored, known, message)
-                await (attempt.run() if place is ON_THE_LOOP else attempt.run_in(place))
+                await django.run_at_once(attempt, place)
                 if stored.chain is not None:
                     go_on = partial(self._chains.go_on, stored, stored.chain, attempt.job)
                     await place.run(partial(go_on, add_to_waiting), None)

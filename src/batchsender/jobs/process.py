@@ -21,6 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from .._core.errors import BatchSenderError, ConfigurationError
 from .._core.runtime.tasks import as_async
+from . import django
 from .attempt import Attempt
 from .context import JobRejected, RunningJob
 from .hook_set import as_a_manager
@@ -71,7 +72,8 @@ class _Reply(NamedTuple):
 class ChildProcesses:
     """Owns the idle children of one worker. It never has more than have run at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, prepare: Callable[[], None] | None) -> None:
+        self._prepare = prepare or django.set_up
         self._idle: list[_Child] = []
 
     async def run(self, request: Request, timeout: float | None) -> Any:
@@ -92,7 +94,7 @@ class ChildProcesses:
         while self._idle:
             with suppress(ProcessDied):  # It died while it was idle, which is no job's fault.
                 return await self._idle.pop().load(paths)
-        return await _Child().load(paths)
+        return await _Child(self._prepare).load(paths)
 
     async def aclose(self) -> None:
         while self._idle:
@@ -102,7 +104,8 @@ class ChildProcesses:
 class _Child:
     """Owns a pool of one process, so that to kill it harms no other job."""
 
-    def __init__(self) -> None:
+    def __init__(self, prepare: Callable[[], None]) -> None:
+        self._prepare = prepare
         # A fork would copy the worker's connections, and the locks that its threads hold.
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self._pid: int | None = None
@@ -111,6 +114,7 @@ class _Child:
         try:
             if self._pid is None:
                 self._pid = await within(STARTING_SECONDS, partial(self.call, _set_up))
+                await within(STARTING_SECONDS, partial(self.call, self._prepare))
             await within(STARTING_SECONDS, partial(self.call, _load, paths))
         except BaseException:
             self.kill()
@@ -189,7 +193,7 @@ def _run(request: Request) -> _Reply:
     error = None
     try:
         with ExitStack() as stack:
-            attempt.run_blocking(InAnyThread(stack))
+            django.with_fresh_connections(attempt).run_blocking(InAnyThread(stack))
     except Exception as raised:
         error = _fit_to_send(raised)
     result = job.result if request.wants_the_result else None

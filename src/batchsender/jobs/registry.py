@@ -11,7 +11,7 @@ import msgspec
 
 from .._core.errors import ConfigurationError, InvalidMessage
 from .._core.runtime.adapters import check_function
-from ..queues import DEFAULT_URL, Queue, Worker, WorkerSettings, open_queue
+from ..queues import Queue, Worker, WorkerSettings, open_queue
 from . import builtin
 from .at_once import AtOnce
 from .catalogue import Catalogue
@@ -49,6 +49,7 @@ class _Setting(Generic[T]):
 class Jobs:
     """Making one does no I/O. `queue` is a URL or a Queue; `sync://` runs each job at dispatch.
 
+    With no `queue` it takes BATCHSENDER_URL, as the command line does, or else `queue.db`.
     `channels` gives each channel its weight, and its first is the default. `queues` names other
     queues, for the `queue` option. `timeout` is for jobs that have none of their own. `programs`
     are all that the `exec` job may run.
@@ -62,7 +63,7 @@ class Jobs:
 
     def __init__(
         self,
-        queue: str | Queue = DEFAULT_URL,
+        queue: str | Queue | None = None,
         *,
         channels: Mapping[str, float] = DEFAULT_CHANNELS,
         queues: Mapping[str, str | Queue] | None = None,

@@ -10,7 +10,7 @@ from .._core.handler import NO_LIMIT, MessageHandler
 from .._core.message import Message, as_last_error
 from ..queues import Envelope, QueueError
 from ..queues.worker.advice import Advice, Advisor
-from . import endings
+from . import django, endings
 from .attempt import Attempt
 from .catalogue import Catalogue
 from .chains import TRANSIENT_ERRORS, Chains
@@ -38,7 +38,7 @@ class Runner(MessageHandler, Advisor):
         self._dispatcher = dispatcher
         self._catalogue = catalogue
         self._chains = Chains(dispatcher, catalogue.jobs)
-        self._children = ChildProcesses()
+        self._children = ChildProcesses(dispatcher.settings.prepare_child)
         self._timer: SharedTimer | None = None
         self._loop = ON_THE_LOOP
 
@@ -93,7 +93,7 @@ class Runner(MessageHandler, Advisor):
         except (InvalidMessage, ConfigurationError) as error:
             message.reject(str(error))
         else:
-            return stored, attempt
+            return stored, django.with_fresh_connections(attempt)
         return None
 
     def _move_to_a_child(self, attempt: Attempt, stored: StoredJob, known: Job[..., Any]) -> None:

@@ -1,10 +1,11 @@
 """The queues and channels of a Jobs, which its dispatcher and its runner both consult."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 
 from .._core.errors import ConfigurationError
 from .._core.settings import check_weight
-from ..queues import Queue, open_queue
+from ..queues import DEFAULT_URL, Queue, open_queue
 from .hook_set import HookSet
 from .options import changed
 from .wire import NO_OPTIONS, Options
@@ -20,7 +21,7 @@ class JobSettings:
 
     def __init__(
         self,
-        queue: str | Queue,
+        queue: str | Queue | None,
         channels: Mapping[str, float],
         queues: Mapping[str, str | Queue] | None,
         timeout: float | None,
@@ -34,12 +35,26 @@ class JobSettings:
         self.timeout = changed(NO_OPTIONS, {"timeout": timeout}).timeout
         self.queues = {name: _opened(each) for name, each in (queues or {}).items()}
         self.named_hooks: dict[str, HookSet] = {}
-        self.use(queue)
+        #: Each child process calls it first, to load the program as its worker did.
+        self.prepare_child: Callable[[], None] | None = None
+        self.use(self._queue_of_the_environment() if queue is None else queue)
 
     def use(self, queue: str | Queue) -> None:
+        """A queue with no prefix gets BATCHSENDER_PREFIX, as it would on the command line."""
         self.is_sync = queue == SYNC_URL
-        #: With sync:// it is a memory queue, which encodes the jobs and keeps track of groups.
-        self.default_queue = _opened("memory://" if self.is_sync else queue)
+        # With sync:// it is a memory queue, which encodes the jobs and keeps track of groups.
+        opened = _opened("memory://" if self.is_sync else queue)
+        prefix = os.environ.get("BATCHSENDER_PREFIX")
+        self.default_queue = opened.with_prefix(prefix) if prefix and not opened.prefix else opened
+
+    def _queue_of_the_environment(self) -> str | Queue:
+        url = os.environ.get("BATCHSENDER_URL")
+        if not url or url in self.queues:  # A name only tells a worker which queue to serve.
+            return DEFAULT_URL
+        try:
+            return url if url == SYNC_URL else open_queue(url)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"BATCHSENDER_URL is not valid for jobs: {error}") from None
 
     def queue_named(self, name: str | None) -> Queue:
         """None means the default queue. With sync://, so does every valid name."""

@@ -1,0 +1,3 @@
+from batchsender.jobs import Jobs
+
+jobs = Jobs()
