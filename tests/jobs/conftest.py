@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from batchsender.jobs import Jobs
@@ -16,3 +18,9 @@ def jobs():
     jobs = Jobs("memory://")
     yield jobs
     jobs.close()
+
+
+@pytest.fixture(autouse=True)
+def without_django(monkeypatch):
+    """The outbox's tests may have set Django up in this process, which changes where jobs run."""
+    monkeypatch.delitem(sys.modules, "django.db", raising=False)
