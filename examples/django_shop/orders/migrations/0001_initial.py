@@ -7,7 +7,10 @@ class Migration(migrations.Migration):
         migrations.CreateModel(
             "Order",
             [
-                ("id", models.BigAutoField(auto_created=True, primary_key=True, serialize=False)),
+                (
+                    "id",
+                    models.BigAutoField("ID", auto_created=True, primary_key=True, serialize=False),
+                ),
                 ("email", models.EmailField()),
                 ("has_receipt", models.BooleanField(default=False)),
             ],

@@ -40,18 +40,22 @@ class DjangoAttempt(Attempt):
         # Its own `async with` would share an outer context's thread, and close no connection.
         self._orm_context = ThreadSensitiveContext()
         token = SyncToAsync.thread_sensitive_context.set(self._orm_context)
+        is_cancelled = False
         try:
             with nullcontext() if place is ON_THE_LOOP else _fresh_connections():
                 await super().run_in(place)
+        except BaseException as error:
+            is_cancelled = not isinstance(error, Exception)
+            raise
         finally:
             SyncToAsync.thread_sensitive_context.reset(token)
-            thread = SyncToAsync.context_to_thread_executor.pop(self._orm_context, None)
-            if thread is not None:
+            if thread := SyncToAsync.context_to_thread_executor.pop(self._orm_context, None):
                 closed = thread.submit(connections.close_all)
                 thread.shutdown(wait=False)
-                # A query outlasts its job's timeout. If the job did not keep its slot until the
-                # query returns, each retry would take one more of the database's connections.
-                await place.run(closed.exception, None)
+                # A query may outlast its job's timeout. If the job did not keep its slot until
+                # the query returns, each retry would take one more of the database's connections.
+                if not is_cancelled:
+                    await place.run(closed.exception, None)
 
     async def _call(self, place: Place) -> None:
         try:
