@@ -45,7 +45,7 @@ async def run(attempt: Attempt, place: Place) -> None:
     if place is ON_THE_LOOP:
         await attempt.run()
     else:
-        async_to_sync(attempt.run)()
+        async_to_sync(attempt.run_in)(ON_THE_LOOP)
 
 
 def _as_async(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ from django.db import Error, connections, reset_queries
 
 from ..attempt import Attempt
 from ..hook_set import Hook
-from ..places import ON_THE_LOOP, Place, is_async
+from ..places import OnTheLoop, Place, is_async
 
 _logger = logging.getLogger("batchsender.jobs")
 
@@ -34,7 +34,8 @@ class DjangoAttempt(Attempt):
         return cls(**{field.name: getattr(attempt, field.name) for field in fields(attempt)})
 
     async def run_in(self, place: Place) -> None:
-        if place is ON_THE_LOOP:
+        is_on_the_loop = isinstance(place, OnTheLoop)
+        if is_on_the_loop:
             self.before = list(map(_for_any_thread, self.before))
             self.after = list(map(_for_any_thread, self.after))
         # Its own `async with` would share an outer context's thread, and close no connection.
@@ -42,7 +43,7 @@ class DjangoAttempt(Attempt):
         token = SyncToAsync.thread_sensitive_context.set(self._orm_context)
         is_cancelled = False
         try:
-            with nullcontext() if place is ON_THE_LOOP else _fresh_connections():
+            with nullcontext() if is_on_the_loop else _fresh_connections():
                 await super().run_in(place)
         except BaseException as error:
             is_cancelled = not isinstance(error, Exception)
