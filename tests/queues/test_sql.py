@@ -21,6 +21,7 @@ from batchsender.queues.envelope import NEVER_DUE
 from batchsender.testing import QueueContract
 from batchsender.testing.contract.looking import LookingTests
 from batchsender.testing.contract.order import OrderTests
+from batchsender.testing.contract.unique import UniqueTests
 
 from ..spool.support import query
 from ..support.helpers import backend_options
@@ -89,7 +90,7 @@ class TestPostgreSQL(QueueContract, RowTests):
         return lambda channel, text: server.query(insert, channel, text.encode())
 
 
-class TestOrderInAnApplicationsSQLite(OrderTests, LookingTests, RowTests):
+class TestOrderInAnApplicationsSQLite(OrderTests, UniqueTests, LookingTests, RowTests):
     @pytest.fixture
     def url(self, tmp_path):
         return f"sqlite+aiosqlite:///{tmp_path}/app.db"

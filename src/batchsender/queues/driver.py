@@ -30,6 +30,20 @@ class Refusal(NamedTuple):
     is_final: bool = False  # the message is at fault, and no retry can help
 
 
+class MarkChange(NamedTuple):
+    """A compare-and-set of one mark. `old` is None for a mark that was never set."""
+
+    name: str
+    old: str | None
+    new: str
+
+
+class Sweep(NamedTuple):
+    #: Where the next page of keys begins. It is empty after the last.
+    cursor: str
+    removed: int
+
+
 class Driver(ABC):
     """Made as `cls(url, **options)`, which checks them and does no I/O.
 
@@ -145,6 +159,30 @@ class Driver(ABC):
         raise NotImplementedError
 
     async def forget(self, group: str) -> None:
+        raise NotImplementedError
+
+    # Unique and recurring jobs, which need transactions too.
+
+    has_put_once = False
+
+    async def put_once(
+        self, channel: str, envelopes: list[Envelope], change: MarkChange | None
+    ) -> list[str] | None:
+        """Store them as pending, except those whose `key` is held. All of it is one atomic step.
+
+        The last message stored under a key holds it, in any channel, while that is in progress, or
+        is pending and has not expired. A repeat of that very message is never stored.
+
+        Return each one's id, or the id of the holder of its key. With `change`, also change that
+        mark; if it does not have the old value, do nothing and return None.
+        """
+        raise NotImplementedError
+
+    async def sweep_keys(self, cursor: str, age: float) -> Sweep:
+        """Of one page of keys, remove those whose message is gone and was stored `age` ago or more.
+
+        The first page's cursor is empty. This only saves space: such keys are free already.
+        """
         raise NotImplementedError
 
     # Looking after it.

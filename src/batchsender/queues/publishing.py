@@ -173,12 +173,12 @@ class QueuePublisher(MessageHandler):
             await self.aclose()
 
     async def _write(
-        self, messages: list[Message], connection: object, *, is_blocking: bool
-    ) -> None:
-        """In the caller's transaction. The messages may be of several channels."""
+        self, messages: list[Message], connection: object, *, is_blocking: bool, once: bool = False
+    ) -> dict[str, str]:
+        """See `Outbox.write`. The messages may be of several channels."""
         ids_of(messages)
         entries = [(self._name_of(each.channel), envelope_of(each)) for each in messages]
-        await self._outbox.write(connection, entries, is_blocking=is_blocking)
+        return await self._outbox.write(connection, entries, is_blocking=is_blocking, once=once)
 
     @cached_property
     def _outbox(self) -> Outbox:

@@ -11,10 +11,10 @@ from anyio.lowlevel import checkpoint
 
 from .._core.codec import Codec
 from .._core.errors import ConfigurationError
-from .._core.message import as_last_error
+from .._core.message import Message, as_last_error
 from .connection import Connection
-from .delivery import When, seconds_until
-from .driver import Driver, Length, State
+from .delivery import When, envelope_of, seconds_until
+from .driver import Driver, Length, MarkChange, State, Sweep
 from .envelope import MOST_ATTEMPTS, Envelope
 from .errors import Unsupported
 from .publishing import QueuePublisher
@@ -225,6 +225,30 @@ class Queue(QueuePublisher):
 
     async def _forget(self, group: str) -> None:
         await self._call(lambda d: d.forget(self.prefix + group))
+
+    # For unique and recurring jobs.
+
+    def _check_put_once(self, what: str) -> None:
+        if not self._driver.has_put_once:
+            raise Unsupported(
+                f"a {self._connection.scheme} queue cannot store {what} atomically; "
+                "use a SQLite, Redis or SQL queue"
+            )
+
+    async def _put_once(
+        self, channel: str, messages: list[Message], change: MarkChange | None = None
+    ) -> list[str] | None:
+        """See `Driver.put_once`. Keys and marks get no prefix here, so their names must have it."""
+        self._check_put_once("a unique job")
+        name, envelopes = self._name_of(channel), list(map(envelope_of, messages))
+        await self._prefix.leave_a_mark()
+        return await self._call(lambda d: d.put_once(name, envelopes, change))
+
+    async def _get_mark(self, name: str) -> str | None:
+        return await self._call(lambda d: d.get_mark(name))
+
+    async def _sweep_keys(self, cursor: str, age: float) -> Sweep:
+        return await self._call(lambda d: d.sweep_keys(cursor, age))
 
     # Looking after it.
 

@@ -2,13 +2,14 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy, deepcopy
 from heapq import heapify, heappop, heappush
 from itertools import count, islice
-from typing import Any, Self
+from math import inf
+from typing import Any, NamedTuple, Self
 
-from ..driver import Driver, Length, Refusal, State
+from ..driver import Driver, Length, MarkChange, Refusal, State, Sweep
 from ..envelope import Envelope
 from .ordering import Head, OrderedLease, Row, line_of
 
@@ -35,6 +36,7 @@ class _Channel:
         self.leased: dict[_Receipt, tuple[float, int, Envelope]] = {}  # by receipt, with its end
         self.failed: dict[int, Envelope] = {}
         self.lines: dict[float, list[_Entry]] = {}  # heaps, of what ordered leases have parked
+        self.unique: dict[int, Envelope] = {}  # by number, those with a unique key, in any state
 
     def add(self, number: int, envelope: Envelope, *, parked: bool = False) -> None:
         if parked:
@@ -74,10 +76,22 @@ class _Channel:
         for heap in heaps:
             kept = [entry for entry in heap if not is_doomed(*entry[1:])]
             removed += len(heap) - len(kept)
+            self.forget(entry[1] for entry in heap if is_doomed(*entry[1:]))
             heap[:] = kept
             heapify(heap)
         self.lines = {line: heap for line, heap in self.lines.items() if heap}
         return removed
+
+    def forget(self, numbers: Iterable[int]) -> None:
+        """They are being deleted, which frees their unique keys."""
+        for number in numbers if self.unique else ():
+            self.unique.pop(number, None)
+
+    def holds_its_key(self, number: int) -> bool:
+        if number not in self.unique or number in self.failed:
+            return False
+        has_expired = (self.unique[number].expires_at or inf) <= time.time()
+        return not has_expired or any(receipt.number == number for receipt in self.leased)
 
     def remove_from_anywhere(self, numbers: set[int]) -> None:
         self.remove_pending(lambda number, _: number in numbers)
@@ -161,12 +175,22 @@ class _OrderedLease(OrderedLease):
             self._channel.add(number, self._read.pop(number), parked=True)
 
 
+class _Pointer(NamedTuple):
+    """The last message that was stored under a unique key."""
+
+    channel: str
+    number: int
+    id: str
+    stored_at: float
+
+
 class _Store:
     def __init__(self) -> None:
         self.lock = threading.Lock()  # no method waits while it holds this
         self.channels: dict[str, _Channel] = {}
         self.marks: dict[str, str] = {}
         self.groups: dict[str, dict[int, bytes]] = {}
+        self.unique_keys: dict[str, _Pointer] = {}
         self.numbers = count()
 
 
@@ -175,7 +199,7 @@ _named: dict[str, _Store] = {}
 
 class MemoryDriver(Driver):
     poll_seconds = glance_seconds = 0.02
-    has_groups = keeps_order = runs_on_trio = True
+    has_groups = has_put_once = keeps_order = runs_on_trio = True
 
     def __init__(self, url: str) -> None:
         name = url.partition("://")[2]
@@ -254,6 +278,7 @@ class MemoryDriver(Driver):
             source, receipts = self._as_it_was(channel), [each.receipt for each in envelopes]
             if late := {each.number for each in receipts if not source.leased.pop(each, None)}:
                 source.remove_from_anywhere(late)
+            source.forget(each.number for each in receipts)
             self._drop_if_empty(channel, source)
 
     async def release(self, channel: str, envelopes: list[Envelope], delay: float) -> None:
@@ -278,6 +303,41 @@ class MemoryDriver(Driver):
     async def forget(self, group: str) -> None:
         self._store.groups.pop(group, None)
 
+    async def put_once(
+        self, channel: str, envelopes: list[Envelope], change: MarkChange | None
+    ) -> list[str] | None:
+        with self._lock:
+            if change is not None:
+                if self._store.marks.get(change.name) != change.old:
+                    return None
+                self._store.marks[change.name] = change.new
+            return [self._put_unless_held(channel, each) for each in envelopes]
+
+    def _put_unless_held(self, channel: str, envelope: Envelope) -> str:
+        store, now = self._store, time.time()
+        last = store.unique_keys.get(envelope.key or "")
+        if last and (
+            last.id == envelope.id or self._as_it_was(last.channel).holds_its_key(last.number)
+        ):
+            return last.id
+        target = store.channels.setdefault(channel, _Channel())
+        number, stored = next(store.numbers), _twin(envelope, now)
+        target.add(number, stored)
+        if envelope.key is not None:
+            target.unique[number] = stored
+            store.unique_keys[envelope.key] = _Pointer(channel, number, envelope.id, now)
+        return envelope.id
+
+    async def sweep_keys(self, cursor: str, age: float) -> Sweep:
+        with self._lock:
+            keys, latest = self._store.unique_keys, time.time() - age
+            self._store.unique_keys = {
+                key: last
+                for key, last in keys.items()
+                if last.stored_at > latest or last.number in self._as_it_was(last.channel).unique
+            }
+            return Sweep("", len(keys) - len(self._store.unique_keys))
+
     async def channels(self) -> list[str]:
         return list(self._store.channels)
 
@@ -298,6 +358,7 @@ class MemoryDriver(Driver):
             if state == "pending":
                 return found.remove_pending(lambda _, envelope: envelope.id == id)
             before = len(found.failed)
+            found.forget(n for n, each in found.failed.items() if each.id == id)
             found.failed = {n: each for n, each in found.failed.items() if each.id != id}
             return before - len(found.failed)
 
@@ -330,6 +391,7 @@ class MemoryDriver(Driver):
     async def purge_failed(self, channel: str, limit: int) -> int:
         with self._lock:
             found = self._channel(channel)
+            found.forget(found.failed)
             purged, found.failed = len(found.failed), {}
             return purged
 

@@ -26,18 +26,24 @@ class Outbox(ABC):
         self._tables = self._driver._tables
         self._mark = mark
 
-    async def write(self, connection: object, entries: Entries, *, is_blocking: bool) -> None:
-        """Whatever this refuses, it refuses before any write, so the transaction can go on."""
+    async def write(
+        self, connection: object, entries: Entries, *, is_blocking: bool, once: bool
+    ) -> dict[str, str]:
+        """Whatever this refuses, it refuses before any write, so the transaction can go on.
+
+        With `once`, their keys are unique keys. For each message that is therefore not stored, it
+        returns the id of the holder.
+        """
         client = await client_of(connection, is_blocking=is_blocking)
         if client.dialect != self.dialect:
             raise ConfigurationError(
                 f"the connection is to a {client.dialect} database, and the queue is in "
                 f"{self.dialect}; open the queue in the connection's database"
             )
-        await self._write(client, entries)
+        return await self._write(client, entries, once)
 
     @abstractmethod
-    async def _write(self, client: Client, entries: Entries) -> None: ...
+    async def _write(self, client: Client, entries: Entries, once: bool) -> dict[str, str]: ...
 
 
 def different_database(theirs: str, ours: str) -> ConfigurationError:

@@ -6,6 +6,7 @@ connection leads, with a query that cannot fail, and inserts only if that is the
 
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..._core.errors import InvalidMessage
@@ -15,6 +16,7 @@ from ..drivers.sql.tables import FORMAT_COLUMN
 from .base import Entries, Outbox, different_database, no_transaction
 from .clients import Client
 from .locating import Location, Locator
+from .unique import UniqueWrite
 
 _ROW_BYTES = 1000  # allowed for each row's other columns
 _IDLE = 0  # libpq's status of a connection that has no transaction
@@ -35,7 +37,7 @@ class PostgreSQLOutbox(Outbox):
             for column in self._tables.messages.columns
         }
 
-    async def _write(self, client: Client, entries: Entries) -> None:
+    async def _write(self, client: Client, entries: Entries, once: bool) -> dict[str, str]:
         location = self._known
         seen, server_time = await self._locator.look(client, location)
         clock_lead = server_time - time.time()
@@ -45,9 +47,15 @@ class PostgreSQLOutbox(Outbox):
             location = self._known = await self._locator.find_the_queue(client)
         if seen.database != location.database:
             raise different_database(str(seen.database), str(location.database))
-        for batch in _in_batches(entries, self._driver.max_batch_bytes):
-            rows = [row_of(each, channel, False, clock_lead) for channel, each in batch]
-            await self._insert(client, location.table, rows)
+        with _without_the_values():
+            if once:
+                schema = location.table.rpartition(".")[0]
+                marks = f'{schema}."{self._tables.marks.name}"'
+                return await UniqueWrite(client, location.table, marks, clock_lead).run(entries)
+            for batch in _in_batches(entries, self._driver.max_batch_bytes):
+                rows = [row_of(each, channel, False, clock_lead) for channel, each in batch]
+                await self._insert(client, location.table, rows)
+        return {}
 
     async def _insert(self, client: Client, table: str, rows: list[dict[str, Any]]) -> None:
         """An array for each column makes one statement for any number of rows."""
@@ -58,16 +66,21 @@ class PostgreSQLOutbox(Outbox):
             f"FROM unnest({arrays}) WITH ORDINALITY AS given ({names}, place) ORDER BY place) "
             "SELECT 1"  # To fetch a row makes psycopg wait for the outcome, even in a pipeline.
         )
-        try:
-            await client.run(statement, [[row[name] for row in rows] for name in rows[0]])
-        except Exception as error:
-            # Other errors keep their class, since callers retry their transactions by it.
-            cause = getattr(error, "orig", None) or error.__cause__ or error
-            code = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None) or ""
-            if not code.startswith(_BAD_VALUE):
-                raise
-            reason = str(cause).partition("\n")[0]
-            raise InvalidMessage(f"PostgreSQL refused a message ({reason}); roll back") from None
+        await client.run(statement, [[row[name] for row in rows] for name in rows[0]])
+
+
+@contextmanager
+def _without_the_values() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # Other errors keep their class, since callers retry their transactions by it.
+        cause = getattr(error, "orig", None) or error.__cause__ or error
+        code = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None) or ""
+        if not code.startswith(_BAD_VALUE):
+            raise
+        reason = str(cause).partition("\n")[0]
+        raise InvalidMessage(f"PostgreSQL refused a message ({reason}); roll back") from None
 
 
 def _is_in_a_transaction(native: Any) -> bool:

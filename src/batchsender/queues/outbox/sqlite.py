@@ -14,21 +14,22 @@ from ..drivers.sql.tables import FORMAT_COLUMN
 from ..prefixes import MARK_VALUE
 from .base import Entries, Outbox, different_database, no_transaction
 from .clients import Client
+from .unique import UniqueWrite
 
 
 class SQLiteOutbox(Outbox):
     dialect = "sqlite"
 
-    async def _write(self, client: Client, entries: Entries) -> None:
+    async def _write(self, client: Client, entries: Entries, once: bool) -> dict[str, str]:
         await self._check_the_file(client)
         if _commits_each_statement(client):
             raise no_transaction(client)
         if not entries:
-            return
+            return {}
         # The insert is tried first. After a look for the table the transaction would hold a read
         # lock, and SQLite would then fail the insert at once if a worker was writing.
         try:
-            await self._insert(client, entries)
+            return await self._insert(client, entries, once)
         except Exception as error:  # Each library has a class of its own.
             if "has no column named" in str(error):
                 raise ConfigurationError(
@@ -39,7 +40,7 @@ class SQLiteOutbox(Outbox):
             if "no such table" not in str(error):
                 raise
             await self._create_tables(client)
-            await self._insert(client, entries)
+            return await self._insert(client, entries, once)
 
     async def _check_the_file(self, client: Client) -> None:
         [(_, _, file), *_] = await client.run("PRAGMA database_list")
@@ -48,20 +49,24 @@ class SQLiteOutbox(Outbox):
         if not (os.path.exists(theirs) and os.path.exists(ours) and os.path.samefile(theirs, ours)):
             raise different_database(theirs or "in memory", ours)
 
-    async def _insert(self, client: Client, entries: Entries) -> None:
+    async def _insert(self, client: Client, entries: Entries, once: bool) -> dict[str, str]:
         """Each statement names the format's column, so that it fails on any other table."""
+        messages = f'main."{self._tables.messages.name}"'
+        marks = f'main."{self._tables.marks.name}"'
         if self._mark is not None:
             await client.run(
-                f'INSERT OR IGNORE INTO main."{self._tables.marks.name}" '
-                f"(name, value, {FORMAT_COLUMN}) VALUES (?, ?, NULL)",
+                f"INSERT OR IGNORE INTO {marks} (name, value, {FORMAT_COLUMN}) VALUES (?, ?, NULL)",
                 [self._mark, MARK_VALUE],
             )
+        if once:
+            return await UniqueWrite(client, messages, marks, clock_lead=0).run(entries)
         rows = [row_of(each, channel, failed=False, clock_lead=0) for channel, each in entries]
         await client.run_many(
-            f'INSERT INTO main."{self._tables.messages.name}" '
+            f"INSERT INTO {messages} "
             f"({', '.join(rows[0])}, {FORMAT_COLUMN}) VALUES ({'?, ' * len(rows[0])}NULL)",
             [list(row.values()) for row in rows],
         )
+        return {}
 
     async def _create_tables(self, client: Client) -> None:
         for table in (self._tables.messages, self._tables.marks, self._tables.groups):

@@ -10,8 +10,9 @@ import msgspec
 from ...._core.errors import ConfigurationError
 from ...._core.message import printable
 from ...delivery import HIGHEST_PRIORITY
-from ...driver import Driver, Length, Refusal, State
+from ...driver import Driver, Length, MarkChange, Refusal, State, Sweep
 from ...envelope import ABANDONMENTS, Envelope, pack, unpack
+from ...unique import KEYS_PER_SWEEP
 from .address import read_url
 from .server import Server
 
@@ -43,7 +44,7 @@ _decode_rows = msgspec.msgpack.Decoder(list[_Row]).decode
 
 
 class RedisDriver(Driver):
-    has_groups = True
+    has_groups = has_put_once = True
     glance_seconds = 0.07
 
     _server: Server
@@ -62,10 +63,15 @@ class RedisDriver(Driver):
         return driver
 
     async def put(self, channel: str, envelopes: list[Envelope], *, failed: bool) -> list[Refusal]:
+        await self._server.run("put", channel, await self._rows_for(envelopes, failed=failed))
+        return []
+
+    async def _rows_for(self, envelopes: list[Envelope], *, failed: bool) -> list[tuple[Any, ...]]:
+        """Raises if the server could lose them."""
         if not self._allows_eviction:
             await self._server.refuse_if_it_evicts()
         now = time.time()  # a delay goes as a span, since the server's clock may differ
-        rows = [
+        return [
             (
                 pack(each).decode(),
                 max(-HIGHEST_PRIORITY, min(each.priority, HIGHEST_PRIORITY)),
@@ -76,8 +82,6 @@ class RedisDriver(Driver):
             )
             for each in envelopes
         ]
-        await self._server.run("put", channel, rows)
-        return []
 
     async def lease(self, channel: str, count: int, seconds: float) -> list[Envelope]:
         token = f":{os.urandom(8).hex()}"
@@ -121,6 +125,19 @@ class RedisDriver(Driver):
 
     async def forget(self, group: str) -> None:
         await self._server.run_on_group("forget", group)
+
+    async def put_once(
+        self, channel: str, envelopes: list[Envelope], change: MarkChange | None
+    ) -> list[str] | None:
+        rows = await self._rows_for(envelopes, failed=False)
+        entries = [(row, e.id, e.key, e.expires_at) for row, e in zip(rows, envelopes, strict=True)]
+        ids = await self._server.run("put_once", channel, entries, time.time(), change)
+        return None if ids is None else [each.decode() for each in ids]
+
+    async def sweep_keys(self, cursor: str, age: float) -> Sweep:
+        arguments = (cursor or "0", KEYS_PER_SWEEP, age)
+        following, removed = await self._server.run("sweep_keys", None, *arguments)
+        return Sweep("" if following == b"0" else following.decode(), removed)
 
     async def exists(self) -> bool:
         return bool(await self._server.run("exists", None))

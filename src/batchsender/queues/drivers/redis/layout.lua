@@ -1,4 +1,4 @@
--- The keys of a queue, and what all steps share. With moving.lua and looking.lua it is one script.
+-- The keys of a queue, and what all steps share. With the other .lua files it is one script.
 -- ARGV has the step's name, the channel, and its arguments in MessagePack.
 -- A step of a group has the group in place of the channel, and its arguments one by one.
 -- docs/drivers/redis.md describes the keys.

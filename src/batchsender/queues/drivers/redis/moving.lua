@@ -44,15 +44,18 @@ local function make_ready(source, abandonments)
   call_with('ZREM', source, members)
 end
 
+local function store(row, number)
+  local body, priority, delay, count, last_error, failed_id = unpack(row, 1, 6)
+  local ticket = string.format(TICKET, 100 - priority, number)
+  call('HSET', messages, ticket, body)
+  if count > 0 or last_error then write_history(ticket, count, last_error) end
+  place(ticket, delay, failed_id)
+  return ticket
+end
+
 function steps.put(rows)
   local last = reserve_numbers(#rows)
-  for at, row in ipairs(rows) do
-    local body, priority, delay, count, last_error, failed_id = unpack(row, 1, 6)
-    local ticket = string.format(TICKET, 100 - priority, last + at)
-    call('HSET', messages, ticket, body)
-    if count > 0 or last_error then write_history(ticket, count, last_error) end
-    place(ticket, delay, failed_id)
-  end
+  for at, row in ipairs(rows) do store(row, last + at) end
 end
 
 -- A receipt is the ticket with its lease's token, so a stale one matches nothing in `leased`.

@@ -22,7 +22,7 @@ MOST_FOR_RENEWALS = 4  # besides those
 POLICY_SECONDS = 10.0  # between looks at the eviction policy
 REPLACE_SECONDS = 1.0  # at least, between two replacements of the connections
 
-_PARTS = ("layout", "moving", "looking")
+_PARTS = ("layout", "moving", "unique", "looking")
 _SCRIPT = b"".join(files(__package__).joinpath(f"{part}.lua").read_bytes() for part in _PARTS)
 _SCRIPT += b"return run_step()"
 _SCRIPT_ID = sha1(_SCRIPT, usedforsecurity=False).hexdigest()

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from sqlalchemy.exc import DataError, DBAPIError, IntegrityError
 
 from ...._core.errors import ConfigurationError, InvalidMessage, MessageTooLarge
-from ...driver import Driver, Length, Refusal, State
+from ...driver import Driver, Length, MarkChange, Refusal, State, Sweep
 from ...envelope import Envelope
 from . import settling
 from .address import SqlAddress
@@ -22,6 +22,7 @@ from .ordering import OrderedSqlLease, OrderedStatements, is_ordered
 from .rows import row_of
 from .statements import Statements
 from .tables import DELAYED, FAILED, HEAD, LEASED, LONGEST_CHANNEL_BYTES, READY, Tables, reason_of
+from .unique import UniqueKeys
 from .waiting import WaitingTimes
 
 CHECK_VIOLATION = "23514"
@@ -29,7 +30,7 @@ CHECK_VIOLATION = "23514"
 
 class SqlDriver(Driver):
     poll_seconds = 0.25
-    has_groups = True
+    has_groups = has_put_once = True
 
     _database: SqlDatabase
     _renewals: SqlDatabase  # a pool of their own, so that none waits behind a call that hangs
@@ -57,6 +58,7 @@ class SqlDriver(Driver):
         self._kind = kind_of(self._dialect.name)
         self._sql = Statements(self._tables, self._kind)
         self._ordered_sql = OrderedStatements(self._tables, self._kind, self._sql)
+        self._unique_keys = UniqueKeys(self._tables, self._kind, self._sql)
         self._glance = glance_statement(self._tables, self._kind)
         self.keeps_order = self._kind.keeps_order
         self.glance_seconds = self._kind.glance_seconds
@@ -173,6 +175,21 @@ class SqlDriver(Driver):
                 connection.execute(statement, {"group": group})
 
         await self._database.run(forget)
+
+    async def put_once(
+        self, channel: str, envelopes: list[Envelope], change: MarkChange | None
+    ) -> list[str] | None:
+        def put_once(connection: Connection, now: float) -> list[str] | None:
+            clock_lead = now - time.time()
+            return self._unique_keys.put_once(connection, channel, envelopes, change, clock_lead)
+
+        return await self._change_or_add(put_once)
+
+    async def sweep_keys(self, cursor: str, age: float) -> Sweep:
+        def sweep(connection: Connection, now: float) -> Sweep:
+            return self._unique_keys.sweep(connection, cursor, now - age)
+
+        return await self._database.run_if_there(self._tables.marks, sweep, Sweep("", 0))
 
     async def _if_there(self, work: Work[T], otherwise: T) -> T:
         return await self._database.run_if_there(self._tables.messages, work, otherwise)

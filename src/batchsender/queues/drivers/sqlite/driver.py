@@ -22,9 +22,9 @@ from ...._core.spool.schema import (
     insert_messages,
 )
 from ...._core.spool.shrinking import IdleShrinker
-from ...driver import Driver, Length, Refusal, State
+from ...driver import Driver, Length, MarkChange, Refusal, State, Sweep
 from ...envelope import Envelope
-from . import looking, settling
+from . import looking, settling, unique
 from .leasing import channels_with_work, first_ready, has_anything_due, hold, make_ready
 from .ordering import Lines, OrderedSQLiteLease
 from .session import Session, T
@@ -36,7 +36,7 @@ class SQLiteDriver(Driver):
     max_batch_messages = MOST_ROWS
     sqlite_file: str
     poll_seconds = glance_seconds = 0.05
-    has_groups = keeps_order = runs_on_trio = True
+    has_groups = has_put_once = keeps_order = runs_on_trio = True
 
     def __init__(self, url: str) -> None:
         host, _, path = url.partition("://")[2].partition("/")
@@ -63,6 +63,14 @@ class SQLiteDriver(Driver):
     _shrinker: IdleShrinker
 
     async def put(self, channel: str, envelopes: list[Envelope], *, failed: bool) -> list[Refusal]:
+        await self._main.run(
+            lambda connection: self._insert(connection, channel, envelopes, failed)
+        )
+        return []
+
+    def _insert(
+        self, connection: sqlite3.Connection, channel: str, envelopes: list[Envelope], failed: bool
+    ) -> range:
         count = len(envelopes)
         columns: dict[str, list[Any]] = {
             "channel": [channel] * count,
@@ -74,13 +82,8 @@ class SQLiteDriver(Driver):
         }
         for name in "id body key attempts last_error priority due_at expires_at".split():  # noqa: SIM905
             columns[name] = [getattr(each, name) for each in envelopes]
-
-        def insert(connection: sqlite3.Connection) -> None:
-            self._main.database.check_room_for(sum(map(len, columns["body"])))
-            insert_messages(connection, columns)
-
-        await self._main.run(insert)
-        return []
+        self._main.database.check_room_for(sum(map(len, columns["body"])))
+        return insert_messages(connection, columns)
 
     async def lease(self, channel: str, count: int, seconds: float) -> list[Envelope]:
         def lease(connection: sqlite3.Connection) -> list[Envelope]:
@@ -172,6 +175,27 @@ class SQLiteDriver(Driver):
         await self._main.run(
             lambda c: c.execute("DELETE FROM members WHERE name = ?", [group]).close()
         )
+
+    async def put_once(
+        self, channel: str, envelopes: list[Envelope], change: MarkChange | None
+    ) -> list[str] | None:
+        def put_unless_held(connection: sqlite3.Connection, envelope: Envelope) -> str:
+            if holder := unique.holder_of_the_key(connection, envelope):
+                return holder
+            [seq] = self._insert(connection, channel, [envelope], failed=False)
+            if envelope.key is not None:
+                unique.point(connection, envelope.key, seq, envelope.id)
+            return envelope.id
+
+        def put_once(connection: sqlite3.Connection) -> list[str] | None:
+            if change is not None and not unique.change_mark(connection, change):
+                return None
+            return [put_unless_held(connection, each) for each in envelopes]
+
+        return await self._main.write(put_once)
+
+    async def sweep_keys(self, cursor: str, age: float) -> Sweep:
+        return await self._reader.run_if_there(lambda c: unique.sweep(c, cursor, age), Sweep("", 0))
 
     async def exists(self) -> bool:
         return await self._reader.run_if_there(lambda connection: True, False)

@@ -10,6 +10,7 @@ from ...envelope import Envelope
 from ...errors import Unsupported
 from .leasing import COLUMNS, DELAYED_ROWS, IN_ORDER, envelope_of
 from .settling import remove
+from .unique import follow_new_rows
 
 _HOLDERS = "SELECT id FROM holders WHERE channel = :channel AND"
 # Besides ready and delayed rows, those of a sender's spool, a key's line or an ended lease wait.
@@ -128,6 +129,7 @@ def retry(connection: sqlite3.Connection, numbers: list[int]) -> list[str]:
         f"SELECT {READY}, ?, {_KEPT_BY_RETRY} {these} ORDER BY seq",
         [time.time(), listed],
     )
+    follow_new_rows(connection, len(rows))
     connection.execute(f"DELETE {these}", [listed])
     return [message_id for [message_id] in rows]
 
