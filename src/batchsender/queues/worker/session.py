@@ -19,6 +19,7 @@ from ..._core.runtime.session import GRACE_SECONDS
 from ..errors import QueueError
 from . import topics
 from .backlog import BacklogReader
+from .chores import RepeatedChore
 from .context import WorkerContext
 from .holdings import Holdings
 from .idle_watcher import IdleWatcher
@@ -68,6 +69,11 @@ class WorkerSession:
         self.tasks: dict[LeaseTask, None] = {}
         self._holdings: dict[str, Holdings] = {}
         self._idle_watcher = IdleWatcher(context, self._expect_work, self._busy_slots)
+        self._repeated = [
+            RepeatedChore(chore, context, subscriptions.named_channels)
+            for chore in subscriptions.chores
+        ]
+        self._has_begun = False
         self._destinations: dict[int, Destination] = {}  # By the `id` of the handler.
         self._fairness: Fairness[ChannelPoller, Destination] = Fairness()
         self._timers: list[tuple[float, int, ChannelPoller]] = []
@@ -100,6 +106,7 @@ class WorkerSession:
                     self._idle_watcher.poll_in_turn,
                     self._renew_leases,
                     self.backlog.run,
+                    *(each.run for each in self._repeated),
                 ]
                 scopes = [anyio.CancelScope(shield=True) for _ in chores]
                 for chore, scope in zip(chores, scopes, strict=True):
@@ -147,7 +154,9 @@ class WorkerSession:
         is_quiet = context.clock() < context.quiet_until
         is_open = not (context.is_stopping or is_quiet) and context.budget > 0
         # A restart just after a lease could be missed before the first look at the restart mark.
-        return is_open and self._watched_at > -inf and len(self.tasks) < self._concurrency()
+        if not self._has_begun and self._watched_at > -inf:
+            self._has_begun = all(each.has_run for each in self._repeated)
+        return is_open and self._has_begun and len(self.tasks) < self._concurrency()
 
     def _busy_slots(self) -> int:
         return len(self.tasks) if len(self.tasks) >= self._concurrency() else 0

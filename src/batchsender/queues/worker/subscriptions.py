@@ -13,6 +13,7 @@ from ..._core.runtime.adapters import payload_type_of
 from ..._core.settings import DestinationSettings, merge_options
 from ..._core.stats import Labels
 from .backlog import Interest
+from .chores import Chore
 from .settings import WorkerSettings, check_retry
 
 #: A worker leases only what is there, so it never waits for a fuller batch.
@@ -34,6 +35,7 @@ class Subscriptions:
         self.weights: dict[str, float] = {}
         #: If there are any, no other channel is served.
         self.only: list[str] = []
+        self.chores: list[Chore] = []
         self.labels = Labels()
         self.interest = Interest()
 

@@ -15,6 +15,7 @@ from ..._core.payload_types import declare
 from ..._core.settings import DestinationOptions, check_channel, check_weight
 from ..._core.stats import WorkerStats
 from ..queue import Queue
+from .chores import Chore
 from .context import WorkerContext
 from .session import Reason, WorkerSession
 from .settings import WorkerSettings
@@ -102,6 +103,10 @@ class Worker:
         self._subscriptions.add(handler, channel, ordered, options)
         if channel is not None and channel in self._subscriptions.named_channels():
             self._tell(lambda session: session.open_poller(channel))
+
+    def _add_chore(self, chore: Chore) -> None:
+        """Only before `run`."""
+        self._subscriptions.chores.append(chore)
 
     def channel(self, name: str, payload_type: type) -> None:
         """Have the channel's payloads decoded as this type. One that does not fit is set aside.
