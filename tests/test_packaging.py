@@ -23,6 +23,7 @@ EXTRAS = {
     "zstd": "import batchsender; batchsender.ZstdCodec()",
     "sqs": "import batchsender.queues.drivers.sqs",
     "azure": "import batchsender.queues.drivers.azure",
+    "cron": "from batchsender.jobs import Jobs; Jobs().job(cron='0 0 * * *')",
     "cli": "import batchsender.cli.app",
 }
 
