@@ -24,7 +24,7 @@ class RepeatedChore:
         self._chore = chore
         self._context = context
         self._channels = channels
-        #: The session leases nothing until then, so that `max_idle` sees what the first call stores.
+        #: The session leases nothing before that, so `max_idle` sees what the first call stores.
         self.has_run = False
 
     async def run(self) -> None:
