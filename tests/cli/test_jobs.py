@@ -240,3 +240,11 @@ def test_sync_has_no_stored_queue(run, cli):
 def test_a_queue_that_is_down_is_the_exit_code(run):
     result = run("dispatch", "show", own=f"redis://127.0.0.1:{free_ports(1)[0]}")
     assert (result.code, result.out) == (3, "")
+
+
+def test_a_unique_job_at_a_time_is_stored_once(run):
+    moment = datetime.now(UTC).replace(microsecond=0) + timedelta(days=1)
+    options = ("--unique", "7", "--at", moment.isoformat())
+    first = run("dispatch", "show", *options, "--json").json["id"]
+    assert run("dispatch", "show", *options)[:2] == (0, f"app.show waits or runs as {first}.\n")
+    assert [(each.id, each.due_at) for each in stored(**OWN)] == [(first, moment.timestamp())]

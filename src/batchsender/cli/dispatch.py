@@ -23,16 +23,20 @@ from .terminal import complain, say, say_json
 _LIBRARY = (str(Path(__file__).parents[1]), str(Path(asyncio.__file__).parent))
 
 
+def _moment(text: str) -> datetime:
+    with suppress(ValueError):
+        if (moment := datetime.fromisoformat(text)).tzinfo is not None:
+            return moment
+    raise click.BadParameter("write a time with its zone, as in 2030-01-02T09:00+01:00.")
+
+
 class _When(Seconds):
     name = "seconds|time"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if ":" not in value:
             return super().convert(value, param, ctx)
-        with suppress(ValueError):
-            if (moment := datetime.fromisoformat(value)).tzinfo is not None:
-                return moment
-        raise click.BadParameter("write a time with its zone, as in 2030-01-02T09:00+01:00.")
+        return _moment(value)
 
 
 @command
@@ -41,6 +45,8 @@ class _When(Seconds):
 @click.argument("arguments", nargs=-1, metavar="[KEY=VALUE]...")
 @click.option("--queue", metavar="NAME", help="One of the queues that the Jobs names.")
 @click.option("--delay", type=_When(min=0), help="Do not run it before then.")
+@click.option("--at", type=_moment, metavar="TIME", help="The same, for a time only.")
+@click.option("--unique", metavar="KEY", help="If one with this key waits or runs, give its id.")
 @click.option("--priority", type=int, metavar="N", help="From -100 to 100; higher goes first.")
 @click.option("--ttl", type=_When(min=0), help="Set it aside unless it has begun by then.")
 @click.option("--timeout", type=Seconds(min=0, min_open=True), help="For each attempt.")
@@ -65,7 +71,7 @@ def dispatch(
     Examples:
       batchsender dispatch app:jobs mail to=ann@example.com order='{"total": 12}'
       batchsender dispatch app:jobs shop.reports.build day=2030-01-02 --channel slow --delay 60
-      batchsender dispatch app:jobs remind user=7 --delay 2030-01-02T09:00Z
+      batchsender dispatch app:jobs remind user=7 --at 2030-01-02T09:00Z --unique 7
       batchsender dispatch app:jobs echo text=hello --url sync://
     """
     # Not the variable's or the file's, which say what workers read.
@@ -96,6 +102,8 @@ def dispatch(
         raise
     if config.as_json:
         say_json({"id": job_id, "job": job.name, "state": "done" if jobs.is_sync else "pending"})
+    elif bound._step.options.unique and not jobs.is_sync:
+        say(f"{job.name} waits or runs as {job_id}.")
     else:
         say(f"{'Ran' if jobs.is_sync else 'Dispatched'} {job.name} as {job_id}.")
     return Exit.DONE

@@ -7,13 +7,14 @@ from typing import Any
 import anyio
 import msgspec
 
-from .._core.errors import BufferFull, DeliveryFailed, SenderClosed
+from .._core.errors import BufferFull, DeliveryFailed, InvalidMessage, SenderClosed
 from ..queues import QueueError
 from .arguments import to_json
 from .context import RunningJob
 from .dispatcher import Dispatch, Dispatcher
+from .groups import ENDED, entry_for, read_entries
 from .job import Job
-from .wire import ChainPosition, Failure, Stage, Step, StoredJob, steps_of
+from .wire import ChainPosition, Failure, SharedRest, Stage, StoredJob, takers_of
 
 #: How long a step that has run waits for the next to be stored, before it uses a try.
 STORING_SECONDS = 60.0
@@ -21,8 +22,6 @@ STORING_PAUSE = 0.5
 
 #: The errors of storing that may pass if it is tried again.
 TRANSIENT_ERRORS = (DeliveryFailed, QueueError, BufferFull, SenderClosed)
-#: In position of a group's results, when one of its members has ended the chain.
-_ENDED = object()
 
 
 class Chains:
@@ -53,33 +52,37 @@ class Chains:
         job: RunningJob,
         send: Callable[[Dispatch], Awaitable[object]],
     ) -> None:
-        if (job.ends_its_chain and position.member is None) or not position.rest:
+        async def send_the_next(rest: list[Stage], result: Any) -> None:
+            onward = ChainPosition(position.id, position.step + 1, rest[1:], position.on_failure)
+            stage = self._with_argument(rest[0], result)
+            await send(self._dispatcher.prepare_stage(stage, onward, stored.transaction_id))
+
+        if not (rest := position.rest):
             return
-        following, *rest = position.rest
-        result = job.result
+        if position.member is None:
+            if isinstance(rest, SharedRest):
+                raise InvalidMessage("it shares the rest of its chain, but is in no group")
+            if not job.ends_its_chain:
+                await send_the_next(rest, job.result)
+            return
         store = self._settings.default_queue
         group = f"{position.id}-{position.step}"
-        if position.member is not None:
-            # An empty result tells the group that this member has ended the chain.
-            mine = b"" if job.ends_its_chain else self._members_result(result, following)
-            results = await store._join(group, *position.member, mine)
-            if results is None:  # Other members have yet to finish.
-                return
-            result = msgspec.Raw(b"[%b]" % b",".join(results)) if all(results) else _ENDED
-        if result is not _ENDED:
-            onward = ChainPosition(position.id, position.step + 1, rest, position.on_failure)
-            stage = self._with_argument(following, result)
-            await send(self._dispatcher.prepare_stage(stage, onward, stored.transaction_id))
-        if position.member is not None:
-            with suppress(QueueError):  # A few stale rows are better than a second run.
-                await store._forget(group)
+        mine = ENDED if job.ends_its_chain else self._members_result(job.result, rest)
+        entries = await store._join(group, *position.member, entry_for(mine, rest))
+        if entries is None:  # Other members have yet to finish.
+            return
+        results, stages = read_entries(entries, rest)
+        if ENDED not in results:
+            await send_the_next(stages, msgspec.Raw(b"[%b]" % b",".join(results)))
+        with suppress(QueueError):  # A few stale rows are better than a second run.
+            await store._forget(group)
 
-    def _members_result(self, result: Any, following: Stage) -> bytes:
-        open_ones = {(step.job, step.takes) for step in steps_of(following) if step.takes}
-        for name, parameter in open_ones:
+    def _members_result(self, result: Any, rest: list[Stage] | SharedRest) -> bytes:
+        takers = rest.takers if isinstance(rest, SharedRest) else takers_of(rest[0])
+        for name, parameter in takers:
             if known := self._registered.get(name):
                 known._arguments.check_item(parameter, result)
-        return bytes(to_json(result if open_ones else None, "its result"))
+        return bytes(to_json(result if takers else None, "its result"))
 
     def _with_argument(self, stage: Stage, value: Any) -> Any:
         """The stage, with `value` for each argument that was left open."""
@@ -92,7 +95,7 @@ class Chains:
             data = to_json(value, "its result")
         else:
             data = known._arguments.encode(stage.takes, value)
-        return Step(stage.job, {**stage.args, stage.takes: data}, None, stage.options)
+        return stage.given(data)
 
     def failure_job_of(self, stored: StoredJob, job_id: str, error: str) -> Dispatch | None:
         if stored.chain is None or (step := stored.chain.on_failure) is None:

@@ -1,16 +1,17 @@
 """Turns steps into messages, and stores them through a sender for each queue."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple, Protocol
 
 import anyio
 import anyio.to_thread
-import msgspec
 
 from .._core.binding import HandlerBinding
 from .._core.blocking.sender import BlockingSender, blocking_lifecycle_of
 from .._core.errors import ConfigurationError, InvalidMessage
+from .._core.handler import MessageHandler
 from .._core.message import Message, new_id
 from .._core.runtime import accepting
 from .._core.sender import Headers, lifecycle_of
@@ -18,12 +19,11 @@ from .._core.settings import RetryPolicy, SenderSettings
 from ..queues import Queue
 from ..queues.outbox import run_without_a_loop
 from .context import running
+from .groups import positions_of_members, without_empty_groups
 from .options import headers_of
 from .settings import JobSettings
+from .unique import KeysInThisProcess, UniqueWriter, key_for
 from .wire import VERSION, ChainPosition, Failure, Stage, Step, StoredJob, steps_of
-
-#: Groups are limited because each member carries the rest of its chain.
-LARGEST_GROUP = 1000
 
 
 class JobSender:
@@ -32,26 +32,29 @@ class JobSender:
     That sender has a thread of its own, so jobs from all of them can share one write.
     """
 
-    def __init__(self, queue: Queue, settings: SenderSettings) -> None:
+    def __init__(self, queue: Queue, settings: SenderSettings, handler: MessageHandler) -> None:
         self.queue = queue
         self._sender = BlockingSender(settings, name="jobs")
-        self._sender.add_message_handler(queue)
+        self._sender.add_message_handler(handler)
         self._lifecycle = blocking_lifecycle_of(self._sender)
         self._timeout = settings.handler_timeout
 
-    def wrap(self, job: StoredJob, job_id: str, channel: str, headers: Headers) -> Message:
+    def wrap(
+        self, job: StoredJob, job_id: str, channel: str, key: str | None, headers: Headers
+    ) -> Message:
         """Encode and check the job, without storing it."""
-        message = self._binding_for(channel).wrap(job, channel, None, headers)
+        message = self._binding_for(channel).wrap(job, channel, key, headers)
         message._id = job_id
         return message
 
-    async def store(self, message: Message) -> None:
-        """This waits on the caller's event loop, not on the sender's."""
+    async def store(self, message: Message) -> str:
+        """Return the stored job's id. This waits on the caller's event loop, not the sender's."""
         if self._lifecycle.is_unused:
             await anyio.to_thread.run_sync(self._lifecycle.start_on_first_use)
         binding = self._binding_for(message.channel)
         # The public `send` takes a payload, so it cannot send a message with an id of our choice.
         await accepting.send(lifecycle_of(self._lifecycle.sender), binding, message, self._timeout)
+        return message.id
 
     def block_on(self, work: Callable[[], Awaitable[str]]) -> str:
         return self._lifecycle.run("dispatch_blocking()", work)
@@ -63,10 +66,23 @@ class JobSender:
         return lifecycle_of(self._lifecycle.sender).state.registry.binding_for(channel)
 
 
+class UniqueJobSender(JobSender):
+    """The same for a queue's unique jobs, so that other jobs never wait for a key's lock."""
+
+    def __init__(self, queue: Queue, settings: SenderSettings) -> None:
+        self._writer = UniqueWriter(queue)
+        super().__init__(queue, settings, self._writer)
+
+    async def store(self, message: Message) -> str:
+        with self._writer.answer_for(message) as holders:
+            await super().store(message)
+        return holders[-1]
+
+
 class Dispatch(NamedTuple):
     """The messages of one job or one group, each with its sender. They are not stored yet."""
 
-    #: What `dispatch()` returns.
+    #: What `dispatch()` returns, unless another job holds its unique key.
     id: str
     messages: list[tuple[JobSender, Message]]
 
@@ -90,7 +106,9 @@ class Dispatcher:
         self.settings = settings
         retry = RetryPolicy(max_age=timeout, max_delay=1)
         self._sender_settings = SenderSettings(retry=retry, handler_timeout=timeout)
-        self._senders: dict[Queue, JobSender] = {}
+        #: By the queue, and whether it is for unique jobs.
+        self._senders: dict[tuple[Queue, bool], JobSender] = {}
+        self._running_keys = KeysInThisProcess()
 
     # Preparing.
 
@@ -98,6 +116,10 @@ class Dispatcher:
         self, stages: list[Stage], on_failure: Step | None, transaction_id: str | None
     ) -> Dispatch:
         """Prepare the first stage. Raise now for whatever would stop a later one being stored."""
+        if len(stages) > 1 or on_failure is not None:
+            _refuse_unique_steps([*stages, *([on_failure] if on_failure else [])])
+        if not (stages := without_empty_groups(stages)):
+            return Dispatch(new_id(), [])
         first, *rest = stages
         for step in steps_of(first):
             if step.takes is not None:
@@ -122,12 +144,10 @@ class Dispatcher:
         if isinstance(stage, Step):
             message = self.prepare_step(stage, step_id, transaction_id, position)
             return Dispatch(position.id, [message])
-        if len(stage) > LARGEST_GROUP:
-            raise InvalidMessage(f"a group has at most {LARGEST_GROUP} jobs; give each more to do")
-        messages = []
-        for number, step in enumerate(stage):
-            own = msgspec.structs.replace(position, member=(number, len(stage)))
-            messages.append(self.prepare_step(step, f"{step_id}.{number}", transaction_id, own))
+        messages = [
+            self.prepare_step(stage[number], f"{step_id}.{number}", transaction_id, own)
+            for number, own in enumerate(positions_of_members(position, len(stage)))
+        ]
         return Dispatch(position.id, messages)
 
     def prepare_failure_job(self, step: Step, failure: Failure, transaction_id: str) -> Dispatch:
@@ -157,54 +177,83 @@ class Dispatcher:
             failure,
             options.hooks,
         )
-        sender = self.sender_for(self.settings.queue_named(options.queue))
+        queue = self.settings.queue_named(options.queue)
+        key = options.unique and key_for(queue, step.job, options.unique)
+        sender = self.sender_for(queue, is_unique=key is not None)
         channel = options.channel or self.settings.default_channel
-        return sender, sender.wrap(job, job_id, channel, headers_of(options) or None)
+        return sender, sender.wrap(job, job_id, channel, key, headers_of(options) or None)
 
-    def sender_for(self, queue: Queue) -> JobSender:
-        if queue not in self._senders:
-            # If two threads race here, `setdefault` gives both the same sender.
-            self._senders.setdefault(queue, JobSender(queue, self._sender_settings))
-        return self._senders[queue]
+    def sender_for(self, queue: Queue, *, is_unique: bool = False) -> JobSender:
+        if sender := self._senders.get((queue, is_unique)):
+            return sender
+        settings = self._sender_settings
+        new = UniqueJobSender(queue, settings) if is_unique else JobSender(queue, settings, queue)
+        # If two threads race here, `setdefault` gives both the same sender.
+        return self._senders.setdefault((queue, is_unique), new)
 
     # Storing.
 
     async def send(self, dispatch: Dispatch, connection: object = None) -> str:
+        if not dispatch.messages:
+            return dispatch.id
         if self.settings.is_sync:
-            await self.at_once.run(dispatch)
-        elif connection is not None:
-            await _write(dispatch, connection, is_blocking=False)
-        elif len(dispatch.messages) == 1:
+            with self._without_duplicates(dispatch) as fresh:
+                await self.at_once.run(fresh)
+            return fresh.id
+        if connection is not None:
+            return await _write(dispatch, connection, is_blocking=False)
+        if len(dispatch.messages) == 1:
             [(sender, message)] = dispatch.messages
-            await sender.store(message)
-        else:
-            try:
-                async with anyio.create_task_group() as tasks:
-                    for sender, message in dispatch.messages:
-                        tasks.start_soon(sender.store, message)
-            except ExceptionGroup as errors:
-                raise errors.exceptions[0] from None
+            stored_id = await sender.store(message)
+            return stored_id if message.id == dispatch.id else dispatch.id  # It may be a group.
+        try:
+            async with anyio.create_task_group() as tasks:
+                for sender, message in dispatch.messages:
+                    tasks.start_soon(sender.store, message)
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
         return dispatch.id
 
     def send_blocking(self, dispatch: Dispatch, connection: object = None) -> str:
+        if not dispatch.messages:
+            return dispatch.id
         if self.settings.is_sync:
-            self.at_once.run_blocking(dispatch)
-        elif connection is not None:
-            run_without_a_loop(_write(dispatch, connection, is_blocking=True))
-        else:
-            sender, _ = dispatch.messages[0]
-            return sender.block_on(partial(self.send, dispatch))
-        return dispatch.id
+            with self._without_duplicates(dispatch) as fresh:
+                self.at_once.run_blocking(fresh)
+            return fresh.id
+        if connection is not None:
+            return run_without_a_loop(_write(dispatch, connection, is_blocking=True))
+        sender, _ = dispatch.messages[0]
+        return sender.block_on(partial(self.send, dispatch))
+
+    @contextmanager
+    def _without_duplicates(self, dispatch: Dispatch) -> Iterator[Dispatch]:
+        """For sync://, where a unique job holds its key for as long as its dispatch runs."""
+        with self._running_keys.held_by([message for _, message in dispatch.messages]) as holders:
+            fresh = [each for each in dispatch.messages if each[1].id not in holders]
+            yield Dispatch(holders.get(dispatch.id, dispatch.id), fresh)
 
     def close(self) -> None:
         while self._senders:
             self._senders.popitem()[1].close()
 
 
-async def _write(dispatch: Dispatch, connection: object, *, is_blocking: bool) -> None:
+def _refuse_unique_steps(stages: list[Stage]) -> None:
+    for stage in stages:
+        for step in steps_of(stage):
+            if step.options.unique is not None:
+                raise ConfigurationError(
+                    f"job {step.job!r} is unique, and a chain would end if that step were not "
+                    "stored; give it options(unique=None), or dispatch the chain from a unique job"
+                )
+
+
+async def _write(dispatch: Dispatch, connection: object, *, is_blocking: bool) -> str:
     """Store it in the caller's transaction, with no sender."""
     queue, *others = {sender.queue for sender, _ in dispatch.messages}
     if others:
         raise ConfigurationError("a group with a connection cannot span queues; give it one queue")
     messages = [message for _, message in dispatch.messages]
-    await queue._write(messages, connection, is_blocking=is_blocking)
+    once = any(message.key for message in messages)
+    holders = await queue._write(messages, connection, is_blocking=is_blocking, once=once)
+    return holders.get(dispatch.id, dispatch.id)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from .._core.errors import ConfigurationError
+from .dispatcher import Dispatcher
 from .job import BoundJob, Dispatchable
 
 
@@ -22,21 +23,26 @@ def chain(*steps: BoundJob | Group | Chain, on_failure: BoundJob | None = None) 
     `on_failure` is dispatched when a step is set aside. An argument left open gets the Failure.
     """
     parts: list[Dispatchable] = [*steps, *([on_failure] if on_failure else [])]
-    _check("chain", parts if steps else [], Dispatchable)
+    if not steps:
+        raise ConfigurationError("a chain takes one or more of job.bind(...)")
+    dispatcher = _dispatcher_of("chain", parts, Dispatchable)
     if on_failure is not None and not isinstance(on_failure, BoundJob):
         raise ConfigurationError("on_failure must be one job; pass job.bind(...)")
     if any(step._on_failure for step in steps):
         raise ConfigurationError("a chain within a chain cannot have an on_failure; move it out")
     stages = [stage for step in steps for stage in step._stages]
     last_resort = on_failure._step if on_failure else None
-    return Chain(steps[0]._dispatcher, stages, last_resort, _connection_of(parts))
+    return Chain(dispatcher, stages, last_resort, _connection_of(parts))
 
 
 def group(*members: BoundJob) -> Group:
-    """They run side by side. A chain's next step waits for all, and can take their results."""
-    _check("group", list(members), BoundJob)
+    """They run side by side. A chain's next step waits for all, and can take their results.
+
+    With no members, that step follows at once, and its results are `[]`.
+    """
+    dispatcher = _dispatcher_of("group", members, BoundJob)
     steps = [member._step for member in members]
-    return Group(members[0]._dispatcher, [steps], connection=_connection_of(members))
+    return Group(dispatcher, [steps], connection=_connection_of(members))
 
 
 def _connection_of(parts: Sequence[Dispatchable]) -> object:
@@ -47,8 +53,13 @@ def _connection_of(parts: Sequence[Dispatchable]) -> object:
     return named[0] if named else None
 
 
-def _check(what: str, parts: list[Dispatchable], kind: type[Dispatchable]) -> None:
-    if not parts or not all(isinstance(part, kind) for part in parts):
-        raise ConfigurationError(f"a {what} takes one or more of job.bind(...)")
-    if any(part._dispatcher is not parts[0]._dispatcher for part in parts):
+def _dispatcher_of(
+    what: str, parts: Sequence[Dispatchable], kind: type[Dispatchable]
+) -> Dispatcher | None:
+    """The one that all the parts share. None if they have no job among them."""
+    if not all(isinstance(part, kind) for part in parts):
+        raise ConfigurationError(f"a {what} takes each job as job.bind(...); unpack a list with *")
+    dispatchers = {part._dispatcher for part in parts} - {None}
+    if len(dispatchers) > 1:
         raise ConfigurationError(f"the jobs of a {what} must be registered with the same Jobs")
+    return next(iter(dispatchers), None)

@@ -8,6 +8,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, overload
 import msgspec
 
 from .._core.errors import InvalidMessage
+from .._core.message import new_id
 from .arguments import Arguments
 from .dispatcher import Dispatcher
 from .hook_set import HookSet
@@ -23,11 +24,14 @@ PREVIOUS: Any = object()
 
 
 class Dispatchable:
-    """A job, a group or a chain that has its arguments. It never changes."""
+    """A job, a group or a chain that has its arguments. It never changes.
+
+    One that has no job in it, such as an empty group, has no dispatcher and stores nothing.
+    """
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        dispatcher: Dispatcher | None,
         stages: list[Stage],
         on_failure: Step | None = None,
         connection: object = None,
@@ -39,16 +43,22 @@ class Dispatchable:
 
     async def dispatch(self, *, transaction_id: str | None = None) -> str:
         """Return its id once it is stored. Raises DeliveryFailed if the queue stays down."""
+        if self._dispatcher is None:
+            return new_id()
         dispatch = self._dispatcher.prepare(self._stages, self._on_failure, transaction_id)
         return await self._dispatcher.send(dispatch, self._connection)
 
     def dispatch_blocking(self, *, transaction_id: str | None = None) -> str:
+        if self._dispatcher is None:
+            return new_id()
         dispatch = self._dispatcher.prepare(self._stages, self._on_failure, transaction_id)
         return self._dispatcher.send_blocking(dispatch, self._connection)
 
 
 class BoundJob(Dispatchable):
     """A value: its arguments were copied when it was bound. It can be dispatched many times."""
+
+    _dispatcher: Dispatcher
 
     def __init__(self, dispatcher: Dispatcher, step: Step, connection: object = None) -> None:
         super().__init__(dispatcher, [step], connection=connection)

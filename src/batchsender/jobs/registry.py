@@ -21,8 +21,10 @@ from .hook_set import Hook, HookSet
 from .job import BoundJob, Job
 from .options import DecoratorOptions, changed, declare
 from .process import path_of
+from .recurring import Recurring, check_recurring
 from .runner import Runner
 from .settings import SYNC_URL, JobSettings
+from .unique import KeySweeper
 from .wire import Step
 
 P = ParamSpec("P")
@@ -147,6 +149,7 @@ class Jobs:
             job = Job(
                 self._dispatcher, function, full_name, chosen, declared, HookSet(before, after)
             )
+            check_recurring(job)
             if job.name in self._registered:
                 raise ConfigurationError(f"two jobs are named {job.name!r}; give one a name=")
             if chosen.channel is not None and chosen.channel not in self.channels:
@@ -242,6 +245,8 @@ class Jobs:
         for channel, weight in self.channels.items():
             worker.add_message_handler(runner, channel)
             worker.set_channel_weight(channel, weight)
+        worker._add_chore(Recurring(self._dispatcher, self._registered, queue or None))
+        worker._add_chore(KeySweeper())
         return worker
 
     def close(self) -> None:

@@ -143,8 +143,7 @@ class Runner(MessageHandler, Advisor):
             stored = self._job_in(envelope)
             error = str(envelope.last_error)
             if stored is not None and (position := stored.chain):
-                last_step = position.step + len(position.rest)
-                where = f"step {position.step} of {last_step}, {stored.job}"
+                where = f"step {position.step} of {position.last_step}, {stored.job}"
                 try:
                     summary = without_frames(error)
                     if failure_job := self._chains.failure_job_of(stored, envelope.id, summary):

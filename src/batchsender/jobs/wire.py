@@ -24,6 +24,7 @@ class Options(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fi
     tries: Annotated[int, msgspec.Meta(ge=1)] | None = None
     headers: dict[str, Any] | None = None
     hooks: tuple[str, ...] = ()
+    unique: Annotated[str, msgspec.Meta(min_length=1)] | None = None
 
 
 NO_OPTIONS = Options()
@@ -38,6 +39,12 @@ class Step(msgspec.Struct, frozen=True, omit_defaults=True):
     takes: str | None = None
     options: Options = NO_OPTIONS
 
+    def given(self, result: msgspec.Raw) -> "Step":
+        """The step, with that for the argument that was left open, if one was."""
+        if self.takes is None:
+            return self
+        return Step(self.job, {**self.args, self.takes: result}, None, self.options)
+
 
 #: One link of a chain. A list is a group.
 Stage = Step | list[Step]
@@ -47,16 +54,40 @@ def steps_of(stage: Stage) -> list[Step]:
     return stage if isinstance(stage, list) else [stage]
 
 
+def takers_of(stage: Stage) -> list[tuple[str, str]]:
+    """Each job that takes the result of the stage before, with its parameter."""
+    return sorted({(step.job, step.takes) for step in steps_of(stage) if step.takes})
+
+
+class SharedRest(msgspec.Struct, frozen=True, omit_defaults=True):
+    """For the members of a group, in place of a rest that is too large for each to carry.
+
+    The first member carries it, and passes it on with its result to whichever finishes last.
+    """
+
+    #: The number of stages.
+    length: int
+    #: See `takers_of`. A member checks its result against these.
+    takers: list[tuple[str, str]] = []
+    #: Empty for all but the first member.
+    stages: list[Stage] = []
+
+
 class ChainPosition(msgspec.Struct, frozen=True, omit_defaults=True):
     """Where in its chain a job stands. It carries all that follows, so a retry resumes there."""
 
     id: str
     #: The first is 1.
     step: int
-    rest: list[Stage] = []
+    rest: list[Stage] | SharedRest = []
     on_failure: Step | None = None
     #: In a group, the job's number from 0 and the group's size.
     member: tuple[int, int] | None = None
+
+    @property
+    def last_step(self) -> int:
+        rest = self.rest
+        return self.step + (rest.length if isinstance(rest, SharedRest) else len(rest))
 
 
 class StoredJob(msgspec.Struct, omit_defaults=True):
