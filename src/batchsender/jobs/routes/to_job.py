@@ -38,6 +38,10 @@ class ToJob:
     def pack(self, message: Message, parts: Parts) -> Parcel:
         job = self._job_for(parts)
         step = bind_loosely(job, _arguments(job, message, parts))._step
+        if step.options.unique is not None:
+            raise InvalidMessage(
+                f"job {job.name!r} is unique, so messages could be dropped; route to another job"
+            )
         headers = {**(step.options.headers or {}), **(message.headers or {})}
         headers[HOPS] = next_hop(headers.get(HOPS))
         options = msgspec.structs.replace(step.options, headers=headers)
