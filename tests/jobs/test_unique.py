@@ -241,6 +241,18 @@ async def test_a_waiting_job_does_not_start_before_a_transaction_that_asked_for_
     assert len(await jobs.queue.lease("default")) == 1
 
 
+async def test_a_worker_does_not_wait_for_an_old_key_that_a_transaction_has(outbox, monkeypatch):
+    url, jobs = outbox
+    monkeypatch.setattr("batchsender.jobs.unique.KEEP_SECONDS", 0)
+    await jobs.noop.options(unique="a").dispatch()
+    await jobs.queue.acknowledge("default", await jobs.queue.lease("default"))
+    async with libraries.asyncpg_pooled(url) as caller:
+        second = await dispatch_in(caller, jobs)
+        with anyio.fail_after(10):
+            await jobs.worker(WorkerSettings(max_idle=0)).run()
+    assert await jobs.noop.options(unique="a").dispatch() == second
+
+
 # Timed jobs.
 
 

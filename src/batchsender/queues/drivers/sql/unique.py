@@ -27,12 +27,16 @@ class UniqueKeys:
             row.seq == bindparam("row"), row.state != FAILED, or_(row.state == LEASED, is_fresh)
         )
         self._ids = select(row.seq, kind.typed(row.id)).where(kind.among(row.seq, "rows"))
-        # A caller's transaction may keep a key locked for long, and the sweep must not wait for it.
         self._page = (
             select(mark.name, mark.value)
             .where(mark.name > bindparam("after"), mark.name < AFTER_THE_KEYS)
             .order_by(mark.name)
             .limit(KEYS_PER_SWEEP)
+        )
+        # A caller's transaction may keep a key locked for long, and the sweep must not wait for it.
+        self._lock_if_free = (
+            select(mark.name)
+            .where(mark.name.in_(bindparam("marks", expanding=True)))
             .with_for_update(skip_locked=True)
         )
         self._delete = tables.marks.delete().where(
@@ -102,11 +106,16 @@ class UniqueKeys:
         pointers = [Pointer.parse(value) for _, value in page]
         rows = connection.execute(self._ids, {"rows": [each.seq for each in pointers]})
         ids = {seq: id_of(seq, stored) for seq, stored in rows}
-        stale = [
-            {"mark": name, "old": value}
+        stale = {
+            name: value
             for (name, value), pointer in zip(page, pointers, strict=True)
             if pointer.stored_at <= latest and not pointer.names(ids.get(pointer.seq))
-        ]
-        if stale:
-            connection.execute(self._delete, stale)
-        return Sweep(page[-1].name if len(page) == KEYS_PER_SWEEP else "", len(stale))
+        }
+        locked = (
+            connection.scalars(self._lock_if_free, {"marks": list(stale)}).all() if stale else []
+        )
+        if locked:
+            connection.execute(
+                self._delete, [{"mark": name, "old": stale[name]} for name in locked]
+            )
+        return Sweep(page[-1].name if len(page) == KEYS_PER_SWEEP else "", len(locked))
