@@ -145,7 +145,7 @@ class Driver(ABC):
 
     @abstractmethod
     async def set_aside(self, channel: str, envelopes: list[Envelope]) -> None:
-        """Make them failed, with the `attempts` and `last_error` that they now have."""
+        """Make them failed, with the `attempts`, `last_error` and `failed_at` they now have."""
 
     # Groups, which only a service with transactions can keep.
 

@@ -9,7 +9,7 @@ from .._core.codec import BINARY, TEXT, decode, format_of, unpack_headers
 from .._core.message import MAX_ERROR_LENGTH, Format, printable
 
 VERSION = 1
-ROOM_FOR_AN_ERROR = 6 * MAX_ERROR_LENGTH + 100  # in JSON, with the attempts and a time
+ROOM_FOR_AN_ERROR = 6 * MAX_ERROR_LENGTH + 100  # in JSON, with the attempts and two times
 
 #: The `last_error` of a message whose last lease ended with no word from its worker.
 ABANDONED = "its worker died, or let the lease run out"
@@ -41,6 +41,8 @@ class Envelope(msgspec.Struct, eq=False, kw_only=True):
     priority: int = 0
     due_at: float | None = None
     expires_at: float | None = None
+    #: When it was set aside, if that is known. A driver stores it, or gives its service's own time.
+    failed_at: float | None = None
     #: Why what is stored could not be read. The body is then all of it, and must be kept as it is.
     damage: str | None = None
     #: The driver's own note of the lease. It is never stored.
@@ -89,6 +91,7 @@ class _Packed(msgspec.Struct, omit_defaults=True, gc=False):
     expires_at: float | None = None
     text: str | None = None
     base64: bytes | None = None
+    failed_at: float | None = None
 
 
 class _AnyEnvelopeVersion(msgspec.Struct):
@@ -115,6 +118,7 @@ def pack(envelope: Envelope) -> bytes:
         envelope.priority,
         envelope.due_at,
         envelope.expires_at,
+        failed_at=envelope.failed_at,
     )
     if headers and msgspec.json.decode(_encode(headers)) != headers:
         packed.headers, packed.headers_msgpack = None, msgspec.msgpack.encode(headers)
@@ -156,6 +160,7 @@ def unpack(data: bytes | str, bare_id: str) -> Envelope:
         priority=packed.priority and max(-HIGHEST_PRIORITY, min(packed.priority, HIGHEST_PRIORITY)),
         due_at=packed.due_at,
         expires_at=packed.expires_at,
+        failed_at=packed.failed_at,
     )
     if packed.due_at:
         envelope.check_times(time.time())

@@ -1,5 +1,6 @@
 """The half of a queue that is a handler."""
 
+import time
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
@@ -90,7 +91,9 @@ class QueuePublisher(MessageHandler):
         failed = bool(messages) and messages[0].is_dead_letter  # A batch never mixes the two kinds.
         envelopes = list(map(envelope_of, messages))
         if failed:
+            now = time.time()
             for envelope, message in zip(envelopes, messages, strict=True):
+                envelope.failed_at = now
                 envelope.attempts, envelope.last_error = message.retry_count + 1, message.last_error
                 if history_of(message).has_custom_encoding:
                     envelope.headers = {**(envelope.headers or {}), ENCODED: "1"}

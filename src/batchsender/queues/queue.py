@@ -193,6 +193,9 @@ class Queue(QueuePublisher):
     ) -> None:
         """Make them failed, until someone retries or purges them."""
         _note(envelopes, error)
+        now = time.time()
+        for each in envelopes:
+            each.failed_at = now
         await self._settle(channel, envelopes, lambda d: d.set_aside, timeout)
 
     async def _settle(
@@ -294,17 +297,14 @@ class Queue(QueuePublisher):
         if not 0 <= start <= stop < 2**31:
             raise ConfigurationError(f"{start} to {stop} is no range; use 0 <= start <= stop")
         found = await self._call(lambda d: d.peek(name, state, start, stop)) if start < stop else []
-        for each in found:
-            each.last_error = each.damage or each.last_error
-        return found
+        return [_as_shown(each, state) for each in found]
 
     async def find(self, channel: str, state: State, id: str) -> Envelope | None:
         """The message of that id, if it is in that state. It changes nothing."""
         name = self._name_of(channel)
         _check_state(state, get_args(State))
-        if found := await self._call(lambda d: d.find(name, state, id)):
-            found.last_error = found.damage or found.last_error
-        return found
+        found = await self._call(lambda d: d.find(name, state, id))
+        return found and _as_shown(found, state)
 
     async def delete(self, channel: str, state: State, id: str) -> int:
         """Delete the pending or failed message of that id for good. Return the number of copies."""
@@ -377,6 +377,16 @@ def _needs_sorting_out(leased: list[Envelope]) -> bool:
         each.damage or each.due_at or each.expires_at or not 0 < each.attempts <= MOST_ATTEMPTS
         for each in leased
     )
+
+
+def _as_shown(envelope: Envelope, state: State) -> Envelope:
+    """What is stored may still have a time that belongs to an earlier state."""
+    envelope.last_error = envelope.damage or envelope.last_error
+    if state == "failed":
+        envelope.due_at = None
+    else:
+        envelope.failed_at = None
+    return envelope
 
 
 def _note(envelopes: list[Envelope], error: str | None) -> None:

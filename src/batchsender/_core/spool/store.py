@@ -226,13 +226,14 @@ class Store:
         for message, attempts, error in records:
             groups[attempts, error].append(message._row)
         change = "attempts = attempts + ?, last_error = ?"
-        if given_up:
-            change = f"holder = {FAILED}, {change}"
+        failed_at = [time.time()] if given_up else []
+        if given_up:  # A queue shows the `due_at` of a failed row as the time of its failure.
+            change = f"holder = {FAILED}, due_at = ?, {change}"
         with self.database.transaction() as connection:
             self._check_owner(connection)
             connection.executemany(
                 f"UPDATE messages SET {change} WHERE seq IN {JSON_LIST}",
-                [(attempts, error, as_json(rows)) for (attempts, error), rows in groups.items()],
+                [(*failed_at, *history, as_json(rows)) for history, rows in groups.items()],
             )
 
     def read(

@@ -113,6 +113,7 @@ class _Channel:
             if each.receipt in self.leased:
                 _, number, stored = self.leased.pop(each.receipt)
                 stored.attempts, stored.last_error = each.attempts, each.last_error
+                stored.failed_at = each.failed_at
                 taken.append((number, stored))
         return taken
 

@@ -1,5 +1,6 @@
 """Looking at a queue, and putting it right."""
 
+import time
 from collections.abc import Callable
 
 import anyio
@@ -103,6 +104,9 @@ class AdminTests(Base):
             sender.add_message_handler(GlobalMessageHandler(refuse))
             sender.enqueue({"a": 1}, "events", headers={"h": 1})
         await self.has_length(queue, 0, 0, 1)
+        if "peek failed" not in self.lacks:
+            [letter] = await queue.peek("events", "failed")
+            assert letter.failed_at == pytest.approx(time.time(), abs=PATIENCE_SECONDS)
         assert await queue.retry("events") == [refused[0].id]
         [each] = await self.take(queue, 1)
         assert (each.payload, each.headers, each.last_error) == ({"a": 1}, {"h": 1}, "no good")

@@ -77,6 +77,23 @@ class LookingTests(Base):
         await queue.create()
         assert await queue.exists()
 
+    async def test_a_failed_message_says_when_it_was_set_aside(self, queue: Queue) -> None:
+        [message_id] = await queue.publish(["a"], "events", headers={"mine": 1})
+        leased = await self.take(queue, 1)
+        before = time.time()
+        await queue.set_aside("events", leased)
+        after = time.time()
+        await self.has_length(queue, 0, 0, 1)
+        if "peek failed" not in self.lacks:
+            [peeked] = await queue.peek("events", "failed")
+            for each in (peeked, await queue.find("events", "failed", message_id)):
+                assert each is not None and each.failed_at is not None
+                assert before - self.moment <= each.failed_at <= after + self.moment
+                assert (each.due_at, each.headers) == (None, {"mine": 1})
+        await queue.retry("events")
+        if "peek pending" not in self.lacks:
+            assert [each.failed_at for each in await queue.peek("events")] == [None]
+
     async def test_a_message_in_progress_is_not_deleted(self, queue: Queue) -> None:
         [running] = await queue.publish(["a"], "events")
         await self.take(queue, 1)

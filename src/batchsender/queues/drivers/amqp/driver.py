@@ -199,6 +199,7 @@ class AmqpDriver(Driver):
             del chosen[limit - len(retried) :]
             for each in chosen:
                 each.attempts, each.due_at, each.expires_at = 0, None, None
+                each.failed_at = None
             await settling.make_pending(self._writer, chosen, channel)
             retried.extend(each.id for each in chosen)
             return len(retried) < limit

@@ -30,6 +30,8 @@ _LEVEL_LIMITS = (1, 2, 3, 4, 5, 10, 20, 50, 99)
 HIGHEST_LEVEL = len(_LEVEL_LIMITS)
 
 _VERSION_HEADER = "batchsender-version"
+#: A failed message's time. With this prefix, no version takes it for one of the user's headers.
+_FAILED_AT_HEADER = f"{WAIT_HEADER}since"
 _WRAPPED = Format("application/vnd.batchsender.envelope+json")
 _DELIVERY_COUNTS = ("x-delivery-count", "x-acquired-count")  # from a quorum queue
 _BROKERS_HEADERS = frozenset({*_DELIVERY_COUNTS, "x-death"})
@@ -91,6 +93,8 @@ def as_message(envelope: Envelope) -> Message:
     )
     if notes != _Notes(VERSION) and envelope.damage is None:
         headers.update(msgspec.to_builtins(notes, builtin_types=(bytes,)))
+    if envelope.failed_at is not None:
+        headers[_FAILED_AT_HEADER] = envelope.failed_at
     body_format = envelope.format
     if envelope.priority:
         kept = body_format.fields if isinstance(body_format, ForeignFormat) else {}
@@ -151,6 +155,8 @@ def _read_headers(envelope: Envelope, table: bytes, receipt: Any) -> None:
         envelope.damage = "its headers cannot be read"
         return
     receipt.is_counted_by_the_broker = any(name in headers for name in _DELIVERY_COUNTS)
+    if isinstance(failed_at := headers.get(_FAILED_AT_HEADER), float):
+        envelope.failed_at = failed_at
     headers = {name: value for name, value in headers.items() if not _is_added_on_the_way(name)}
     envelope.headers = headers or None
     if CHANNEL in headers:  # A dead letter from the handler has the notes of version 1.

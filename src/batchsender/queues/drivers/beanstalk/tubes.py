@@ -112,7 +112,13 @@ class Tubes:
         with self._link.connected():
             self._check_label(add=False)
             job = self._next_in(self._name) if any(self._counts(self._name)) else None
-            return [envelope_of(job)] if job else []
+            if job is None:
+                return []
+            envelope = envelope_of(job)
+            with suppress(greenstalk.NotFoundError):  # A worker was quicker.
+                if (stats := self._link.client.stats_job(job))["state"] == "delayed":
+                    envelope.due_at = time.time() + stats["time-left"]
+            return [envelope]
 
     def waiting_since(self) -> float | None:
         with self._link.connected():

@@ -38,6 +38,7 @@ class _Row(msgspec.Struct, array_like=True, gc=False):
     error_size: int | bool
     was_retried: bool
     due_at: float | None = None
+    failed_at: float | None = None
 
 
 _decode_rows = msgspec.msgpack.Decoder(list[_Row]).decode
@@ -226,5 +227,7 @@ def _envelopes_of(answer: list[bytes], token: str = "") -> list[Envelope]:
             envelope.due_at = envelope.expires_at = None
         if row.due_at:
             envelope.due_at = row.due_at
+        if row.failed_at:
+            envelope.failed_at = row.failed_at
         envelopes.append(envelope)
     return envelopes

@@ -94,21 +94,21 @@ local function stand_in_ticket(body)
   return 'inbox-' .. string.sub(redis.sha1hex(body), 1, 16)
 end
 
-local function show(key, tickets, room, body_of)
+-- A row also gets the time at which a delayed message is due, or a failed one was set aside.
+local function show(key, members, room, body_of)
+  local tickets = {}
+  for at, member in ipairs(members) do tickets[at] = key == inbox and member or ticket_of(member) end
   local rows, texts = read(tickets, room, body_of)
-  for _, row in ipairs(key == delayed and rows or {}) do
-    row[6] = number_in(call('ZSCORE', delayed, row[1]), 1e10)
+  for at, row in ipairs((key == delayed or key == failed) and rows or {}) do
+    local moment = number_in(call('ZSCORE', key, members[at]), 1e10)
+    row[6], row[7] = key == delayed and moment or 0, key == failed and moment or 0
   end
   return { cmsgpack.pack(rows), texts }
 end
 
 local function show_run(key, first, last, room)
-  local tickets = {}
-  if key ~= inbox then
-    for at, each in ipairs(call('ZRANGE', key, first, last)) do tickets[at] = ticket_of(each) end
-    return show(key, tickets, room, stored_body)
-  end
-  local bodies, size = {}, 0
+  if key ~= inbox then return show(key, call('ZRANGE', key, first, last), room, stored_body) end
+  local tickets, bodies, size = {}, {}, 0
   for at = 1, last - first + 1 do
     bodies[at] = call('LINDEX', inbox, first + at - 1)
     tickets[at], size = stand_in_ticket(bodies[at]), size + #bodies[at]
@@ -170,7 +170,7 @@ function steps.find(state, name, id, cursor)
   local next_cursor, found = search(key, state, id, cursor)
   local member = found[1]
   if not member then return { next_cursor, false } end
-  if key ~= inbox then return { '0', show(key, { ticket_of(member) }, 1, stored_body) } end
+  if key ~= inbox then return { '0', show(key, { member }, 1, stored_body) } end
   return { '0', show(key, { stand_in_ticket(member) }, 1, function() return member end) }
 end
 

@@ -34,7 +34,8 @@ _decode_headers = msgspec.msgpack.Decoder(dict[str, Any]).decode
 
 def row_of(envelope: Envelope, channel: str, failed: bool, clock_lead: float) -> dict[str, Any]:
     """`clock_lead` is how far the database's clock is ahead of ours."""
-    due = 0.0 if failed or envelope.due_at is None else envelope.due_at + clock_lead
+    moment = envelope.failed_at if failed else envelope.due_at
+    due = 0.0 if moment is None else moment + clock_lead
     return {
         "channel": channel,
         "state": FAILED if failed else DELAYED if due else READY,
@@ -66,6 +67,7 @@ def envelope_of(row: Any) -> Envelope:
         priority=priority,
         due_at=due if state == DELAYED or (state == LEASED and lease is None) else None,
         expires_at=expires_at,
+        failed_at=due if state == FAILED and due else None,
         receipt=(lease, seq, id_),
     )
     if headers is not None:

@@ -82,6 +82,8 @@ class SQLiteDriver(Driver):
         }
         for name in "id body key attempts last_error priority due_at expires_at".split():  # noqa: SIM905
             columns[name] = [getattr(each, name) for each in envelopes]
+        if failed:
+            columns["due_at"] = [each.failed_at for each in envelopes]
         self._main.database.check_room_for(sum(map(len, columns["body"])))
         return insert_messages(connection, columns)
 
@@ -157,7 +159,7 @@ class SQLiteDriver(Driver):
             await self._main.write(lambda c: settling.move(c, channel, others, holder, due_at))
 
     async def set_aside(self, channel: str, envelopes: list[Envelope]) -> None:
-        await self._main.write(lambda c: settling.move(c, channel, envelopes, FAILED, None))
+        await self._main.write(lambda c: settling.move(c, channel, envelopes, FAILED, time.time()))
 
     async def join(self, group: str, member: int, size: int, result: bytes) -> list[bytes] | None:
         def join(connection: sqlite3.Connection) -> list[bytes] | None:

@@ -66,7 +66,7 @@ def peek(
     numbers = in_batches(sizes, most_bytes)[0]
     query = f"SELECT {COLUMNS} FROM messages WHERE seq IN {JSON_LIST}"
     rows = {row[0]: row for row in connection.execute(query, [as_json(numbers)])}
-    return [envelope_of(rows[seq]) for seq in numbers if seq in rows]
+    return [_envelope_in(state, rows[seq]) for seq in numbers if seq in rows]
 
 
 def in_batches(sizes: Iterable[tuple[int, int]], most_bytes: int) -> list[list[int]]:
@@ -85,7 +85,15 @@ def in_batches(sizes: Iterable[tuple[int, int]], most_bytes: int) -> list[list[i
 def find(connection: sqlite3.Connection, channel: str, state: State, id: str) -> Envelope | None:
     query = f"SELECT {COLUMNS} {_ROWS_IN[state]} AND CAST(id AS TEXT) = :id LIMIT 1"
     rows = connection.execute(query, _here_and_now(channel, id=id)).fetchall()
-    return envelope_of(rows[0]) if rows else None
+    return _envelope_in(state, rows[0]) if rows else None
+
+
+def _envelope_in(state: State, row: object) -> Envelope:
+    """A failed row is never due, so its `due_at` holds the time of its failure."""
+    envelope = envelope_of(row)
+    if state == "failed" and isinstance(envelope.due_at, float):
+        envelope.failed_at = envelope.due_at
+    return envelope
 
 
 def copies_of(connection: sqlite3.Connection, channel: str, state: State, id: str) -> list[int]:
