@@ -10,9 +10,11 @@ import pytest
 import yaml
 from prometheus_client import CollectorRegistry
 
+from batchsender.jobs import Jobs
 from batchsender.prometheus import register
 from batchsender.queues import open_queue
 
+from .jobs.support import stored
 from .queues.workers import make_worker, running
 from .support.helpers import make_sender
 from .support.processes import require
@@ -54,7 +56,10 @@ def exported(sink):
         queue = open_queue("memory://")
         await queue.publish([1], "orders", delay=60)
         register(worker := make_worker(queue, sink), registry)
-        async with running(worker):
+        jobs = Jobs("memory://")
+        await jobs.queue.publish([stored("batchsender.noop")], "default")
+        register(jobs_worker := jobs.worker(), registry)
+        async with running(worker), running(jobs_worker):
             await asyncio.sleep(1)
             return list(registry.collect())
 
@@ -83,6 +88,7 @@ def test_queries_name_only_metrics_and_labels_that_are_exported(exported):
     samples = [sample for metric in exported for sample in metric.samples]
     known = {
         "job",
+        "exported_job",  # Prometheus gives this name to a sample's own `job`.
         "__name__",
         *(word for sample in samples for word in [sample.name, *sample.labels]),
     }

@@ -110,3 +110,31 @@ groups:
         annotations:
           summary: "No worker can read the backlog of {{ $labels.channel }}"
           description: The queue is down or refuses, so the other alerts on it cannot fire.
+
+  # Prometheus keeps the label job for the target, and stores the job's name as exported_job.
+  - name: batchsender-jobs
+    rules:
+      # A job that raises RetryLater has not failed, so those attempts count on neither side.
+      - alert: BatchsenderJobFails
+        expr: |
+          sum by (job, worker, exported_job) (
+            rate(batchsender_job_attempts_total{outcome=~"failed|rejected|deferred"}[10m])
+          )
+          > 0.1 * sum by (job, worker, exported_job) (
+            rate(batchsender_job_attempts_total{outcome!="retry_later"}[10m])
+          )
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Job {{ $labels.exported_job }} keeps failing"
+          description: More than one attempt in ten fails. The worker's log has the reasons.
+
+      - alert: BatchsenderJobPaused
+        expr: max by (job, worker, exported_job) (batchsender_job_paused) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Job {{ $labels.exported_job }} is paused"
+          description: Its attempts failed many times in a row, so only probes run until one succeeds.

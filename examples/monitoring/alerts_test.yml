@@ -264,3 +264,43 @@ tests:
             exp_annotations:
               summary: No worker can read the backlog of orders
               description: The queue is down or refuses, so the other alerts on it cannot fire.
+
+  - name: a job that keeps failing fires, and one that only asks to wait does not
+    interval: 1m
+    input_series:
+      - series: batchsender_job_attempts_total{job="shop", instance="a", worker="jobs-worker", exported_job="charge", outcome="succeeded"}
+        values: 0+10x60
+      - series: batchsender_job_attempts_total{job="shop", instance="a", worker="jobs-worker", exported_job="charge", outcome="failed"}
+        values: 0+5x20 100x40
+      - series: batchsender_job_attempts_total{job="shop", instance="a", worker="jobs-worker", exported_job="poll", outcome="succeeded"}
+        values: 0+1000x60
+      - series: batchsender_job_attempts_total{job="shop", instance="a", worker="jobs-worker", exported_job="poll", outcome="failed"}
+        values: 0+10x60
+      - series: batchsender_job_attempts_total{job="shop", instance="a", worker="jobs-worker", exported_job="poll", outcome="retry_later"}
+        values: 0+5000x60
+    alert_rule_test:
+      - eval_time: 18m
+        alertname: BatchsenderJobFails
+        exp_alerts:
+          - exp_labels: { job: shop, worker: jobs-worker, exported_job: charge, severity: warning }
+            exp_annotations:
+              summary: Job charge keeps failing
+              description: More than one attempt in ten fails. The worker's log has the reasons.
+      - { eval_time: 40m, alertname: BatchsenderJobFails, exp_alerts: [] }
+
+  - name: a long pause in any worker fires, and a short one does not
+    interval: 1m
+    input_series:
+      - series: batchsender_job_paused{job="shop", instance="a", worker="jobs-worker", exported_job="charge"}
+        values: 1x2 0x5 1x10
+      - series: batchsender_job_paused{job="shop", instance="b", worker="jobs-worker", exported_job="charge"}
+        values: 0x20
+    alert_rule_test:
+      - { eval_time: 6m, alertname: BatchsenderJobPaused, exp_alerts: [] }
+      - eval_time: 16m
+        alertname: BatchsenderJobPaused
+        exp_alerts:
+          - exp_labels: { job: shop, worker: jobs-worker, exported_job: charge, severity: warning }
+            exp_annotations:
+              summary: Job charge is paused
+              description: Its attempts failed many times in a row, so only probes run until one succeeds.

@@ -1,18 +1,16 @@
 """What the end of an attempt means for its message, and the line that is logged for it."""
 
 import logging
-from typing import Literal
 
 from .._core.errors import DestinationError
 from .._core.log_throttle import log_safely
 from .._core.message import Message
+from .._core.stats import JobOutcome
 from .attempt import Attempt
 from .context import JobRejected, RetryLater
 from .tracebacks import drop_our_frames, summary_of, to_store
 
-Outcome = Literal["succeeded", "failed", "rejected", "deferred", "retry_later"]
-
-_LEVELS: dict[Outcome, int] = {
+_LEVELS: dict[JobOutcome, int] = {
     "succeeded": logging.INFO,
     "retry_later": logging.INFO,
     "deferred": logging.WARNING,
@@ -23,7 +21,7 @@ _LEVELS: dict[Outcome, int] = {
 logger = logging.getLogger("batchsender.jobs")
 
 
-def mark(message: Message, error: Exception) -> Outcome:
+def mark(message: Message, error: Exception) -> JobOutcome:
     """Tell the worker what is to become of a job that has raised this."""
     drop_our_frames(error)
     if isinstance(error, RetryLater):
@@ -39,7 +37,7 @@ def mark(message: Message, error: Exception) -> Outcome:
     return "failed"
 
 
-def log(attempt: Attempt, outcome: Outcome, seconds: float, error: Exception | None) -> None:
+def log(attempt: Attempt, outcome: JobOutcome, seconds: float, error: Exception | None) -> None:
     is_late = attempt.is_plain and attempt.timeout is not None and seconds > attempt.timeout
     level = max(_LEVELS[outcome], logging.WARNING if is_late else 0)
     if not logger.isEnabledFor(level):

@@ -8,6 +8,7 @@ from .._core.codec import DEFAULT_CODEC, decompress
 from .._core.errors import BatchSenderError, ConfigurationError, InvalidMessage
 from .._core.handler import NO_LIMIT, MessageHandler
 from .._core.message import Message, as_last_error
+from .._core.stats import JobCounts
 from ..queues import Envelope, QueueError
 from ..queues.worker.advice import Advice, Advisor
 from . import django, endings
@@ -39,6 +40,7 @@ class Runner(MessageHandler, Advisor):
         self._catalogue = catalogue
         self._chains = Chains(dispatcher, catalogue.jobs)
         self._children = ChildProcesses(dispatcher.settings.prepare_child)
+        self.counts = JobCounts()
         self._timer: SharedTimer | None = None
         self._loop = ON_THE_LOOP
 
@@ -115,7 +117,9 @@ class Runner(MessageHandler, Advisor):
         self, message: Message, attempt: Attempt, began_at: float, error: Exception | None
     ) -> list[Message]:
         outcome = "succeeded" if error is None else endings.mark(message, error)
-        endings.log(attempt, outcome, time.monotonic() - began_at, error)
+        seconds = time.monotonic() - began_at
+        self.counts.record(attempt.job.name, outcome, seconds)
+        endings.log(attempt, outcome, seconds, error)
         return [] if error is None else [message]
 
     # What the worker asks.

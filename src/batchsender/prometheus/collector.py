@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from .._core.forks import notice_a_fork
 from .._core.stats import Histogram
-from .metrics import QUEUE_GAUGES, SENDER, WORKER, Source, upper_bounds
+from .metrics import CATALOGS, QUEUE_GAUGES, WORKER, Source, upper_bounds
 from .snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class SenderCollector(Collector):
         if self._publisher:
             return []
         empty = Snapshot()
-        empty.series = {SENDER: {}, WORKER: {}}
+        empty.series = {catalog: {} for catalog in CATALOGS}
         return _families_of(empty)
 
     def collect(self) -> Iterator[Metric]:

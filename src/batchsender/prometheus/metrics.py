@@ -1,14 +1,24 @@
 """Which metrics there are, and where in `stats()` each comes from."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from .._core.stats import Histogram, SeriesStats, Stats, WorkerStats
+from .._core.stats import Histogram, JobStats, SeriesStats, Stats, WorkerStats
 
-#: The name of a sender or a worker, and a channel's label.
-Labels = tuple[str, str]
+#: The name of a sender or a worker, and then the values of the metric's other labels.
+Labels = tuple[str, ...]
 Combine = Callable[[Iterable[float]], float]
+
+
+class OutcomeStats(NamedTuple):
+    """One job's attempts that had one outcome."""
+
+    attempts: int
+
+
+#: What `stats()` has under one set of labels.
+Figures = SeriesStats | JobStats | OutcomeStats
 
 
 class Source(Protocol):
@@ -23,24 +33,19 @@ class Source(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Definition:
-    #: "sender" or "worker", which is the name of its first label.
-    subject: str
+    label_names: tuple[str, ...]
     name: str
-    field: str  # of SeriesStats, or of BacklogSeries
+    field: str  # of its Figures, or of BacklogSeries
     help: str
     combine: Combine  # across sources and processes
 
-    @property
-    def label_names(self) -> list[str]:
-        return [self.subject, "channel"]
-
-    def combined(self, group: list[SeriesStats]) -> float:
+    def combined(self, group: list[Figures]) -> float:
         return self.combine(getattr(series, self.field) for series in group)
 
 
 @dataclass(frozen=True, eq=False)
 class Catalog:
-    """The metrics of one kind of source."""
+    """The metrics that are read from one kind of figures, and so have the same labels."""
 
     counters: list[Definition]
     gauges: list[Definition]
@@ -48,16 +53,20 @@ class Catalog:
 
 
 def _sender(name: str, field: str, help: str, combine: Combine = sum) -> Definition:
-    return Definition("sender", f"batchsender_{name}", field, help, combine)
+    return Definition(("sender", "channel"), f"batchsender_{name}", field, help, combine)
 
 
 def _worker(name: str, field: str, help: str, combine: Combine = sum) -> Definition:
-    return Definition("worker", f"batchsender_worker_{name}", field, help, combine)
+    return Definition(("worker", "channel"), f"batchsender_worker_{name}", field, help, combine)
 
 
 def _queue(name: str, field: str, help: str) -> Definition:
     """Workers that share a queue each read all of its backlog, so a sum would multiply it."""
-    return Definition("worker", f"batchsender_queue_{name}", field, help, max)
+    return Definition(("worker", "channel"), f"batchsender_queue_{name}", field, help, max)
+
+
+def _job(name: str, field: str, help: str, *labels: str, combine: Combine = sum) -> Definition:
+    return Definition(("worker", "job", *labels), f"batchsender_job_{name}", field, help, combine)
 
 
 SENDER = Catalog(
@@ -158,6 +167,17 @@ WORKER = Catalog(
         ),
     ],
 )
+JOB = Catalog(
+    counters=[],
+    gauges=[_job("paused", "is_paused", "1 while only probes of the job run.", combine=max)],
+    histograms=[_job("duration_seconds", "seconds", "Time that each attempt at the job took.")],
+)
+JOB_OUTCOME = Catalog(
+    counters=[_job("attempts", "attempts", "Attempts at the job that have ended.", "outcome")],
+    gauges=[],
+    histograms=[],
+)
+CATALOGS = (SENDER, WORKER, JOB, JOB_OUTCOME)
 QUEUE_GAUGES = [
     _queue("pending_messages", "pending", "Messages that wait in the queue, due or delayed."),
     _queue("in_progress_messages", "in_progress", "Messages that any worker has leased."),
@@ -175,9 +195,20 @@ def catalog_of(stats: Stats) -> Catalog:
     return WORKER if isinstance(stats, WorkerStats) else SENDER
 
 
-def labels_of(source: Source, label: str) -> Labels:
+def series_of(stats: Stats) -> Iterator[tuple[Catalog, tuple[str, ...], Figures]]:
+    """Each set of figures, with its metrics and with what `labels_of` takes."""
+    for label, series in stats.series.items():
+        yield catalog_of(stats), (label,), series
+    if isinstance(stats, WorkerStats):
+        for label, job in stats.jobs.items():
+            yield JOB, (label,), job
+            for outcome, attempts in job.attempts.items():
+                yield JOB_OUTCOME, (label, outcome), OutcomeStats(attempts)
+
+
+def labels_of(source: Source, *values: str) -> Labels:
     # A lone surrogate in one channel's name would fail the whole scrape.
-    return source.name, label.encode(errors="replace").decode()
+    return source.name, *(each.encode(errors="replace").decode() for each in values)
 
 
 def upper_bounds(histogram: Histogram) -> list[str]:

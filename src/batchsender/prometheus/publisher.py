@@ -14,8 +14,7 @@ from .._core.errors import ConfigurationError
 from .._core.forks import notice_a_fork, renew_after_fork
 from .._core.runtime.exits import at_any_exit
 from .._core.runtime.session import after_each_close
-from .._core.stats import SeriesStats
-from .metrics import Source, catalog_of, labels_of
+from .metrics import Figures, Source, labels_of, series_of
 from .slot import Slot
 from .snapshot import Snapshot
 
@@ -40,7 +39,7 @@ class MetricsPublisher:
         self._slot: Slot | None = None
         self._is_failing = self._has_left = False
         # It outlasts `remove`, so that a source that comes back is not counted again.
-        self._counted: WeakKeyDictionary[Source, dict[str, SeriesStats]] = WeakKeyDictionary()
+        self._counted: WeakKeyDictionary[Source, dict[object, Figures]] = WeakKeyDictionary()
         with suppress(RuntimeError):  # A child may first notice its fork as it exits.
             threading.Thread(target=self._keep_up, name="batchsender-metrics", daemon=True).start()
 
@@ -92,11 +91,10 @@ class MetricsPublisher:
         for source in self._sources:
             counted = self._counted.setdefault(source, {})
             snapshot.add(source, stats := source.stats())
-            for label, series in stats.series.items():
-                if series != counted.get(label):
-                    labels = labels_of(source, label)
-                    slot.add_counts(catalog_of(stats), labels, series, counted.get(label))
-                    counted[label] = series
+            for catalog, values, figures in series_of(stats):
+                if figures != (earlier := counted.get((catalog, values))):
+                    slot.add_counts(catalog, labels_of(source, *values), figures, earlier)
+                    counted[catalog, values] = figures
         if self._has_left:
             self._vacate()
         else:

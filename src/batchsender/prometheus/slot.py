@@ -16,8 +16,8 @@ from pathlib import Path
 
 from prometheus_client.mmap_dict import MmapedDict, mmap_key
 
-from .._core.stats import Histogram, SeriesStats
-from .metrics import Catalog, Definition, Labels, upper_bounds
+from .._core.stats import Histogram
+from .metrics import Catalog, Definition, Figures, Labels, upper_bounds
 from .snapshot import GaugeKey
 
 # The start of a file's name tells MultiProcessCollector how to combine it with the others.
@@ -47,7 +47,7 @@ class Slot:
         return os.fstat(self._locks).st_nlink == 0
 
     def add_counts(
-        self, catalog: Catalog, labels: Labels, series: SeriesStats, earlier: SeriesStats | None
+        self, catalog: Catalog, labels: Labels, series: Figures, earlier: Figures | None
     ) -> None:
         """Add what the series has counted since `earlier`."""
         counts = _counts(catalog, labels, earlier) if earlier else ()
@@ -136,9 +136,7 @@ class Slot:
             replaced.close()
 
 
-def _counts(
-    catalog: Catalog, labels: Labels, series: SeriesStats
-) -> Iterator[tuple[str, str, float]]:
+def _counts(catalog: Catalog, labels: Labels, series: Figures) -> Iterator[tuple[str, str, float]]:
     """The kind of file, the key and the value, for each figure that only grows."""
     for metric in catalog.counters:
         yield "counter", _key(metric, labels, "_total"), getattr(series, metric.field)
@@ -151,7 +149,7 @@ def _counts(
 
 @cache
 def _key(metric: Definition, labels: Labels, suffix: str = "", bound: str | None = None) -> str:
-    names, values = metric.label_names, [*labels]
+    names, values = [*metric.label_names], [*labels]
     if bound:
         names.append("le")
         values.append(bound)

@@ -7,6 +7,7 @@ from ..._core.handler import MessageHandler
 from ..._core.message import Message
 from ..._core.runtime.wrapper import HandlerWrapper
 from ..._core.settings import RetryPolicy
+from ..._core.stats import JobCounts
 from ..envelope import Envelope
 
 
@@ -27,6 +28,9 @@ NO_ADVICE = Advice()
 
 class Advisor(ABC):
     """A second base class for a handler that knows more about its messages than the worker does."""
+
+    #: For the worker's `stats()`, by the kind of message.
+    counts: JobCounts
 
     @abstractmethod
     def advise(self, envelope: Envelope) -> Advice: ...

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from types import MappingProxyType
 
-from ..._core.stats import Backlog, BacklogSeries, ChannelStats, Load, Tally, WorkerStats
+from ..._core.stats import Backlog, BacklogSeries, ChannelStats, JobStats, Load, Tally, WorkerStats
+from .advice import Advisor, innermost
 from .poller import ChannelPoller
 from .session import WorkerSession
 from .subscriptions import Subscriptions
@@ -34,7 +35,17 @@ def stats_of(
         MappingProxyType(series),
         MappingProxyType(backlog),
         MappingProxyType({label: BacklogSeries.of(each) for label, each in backlogs.items()}),
+        MappingProxyType(_jobs_of(subscriptions, pollers)),
     )
+
+
+def _jobs_of(subscriptions: Subscriptions, pollers: list[ChannelPoller]) -> dict[str, JobStats]:
+    """A worker has at most one runner of jobs, however many channels that serves."""
+    for handler in map(innermost, list(subscriptions.handlers.values())):
+        if isinstance(handler, Advisor):
+            paused = [kind for each in pollers for kind in list(each.open_breakers) if kind]
+            return handler.counts.freeze(paused)
+    return {}
 
 
 def _load_of(poller: ChannelPoller, concurrency: int) -> Load:
