@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple, Protocol
 
-from .message import Message
+from .message import Message, without_frames
 from .stats import Series
 
 #: The least time between two lines with the same topic and label.
@@ -98,6 +98,7 @@ class LogThrottle:
     ) -> None:
         key = (topic, channel.series.label)
         earlier = self._unlogged[key].count if key in self._unlogged else 0
+        reason = reason and without_frames(reason)  # The attempt's own line has the traceback.
         self._unlogged[key] = _Unlogged(channel.name, earlier + count, reason, error)
 
     def recovered(self, channel: Subject) -> None:

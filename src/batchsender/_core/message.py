@@ -21,6 +21,8 @@ else:
     T = TypeVar("T")
 
 MAX_ERROR_LENGTH = 500
+#: In the last error of a job, this stands between the summary and a line for each frame.
+TRACEBACK_HEADING = "\nTraceback, innermost first:"
 #: The payloads that have a size without being encoded.
 SIZED = (bytes, str, bytearray, memoryview)
 #: Headers that the library adds once tracing is on. Destinations with no headers leave them out.
@@ -260,6 +262,10 @@ def has_callers_headers(message: Message) -> bool:
 
 def as_last_error(reason: object) -> str:
     return printable(str(reason))[:MAX_ERROR_LENGTH]
+
+
+def without_frames(last_error: str) -> str:
+    return last_error.partition(TRACEBACK_HEADING)[0]
 
 
 def is_unicode(text: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from .._core.codec import DEFAULT_CODEC, decompress
 from .._core.errors import BatchSenderError, ConfigurationError, InvalidMessage
 from .._core.handler import NO_LIMIT, MessageHandler
-from .._core.message import Message, as_last_error
+from .._core.message import Message, as_last_error, without_frames
 from .._core.stats import JobCounts
 from ..queues import Envelope, QueueError
 from ..queues.worker.advice import Advice, Advisor
@@ -21,7 +21,6 @@ from .job import Job
 from .places import IN_A_WORKER_THREAD, ON_THE_LOOP, OnTheLoop
 from .process import ChildProcesses, Request, path_of
 from .timeouts import SharedTimer
-from .tracebacks import without_frames
 from .wire import StoredJob, read_job
 
 #: For what this worker cannot run. Only the code that knows a job knows how many tries it has.

@@ -5,11 +5,10 @@ import traceback
 from types import TracebackType
 
 from .._core.handler import describe
-from .._core.message import MAX_ERROR_LENGTH
+from .._core.message import MAX_ERROR_LENGTH, TRACEBACK_HEADING
 
 #: The packages whose frames stand between a worker and a job.
 _OURS = ("batchsender", "anyio", "asyncio", "trio", "outcome", "concurrent", "contextlib")
-_HEADING = "\nTraceback, innermost first:"
 #: An error from a child process has its frames, as text, in this attribute.
 FRAMES = "_batchsender_frames"
 #: The worker puts a few words before the last error of a message that it sets aside.
@@ -53,7 +52,7 @@ def to_store(error: BaseException, summary: str) -> str:
     if not (frames := frames_of(error)):
         return summary
     *inner, outermost = (f"\n  {frame}" for frame in frames)
-    text = summary[: _ROOM // 2] + _HEADING
+    text = summary[: _ROOM // 2] + TRACEBACK_HEADING
     while inner and len(text + inner[0] + outermost) <= _ROOM:
         text += inner.pop(0)
     return text + ("\n  ..." if inner else "") + outermost
@@ -62,10 +61,6 @@ def to_store(error: BaseException, summary: str) -> str:
 def summary_of(error: BaseException) -> str:
     """The error's type and text. A child's traceback, which it has as a note, is left out."""
     return describe(error).partition("\nIn the child process:")[0]
-
-
-def without_frames(last_error: str) -> str:
-    return last_error.partition(_HEADING)[0]
 
 
 def _short(path: str) -> str:
