@@ -3,19 +3,18 @@
 import asyncio
 import sys
 import time
-from base64 import b64encode
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 import msgspec
 
-from .._core.codec import decompress, kind_of
 from ..queues import Envelope, Length, Queue, State
 from .commands import Seconds, command
 from .config import Config
+from .records import record_of, row_of, table_of
 from .subject import Subject, target_argument
 from .terminal import console, say, say_json, say_table, table
 
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
     from rich.table import Table
 
 PAGE = 500  # messages in memory at once
-LONGEST_CELL = 200  # on a terminal
 
 Lengths = dict[str, Length]
 Rates = dict[str, tuple[float, float]]  # of pending and of failed
@@ -139,6 +137,7 @@ def peek(
 ) -> None:
     """Show messages, and leave them where they are.
 
+    A job is shown with its arguments. `show` prints the traceback of its last error.
     --from and --to count within each channel and state. --json prints an object a line.
 
     \b
@@ -164,16 +163,16 @@ async def _peek(
         for channel, state in product(await subject.channels(only_looks=True), states):
             rows = []
             async for envelope in _page_through(queue, channel, state, start, stop):
-                payload = payload_as_json(envelope, queue.max_unpacked_bytes)
+                record = record_of(channel, state, envelope, queue.max_unpacked_bytes)
                 if config.as_json:
-                    say_json(record_of(channel, state, envelope, payload))
+                    say_json(record)
                 else:
-                    rows.append(_row(envelope, payload))
+                    rows.append(row_of(record, envelope.body))
             if rows:
                 if has_shown_any:
                     say("")
                 say(f"{state.replace('_', ' ').capitalize()} in {channel}:")
-                say_table(_table_of_messages(rows))
+                say_table(table_of(rows))
                 has_shown_any = True
     if not (has_shown_any or config.as_json):
         kinds = " or ".join(states).replace("_", "-")
@@ -187,50 +186,3 @@ async def _page_through(
         for envelope in page:
             yield envelope
         start += len(page)
-
-
-def payload_as_json(envelope: Envelope, max_bytes: int) -> bytes | None:
-    """The payload on one line, with its numbers as written. None unless it is JSON or text."""
-    body, kind = envelope.body, kind_of(envelope.format.content_type)
-    if envelope.damage or kind is None:
-        return None
-    try:
-        if envelope.format.content_encoding:
-            body = decompress(body, envelope.format.content_encoding, max_bytes)
-        text = body.decode()
-        return msgspec.json.format(body, indent=0) if kind == "json" else msgspec.json.encode(text)
-    except Exception:  # each decompressor has errors of its own
-        return None
-
-
-def record_of(channel: str, state: State, envelope: Envelope, payload: bytes | None) -> Any:
-    record: dict[str, Any] = {
-        "id": envelope.id,
-        "channel": channel,
-        "state": state,
-        "payload": payload and msgspec.Raw(payload),
-        "attempts": envelope.attempts,
-        "last_error": envelope.last_error,
-    }
-    if payload is None:
-        record["payload_base64"] = b64encode(envelope.body).decode()
-        record |= msgspec.structs.asdict(envelope.format)
-    for name in ("key", "headers", "priority", "due_at", "expires_at"):
-        if (value := getattr(envelope, name)) not in (None, 0):
-            record[name] = value
-    return record
-
-
-def _row(envelope: Envelope, payload: bytes | None) -> list[str]:
-    shown = repr(envelope.body) if payload is None else payload.decode()
-    if len(shown) > LONGEST_CELL and sys.stdout.isatty():
-        shown = f"{shown[:LONGEST_CELL]}... (--json shows all)"
-    row = [envelope.id, str(envelope.attempts), shown]
-    return [*row, envelope.last_error] if envelope.last_error else row
-
-
-def _table_of_messages(rows: list[list[str]]) -> "Table":
-    headings = ["Id", "Attempts", "Payload", "Last error"][: max(map(len, rows))]
-    result = table(headings, rows, right=["Attempts"])
-    result.columns[0].no_wrap = max(len(row[0]) for row in rows) <= 40  # to be copied whole
-    return result

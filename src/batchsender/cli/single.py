@@ -2,17 +2,15 @@
 
 import asyncio
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from typing import NamedTuple, get_args
 
 import click
-import msgspec
 
 from ..queues import Envelope, Queue, State, Unsupported
 from .commands import command
 from .config import Config
 from .exits import Exit
-from .look import payload_as_json, record_of
+from .records import lines_of, record_of
 from .subject import Subject
 from .terminal import complain, counted, say, say_json
 
@@ -57,23 +55,15 @@ async def _show(subject: Subject, message_id: str, as_json: bool) -> Exit:
     if not search.matches:
         return _report_no_match(message_id, search.refusals)
     for number, (channel, state, envelope) in enumerate(search.matches):
-        payload = payload_as_json(envelope, queue.max_unpacked_bytes)
-        record = record_of(channel, state, envelope, payload)
+        record = record_of(channel, state, envelope, queue.max_unpacked_bytes)
         if as_json:
             say_json(record)
             continue
         if number:
             say("")
-        for name, value in record.items():
-            if value is not None:
-                say(f"{name.replace('_', ' ').capitalize() + ':':<17} {_as_text(name, value)}")
+        for line in lines_of(record):
+            say(line)
     return Exit.DONE
-
-
-def _as_text(name: str, value: object) -> str:
-    if name.endswith("_at") and isinstance(value, int | float) and 0 < value < 1e11:
-        return datetime.fromtimestamp(value, UTC).isoformat(timespec="seconds")
-    return value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=repr).decode()
 
 
 @command

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from .._core.errors import ConfigurationError
+from ..jobs import endings
 from ..queues import Unsupported, Worker
 from ..queues.worker.settings import USUAL_TRIES
 from .commands import ARGUMENTS, F, Seconds, command, without_a_list_of_channels
@@ -58,12 +59,19 @@ def _parse_address(text: str) -> tuple[str, int]:
     envvar="BATCHSENDER_ORDERED",
     help="Keep the order of each key; needs a PostgreSQL or SQLite queue.",
 )
+@click.option(
+    "--quiet",
+    is_flag=True,
+    envvar="BATCHSENDER_QUIET",
+    help="Log an attempt at a job only if it goes wrong.",
+)
 @click.option("--reload", is_flag=True, help="Restart when a Python file changes; for development.")
 def work(
     config: Config,
     target: str | None,
     once: bool,
     ordered: bool,
+    quiet: bool,
     reload: bool,
     metrics_port: tuple[str, int] | None,
     **settings: Any,
@@ -101,6 +109,10 @@ def work(
             package = (target or "").partition(":")[0].partition(".")[0]
             for name in filter(None, ("batchsender", package)):
                 logging.getLogger(name).setLevel(logging.getLogger(name).level or logging.INFO)
+        if quiet:
+            attempts = endings.logger
+            stack.callback(attempts.setLevel, attempts.level)
+            attempts.setLevel(max(attempts.getEffectiveLevel(), logging.WARNING))
         if metrics_port:
             stack.enter_context(_serving_metrics(worker, *metrics_port))
         _run(worker, target or str(config.path), config)

@@ -46,7 +46,9 @@ def log(attempt: Attempt, outcome: JobOutcome, seconds: float, error: Exception 
     if is_late:
         more += f", past its timeout of {attempt.timeout:g} s, which needs process=True to end it"
     if error is not None:
-        more += f": {summary_of(error).splitlines()[0]!r}"
+        # The outcome already says which of our own two exceptions it was.
+        reason = str(error) if isinstance(error, RetryLater | JobRejected) else summary_of(error)
+        more += "".join(f": {first!r}" for first in reason.splitlines()[:1])
     fields = {
         "job": job.name,
         "job_id": job.id,
