@@ -1,7 +1,7 @@
 """The aiohttp session: one request for each call, and errors that quote nothing secret."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from ssl import SSLContext
 
 import aiohttp
@@ -12,7 +12,7 @@ from ...toolkit import MIB, describe, keep_inherited, renew_after_fork
 from ..sessions import UNREADABLE, adopt, system_trust
 from .proxy import Proxy
 from .quoting import NEVER_QUOTED, quote_reply
-from .reply import Reply, UnreadableBody, name_of_status, read_whole, skim
+from .reply import Reply, UnreadableBody, name_of_status, read_start, read_whole, skim
 
 
 class HttpClient:
@@ -38,12 +38,20 @@ class HttpClient:
         self._through = f" through the proxy {proxy.url}" if proxy else ""
         self._max_reply_bytes = max_reply_bytes
         self._quotes_replies = quotes_replies
+        self._kept_statuses: Container[int] = ()
+        self._most_kept_bytes = 0
         self._session: aiohttp.ClientSession | None = None
         renew_after_fork(self._after_fork)
 
     def _after_fork(self) -> None:
         keep_inherited(self._session)
         self._session = None
+
+    def keep_bodies(self, statuses: Container[int], max_bytes: int) -> None:
+        """Give each reply with one of these statuses the start of its body."""
+        self._kept_statuses = statuses
+        self._most_kept_bytes = max_bytes
+        self._headers.setdefault("Accept-Encoding", "identity")
 
     async def post(self, url: URL, body: bytes, headers: Mapping[str, str] | None = None) -> Reply:
         """aiohttp repeats only idempotent requests, so it never repeats this one."""
@@ -66,7 +74,10 @@ class HttpClient:
                 ssl=self._ssl_context or system_trust.context,
             ) as response:
                 reply = Reply(response.status, response.headers)
-                if not reply.is_success:
+                if reply.status in self._kept_statuses:
+                    start = await read_start(response, self._most_kept_bytes)
+                    reply.body, reply.is_truncated = start
+                elif not reply.is_success:
                     reply.detail = self._detail(url, headers, reply.status, await skim(response))
                 elif self._max_reply_bytes:
                     reply.body = await read_whole(response, self._max_reply_bytes)

@@ -1,6 +1,7 @@
 """The HTTP handler as a route uses it: any number of URLs, and by default one message a request."""
 
 import json
+from collections.abc import Iterable
 from string import punctuation
 from typing import Any
 from urllib.parse import quote
@@ -14,11 +15,13 @@ from ..headers import refuse_delivery_options
 from .address import PLACEHOLDER
 from .body import Body
 from .handler import HttpHandler
+from .reply import MULTI_STATUS, Reply
 
 # Servers refuse longer headers, with a status that would pass for an outage.
 MOST_HEADER_BYTES = 4096
 WRONG_CONTENT_TYPE = 415
 WRONG_URL = {404, 405, 410, 414}
+SUCCESSES = frozenset(range(200, 300)) - {MULTI_STATUS}
 
 _PLAIN = punctuation.replace("%", "")
 
@@ -88,6 +91,24 @@ class Endpoint(HttpHandler):
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
         return await self._poster.post(URL(channel, encoded=True), messages)
+
+
+class AskingEndpoint(Endpoint):
+    """For a route that wants each reply: of a success, or with one of `statuses`."""
+
+    def __init__(self, url_pieces: list[str], statuses: Iterable[int], /, **options: Any) -> None:
+        if options.get("format", "single") != "single" or "read_reply" in options:
+            raise ConfigurationError(
+                "a reply goes to a job with the one message that caused it; "
+                "leave format and read_reply out of the options"
+            )
+        super().__init__(url_pieces, **options)
+        self._answers = SUCCESSES.union(statuses)
+        self._client.keep_bodies(self._answers, options["max_reply_bytes"])
+
+    async def ask(self, message: Message, url: str) -> Reply | None:
+        """None if it has marked the message. `url` is what `url_for` returned."""
+        return await self._poster.ask(URL(url, encoded=True), message, self._answers)
 
 
 def _as_ascii_json(headers: object) -> str:

@@ -77,7 +77,7 @@ class HttpHandler(MessageHandler):
             max_message_bytes=max_message_bytes,
         )
         own_headers = checked_headers(headers or {}, self._address.authorization)
-        client = HttpClient(
+        client = self._client = HttpClient(
             self._body.headers | own_headers,
             ssl_context,
             choose_proxy(proxy, self._address.origin),

@@ -1,6 +1,7 @@
 """Posts messages to any URL, and says what the reply means for them."""
 
 from asyncio import get_running_loop
+from collections.abc import Container
 
 from yarl import URL
 
@@ -60,7 +61,7 @@ class Poster:
         a whole, and the first would be sent twice.
         """
         clear_marks(messages)
-        if (seconds := self._paused_until.get(url, 0) - get_running_loop().time()) > 0:
+        if (seconds := self._rest_of_the_pause(url)) > 0:
             return [message.postpone(seconds) for message in messages]
         values = self._body.values_that_fit(messages)
         if len(values) < len(messages):
@@ -75,6 +76,24 @@ class Poster:
             elif not reply.confirms_all:
                 self._judge_failure(url, reply, part, len(body))
         return marked(messages)
+
+    async def ask(self, url: URL, message: Message, answers: Container[int]) -> Reply | None:
+        """Post one message, and return a reply whose status is among `answers`.
+
+        Any other outcome is raised, or marked on the message, as by `post`.
+        """
+        if (seconds := self._rest_of_the_pause(url)) > 0:
+            message.postpone(seconds)
+            return None
+        body = self._body.join([self._body.value_of(message)])
+        reply = await self._client.post(url, body, self._body.headers_for([message]))
+        if reply.status in answers:
+            return reply
+        self._judge_failure(url, reply, [message], len(body))
+        return None
+
+    def _rest_of_the_pause(self, url: URL) -> float:
+        return self._paused_until.get(url, 0) - get_running_loop().time()
 
     def _judge_failure(self, url: URL, reply: Reply, part: list[Message], size: int) -> None:
         reason = f"{url.origin()} answered {reply}"

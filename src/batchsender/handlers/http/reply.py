@@ -31,6 +31,8 @@ class Reply(msgspec.Struct):
     body: bytes = b""
     #: What an error says after the status. It holds no secret.
     detail: str = ""
+    #: For a route that keeps replies: `body` is only the start of what was sent.
+    is_truncated: bool = False
 
     def json(self) -> Any:
         return msgspec.json.decode(self.body)
@@ -85,6 +87,25 @@ async def read_whole(response: aiohttp.ClientResponse, max_bytes: int) -> bytes:
         raise UnreadableBody(
             f"it is not gzip or zstd that unpacks to max_reply_bytes={max_bytes:,} or less"
         ) from None
+
+
+async def read_start(response: aiohttp.ClientResponse, max_bytes: int) -> tuple[bytes, bool]:
+    """Return the body, decompressed, and whether some of it is missing.
+
+    The request has been carried out, so a body that is long, slow or cut short must not fail it.
+    That is why it takes only half of the time that the caller has left.
+    """
+    body, is_whole = bytearray(), False
+    seconds = (anyio.current_effective_deadline() - anyio.current_time()) / 2
+    with suppress(Exception), anyio.move_on_after(seconds):
+        while len(body) <= max_bytes and (chunk := await response.content.readany()):
+            body += chunk
+        is_whole = len(body) <= max_bytes
+    encoding = response.headers.get("Content-Encoding", "identity")
+    try:
+        return decompress(bytes(body[:max_bytes]), encoding, max_bytes), not is_whole
+    except Exception:  # Each library has several errors of its own.
+        return b"", True
 
 
 async def skim(response: aiohttp.ClientResponse) -> bytes:
