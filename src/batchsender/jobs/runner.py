@@ -8,9 +8,9 @@ from .._core.codec import DEFAULT_CODEC, decompress
 from .._core.errors import BatchSenderError, ConfigurationError, InvalidMessage
 from .._core.handler import NO_LIMIT, MessageHandler
 from .._core.message import Message, as_last_error, without_frames
-from .._core.stats import JobCounts
 from ..queues import Envelope, QueueError
 from ..queues.worker.advice import Advice, Advisor
+from ..queues.worker.job_counts import JobCounts
 from . import django, endings
 from .attempt import Attempt
 from .catalogue import Catalogue

@@ -7,8 +7,8 @@ from ..._core.handler import MessageHandler
 from ..._core.message import Message
 from ..._core.runtime.wrapper import HandlerWrapper
 from ..._core.settings import RetryPolicy
-from ..._core.stats import JobCounts
 from ..envelope import Envelope
+from .job_counts import JobCounts
 
 
 class Advice(NamedTuple):
