@@ -109,3 +109,40 @@ def test_work_needs_a_module_or_routes_and_never_ignores_routes(cli):
     assert "[[routes]]" in cli("work").err
     write_route(pattern="a", to="memory://")
     assert "would not follow the routes" in cli(*WORK, "builtins:print").err
+
+
+REPLIES = """
+from batchsender.jobs import Jobs
+from batchsender.jobs.routes import RouteReply
+
+jobs = Jobs()
+
+@jobs.job
+def record(reply: RouteReply):
+    print(reply.status, reply.message.json())
+"""
+
+
+def test_a_route_in_a_file_passes_its_reply_to_a_job(cli):
+    Path("app.py").write_text(REPLIES)
+    publish([{"order": 7}], "inbox")
+    with rest_service() as service:
+        service.status = lambda request: 404
+        write_route(pattern="inbox", to=service.url, reply_job="record", reply_statuses=[404])
+        result = cli("work", "app:jobs", "-c", "relay.toml", "--max-messages", 2)
+    assert (result.code, result.out) == (0, "404 {'order': 7}\n")
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "reason"),
+    [
+        ([], "record", "name its MODULE:JOBS"),
+        (["app:jobs"], "{name}", "no message may choose it"),
+        (["app:jobs"], "rekord", "no job(s) match 'rekord'"),
+    ],
+)
+def test_a_reply_job_must_be_one_known_job(cli, target, name, reason):
+    Path("app.py").write_text(REPLIES)
+    write_route(pattern="{name}", to="http://127.0.0.1/", reply_job=name)
+    result = cli(*WORK, *target)
+    assert result.code == 2 and reason in result.err

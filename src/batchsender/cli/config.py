@@ -29,6 +29,8 @@ class RouteTable(msgspec.Struct):
     options: dict[str, Any] = {}
     drop_headers: bool = False
     timeout: float = 30
+    reply_job: str | None = None
+    reply_statuses: list[int] = []
 
 
 class _File(msgspec.Struct):

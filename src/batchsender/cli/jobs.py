@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import msgspec
 
-from .._core.errors import ConfigurationError
-from ..jobs import Jobs
+from .._core.errors import ConfigurationError, InvalidMessage
+from ..jobs import Job, Jobs
 from ..jobs.routes import MessageRoute, Router
 from ..jobs.runner import Runner
 from ..jobs.settings import SYNC_URL
@@ -125,4 +126,20 @@ def _route_of(table: RouteTable, own: Queue, jobs: Jobs | None, config: Config) 
     to = table.to if table.to is not None else jobs if jobs and table.job is not None else own
     fields = msgspec.structs.asdict(table)
     fields["to"] = to
+    if table.reply_job is not None:
+        fields["reply_job"] = _reply_job_of(table.id, table.reply_job, jobs)
     return MessageRoute(**fields)
+
+
+def _reply_job_of(route_id: str, name: str, jobs: Jobs | None) -> Job[..., Any]:
+    if jobs is None:
+        raise ConfigurationError(f"route {route_id!r} has a reply_job; name its MODULE:JOBS too")
+    if "{" in name:
+        raise ConfigurationError(
+            f"route {route_id!r}: reply_job cannot use parts, since no message may choose it; "
+            "give each job a route of its own"
+        )
+    try:
+        return jobs.find(name)
+    except InvalidMessage as error:
+        raise ConfigurationError(f"route {route_id!r}: reply_job: {error}") from None

@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ class MessageRoute:
 
     `to` is a job, a queue or other handler, or a URL: of a queue, `kinesis://STREAM` or HTTP. With
     `job`, which is a name, it is a Jobs. `channel`, `job` and an HTTP URL may use the parts.
+    With an HTTP URL, `reply_job` is dispatched with a `RouteReply` for each request that succeeds.
     """
 
     id: str
@@ -25,6 +26,8 @@ class MessageRoute:
     options: Mapping[str, Any] = field(default_factory=dict)  # for a URL's handler or driver
     drop_headers: bool = False
     timeout: float = 30  # for one request to the target
+    reply_job: Job[..., Any] | None = None
+    reply_statuses: Collection[int] = ()  # that also end a message and go to `reply_job`
 
     def __repr__(self) -> str:
         return f"<MessageRoute {self.id!r}>"

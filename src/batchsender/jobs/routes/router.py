@@ -26,7 +26,7 @@ from ..job import Job
 from ..registry import Jobs
 from .pattern import Parts, Pattern
 from .route import MessageRoute
-from .targets import HOPS, Parcel, Target, ToHandler, target_at
+from .targets import HOPS, Parcel, Target, ToHandler, is_http, target_at
 from .to_job import ToJob
 
 DESTINATION = "destination"
@@ -170,6 +170,14 @@ def _target_of(route: MessageRoute, pattern: Pattern) -> Target:
         raise ConfigurationError(f"timeout={route.timeout!r} is not valid; use seconds")
     if isinstance(to, Jobs) != (route.job is not None):
         raise ConfigurationError("job names one of the Jobs in `to`; give both, or neither")
+    if route.reply_job is not None:
+        if not is_http(to):
+            raise ConfigurationError("only an HTTP URL gives replies; leave reply_job out")
+        from .with_reply import ToHttpWithReply  # which needs the http extra
+
+        return ToHttpWithReply(to, route, pattern)
+    if route.reply_statuses:
+        raise ConfigurationError("reply_statuses are for a reply_job; give one, or leave them out")
     if isinstance(to, str):
         return target_at(to, route, pattern)
     if route.options:

@@ -1,7 +1,7 @@
 """Each kind of target turns a message that matched into one that a handler can send."""
 
 import inspect
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeGuard
 
 from ..._core.binding import HandlerBinding
 from ..._core.codec import JsonCodec, decode
@@ -12,6 +12,9 @@ from ..._core.settings import check_name
 from ...queues import Queue, open_queue
 from .pattern import Parts, Pattern, Template
 from .route import MessageRoute
+
+if TYPE_CHECKING:
+    from ...handlers.http.endpoint import Endpoint
 
 HOPS = "batchsender-hops"
 MOST_HOPS = 10
@@ -72,14 +75,18 @@ class ToHandler:
 class ToHttp(ToHandler):
     def __init__(self, url: str, route: MessageRoute, pattern: Pattern) -> None:
         from ...handlers.http import HttpHandler
-        from ...handlers.http.endpoint import Endpoint
 
         for name in route.options:
             check_name(name, list(inspect.signature(HttpHandler).parameters)[1:])
         self._url = Template(url, "the URL", pattern)
-        self._endpoint = Endpoint(self._url.pieces, **route.options)
+        self._endpoint = self._endpoint_for(route)
         super().__init__(self._endpoint, route, pattern)
         self._counts_hops = False
+
+    def _endpoint_for(self, route: MessageRoute) -> "Endpoint":
+        from ...handlers.http.endpoint import Endpoint
+
+        return Endpoint(self._url.pieces, **route.options)
 
     def _address_of(self, message: Message, parts: Parts) -> str:
         return self._endpoint.url_for(self._url.values(parts))
@@ -98,9 +105,13 @@ class ToKinesis(ToHandler):
         return message.channel
 
 
+def is_http(to: object) -> TypeGuard[str]:
+    return isinstance(to, str) and to.partition("://")[0].lower() in ("http", "https")
+
+
 def target_at(url: str, route: MessageRoute, pattern: Pattern) -> ToHandler:
     scheme, _, rest = url.partition("://")
-    if scheme.lower() in ("http", "https"):
+    if is_http(url):
         return ToHttp(url, route, pattern)
     if any(f"{{{name}{star}}}" in url for name in pattern.names for star in ("", "*")):
         raise ConfigurationError(
