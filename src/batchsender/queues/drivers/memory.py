@@ -322,7 +322,7 @@ class MemoryDriver(Driver):
         ):
             return last.id
         target = store.channels.setdefault(channel, _Channel())
-        number, stored = next(store.numbers), _twin(envelope, now)
+        number, stored = next(store.numbers), _copy_of(envelope, now)
         target.add(number, stored)
         if envelope.key is not None:
             target.unique[number] = stored
