@@ -1,9 +1,12 @@
 """Functions for jobs with process=True, which a child process must be able to import."""
 
 import ctypes
+import multiprocessing
 import os
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from batchsender.jobs import JobRejected, RetryLater, current_job
@@ -41,3 +44,17 @@ def ends(how: str) -> None:
     if how == "crash":
         os._exit(1)
     raise {"odd": Odd(1, 2), "reject": JobRejected("no"), "later": RetryLater(0)}[how]
+
+
+class Refusal(JobRejected):
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+
+
+def forks_and_is_signalled() -> None:
+    os.kill(os.getpid(), signal.SIGINT)
+    os.kill(os.getpid(), signal.SIGTERM)
+    with multiprocessing.get_context("fork").Pool(1) as pool:  # It ends its process by SIGTERM.
+        pool.apply_async(time.sleep, [60])
+        time.sleep(0.1)
+    raise Refusal(1, 2)

@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 
 from batchsender.jobs import Jobs
@@ -23,4 +21,4 @@ def jobs():
 @pytest.fixture(autouse=True)
 def without_django(monkeypatch):
     """The outbox's tests may have set Django up in this process, which changes where jobs run."""
-    monkeypatch.delitem(sys.modules, "django.db", raising=False)
+    monkeypatch.setattr("batchsender.jobs.django._is_in_use", lambda: False)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import wraps
 
 import psutil
 import pytest
@@ -62,8 +63,21 @@ async def test_a_function_that_a_child_could_not_import_is_refused(jobs):
         jobs.job(lambda: None, name="job", process=True)
 
 
+async def test_a_child_ignores_the_workers_signals_and_its_forks_do_not(jobs):
+    await jobs.job(child_jobs.forks_and_is_signalled, process=True, timeout=20).dispatch()
+    await work(jobs)
+    assert await errors(jobs) == ["1 and 2"]
+
+
+async def test_a_job_whose_name_leads_to_another_function_is_not_run(jobs):
+    guarded = wraps(child_jobs.ends)(lambda how: None)
+    await jobs.job(guarded, process=True).dispatch("crash")
+    await work(jobs)
+    assert "would find another function" in (await errors(jobs))[0]
+
+
 PROGRAM = """
-import asyncio, os, time
+import asyncio, ctypes, os
 from batchsender.jobs import Jobs
 
 jobs = Jobs("memory://")
@@ -71,7 +85,7 @@ jobs = Jobs("memory://")
 @jobs.job(process=True)
 def long():
     print(os.getpid(), flush=True)
-    time.sleep(60)
+    ctypes.PyDLL(None).sleep(60)  # This holds the GIL.
 
 if __name__ == "__main__":
     long.dispatch_blocking()

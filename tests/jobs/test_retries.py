@@ -135,7 +135,9 @@ async def new_hook(job):
     pass
 
 
-@pytest.mark.parametrize("payload", [stored("os.system"), {"version": 2, "job": []}])
+@pytest.mark.parametrize(
+    "payload", [stored("os.system"), stored("\U000e0001" * 100), {"version": 2, "job": []}]
+)
 async def test_a_job_that_no_worker_knows_is_set_aside_after_a_day(jobs, payload):
     jobs = Jobs(seldom_looking(open_queue("memory://")))
     await run_for(1, jobs, payload)
@@ -145,4 +147,4 @@ async def test_a_job_that_no_worker_knows_is_set_aside_after_a_day(jobs, payload
     await anyio.sleep(1000)
     await run_for(10, jobs)
     [error] = await errors(jobs)
-    assert error.endswith("in this worker, nor in any other for a day; deploy it, and retry")
+    assert error.endswith(", nor in any other for a day; deploy it, and retry")

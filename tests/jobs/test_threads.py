@@ -1,5 +1,7 @@
 """A job, its hooks and its timeout, in threads and on the loop."""
 
+import asyncio
+import sys
 import threading
 import time
 from contextlib import asynccontextmanager, contextmanager
@@ -199,3 +201,34 @@ async def test_the_built_in_job_that_does_nothing_succeeds(jobs):
     worker = jobs.worker(WorkerSettings(max_idle=0))
     await worker.run()
     assert (worker.stats().sent, await jobs.queue.length("default")) == (1, Length(0, 0, 0))
+
+
+async def test_a_plain_hook_of_an_async_job_may_run_a_loop_of_its_own(jobs):
+    ran = []
+    jobs.before(lambda job: ran.append(anyio.run(anyio.sleep, 0)))
+    await jobs.noop.dispatch()
+    await work(jobs)
+    assert ran == [None]
+
+
+@pytest.mark.parametrize("error", [GeneratorExit, asyncio.CancelledError, BaseException])
+async def test_whatever_a_job_raises_only_fails_its_attempt(jobs, error):
+    def job():
+        raise error
+
+    seen = []
+    jobs.after(lambda job: seen.append(str(job.error)))
+    await jobs.job(job, tries=1).dispatch()
+    await work(jobs)
+    assert seen == [f"it raised {error.__name__}"]
+
+
+async def test_an_async_around_hook_that_exits_only_fails_its_plain_job(jobs):
+    @jobs.around
+    async def exits(job):
+        yield
+        sys.exit(3)
+
+    await jobs.job(lambda: None, name="job", tries=1).dispatch()
+    await work(jobs)
+    assert "it called sys.exit(3)" in (await errors(jobs))[0]

@@ -99,7 +99,9 @@ class _Log(logging.Handler):
             record.message, record.asctime = record.getMessage(), self._lines.formatTime(record)
             complain(self._lines.formatMessage(record))
             if self._tracebacks and record.exc_info:
-                complain(*self._lines.formatException(record.exc_info).split("\n"))
+                # Indented, so that no text in an error can pass for a log line.
+                lines = self._lines.formatException(record.exc_info).split("\n")
+                complain(*(f"  {line}" for line in lines))
         except Exception:
             self.handleError(record)
 

@@ -16,7 +16,7 @@ from ..queues.outbox import run_without_a_loop
 from .context import RunningJob, running
 from .hook_set import Around, Hook
 from .output import capturing
-from .places import IN_A_WORKER_THREAD, ON_THE_LOOP, InAWorkerThread, OnTheLoop, Place
+from .places import IN_A_WORKER_THREAD, ON_THE_LOOP, InAWorkerThread, OnTheLoop, Place, as_an_error
 
 HOOK_SECONDS = 30.0
 
@@ -86,10 +86,10 @@ class Attempt:
                 await place.run(partial(self._call_wrapped, place), longest)
             else:
                 await self._call_wrapped(place)
-        except SystemExit as error:
-            if is_a_signals_exit(error):
+        except BaseException as error:
+            if isinstance(error, Exception) or _is_from_outside(error, place):
                 raise
-            raise RuntimeError(f"it called sys.exit({error.code!r})") from error
+            raise as_an_error(error) from error
 
     async def _call_wrapped(self, place: Place) -> None:
         async with AsyncExitStack() as stack:
@@ -111,12 +111,14 @@ async def _run_hooks(hooks: Sequence[Hook], job: RunningJob, place: Place) -> No
 
 
 def _is_from_outside(error: BaseException, place: Place) -> bool:
-    """Whether the worker or the caller is being stopped, which is no failure of a hook."""
+    """Whether the worker or the caller is being stopped, which is no failure of a job or a hook."""
     if isinstance(error, BaseExceptionGroup):
         return any(_is_from_outside(each, place) for each in error.exceptions)
     if isinstance(place, OnTheLoop) and isinstance(error, anyio.get_cancelled_exc_class()):
         if not isinstance(error, asyncio.CancelledError):
             return True
-        task = asyncio.current_task()  # a hook also raises this if it awaits a cancelled task
+        task = asyncio.current_task()  # User code also raises this if it awaits a cancelled task
         return task is None or task.cancelling() > 0
-    return isinstance(error, KeyboardInterrupt | GeneratorExit) or is_a_signals_exit(error)
+    if isinstance(error, GeneratorExit):  # Only a task can be closed while it waits.
+        return isinstance(place, OnTheLoop)
+    return isinstance(error, KeyboardInterrupt) or is_a_signals_exit(error)

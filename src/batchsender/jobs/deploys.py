@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime
 
 from .._core.errors import InvalidMessage
-from .._core.message import Message
+from .._core.message import MAX_ERROR_LENGTH, Message, as_last_error
 
 #: How long such a job waits for a worker that knows it.
 WAIT_SECONDS = 86_400.0
@@ -21,12 +21,13 @@ class NotDeployed(InvalidMessage):
 
 def wait_for_a_newer_worker(message: Message, error: NotDeployed, now: float) -> Message:
     """Defer it, which uses no try. After a day, reject it."""
+    what = as_last_error(error)[: MAX_ERROR_LENGTH // 2]  # The time must fit after it.
     since = _start_of_the_wait(message) or datetime.fromtimestamp(int(now), UTC)
     waited = now - since.timestamp()
     if waited > WAIT_SECONDS:
-        return message.reject(f"{error}, nor in any other for a day; deploy it, and retry")
-    pause = min(max(waited / 4, SHORTEST_PAUSE), LONGEST_PAUSE)
-    return message.defer(f"{error}; waiting for a newer worker since {since.isoformat()}", pause)
+        return message.reject(f"{what}, nor in any other for a day; deploy it, and retry")
+    pause = min(max(waited / 10, SHORTEST_PAUSE), LONGEST_PAUSE)
+    return message.defer(f"{what}; waiting for a newer worker since {since.isoformat()}", pause)
 
 
 def _start_of_the_wait(message: Message) -> datetime | None:

@@ -1,6 +1,7 @@
 """What the end of an attempt means for its message, and the line that is logged for it."""
 
 import logging
+import time
 
 from .._core.errors import DestinationError
 from .._core.log_throttle import log_safely
@@ -8,6 +9,7 @@ from .._core.message import Message
 from .._core.stats import JobOutcome
 from .attempt import Attempt
 from .context import JobRejected, RetryLater
+from .deploys import NotDeployed, wait_for_a_newer_worker
 from .tracebacks import drop_our_frames, summary_of, to_store
 
 _LEVELS: dict[JobOutcome, int] = {
@@ -27,6 +29,9 @@ def mark(message: Message, error: Exception) -> JobOutcome:
     if isinstance(error, RetryLater):
         message._mark("failed", str(error), error.seconds)
         return "retry_later"
+    if isinstance(error, NotDeployed):
+        is_waiting = wait_for_a_newer_worker(message, error, time.time()).verdict == "deferred"
+        return "deferred" if is_waiting else "rejected"
     if isinstance(error, JobRejected):
         message.reject(str(error))
         return "rejected"

@@ -6,8 +6,8 @@ event loop there.
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, contextmanager
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, TypeVar
@@ -48,11 +48,19 @@ class OnTheLoop(Place):
     async def run(self, work: Callable[[], Any], seconds: float | None) -> Any:
         if is_async(work):
             return await self.run_a_job(work, seconds)
-        context = copy_context()
+        contexts: list[Context] = []
+
+        def work_and_keep_its_context() -> Any:
+            try:
+                return work()
+            finally:
+                contexts.append(copy_context())
+
         try:
-            return await within(seconds, as_async(partial(context.run, work)))
+            return await within(seconds, as_async(work_and_keep_its_context))
         finally:
-            _take_over(context)
+            for context in contexts:
+                _take_over(context)
 
     def run_a_job(self, call: Callable[[], Any], seconds: float | None) -> Awaitable[Any]:
         return within(seconds, call, self._timer)  # Only an async job comes here.
@@ -75,18 +83,12 @@ class InAWorkerThread(Place):
         if result is None or not inspect.isawaitable(result):
             return result
 
-        async def finish() -> tuple[Any, SystemExit | None, Context]:
-            try:
-                return await within(seconds, lambda: result), None, copy_context()
-            except SystemExit as error:  # Raised in a task of its own, it would end the loop.
-                if is_a_signals_exit(error):
-                    raise
-                return None, error, copy_context()
+        async def finish() -> tuple[Any, Context]:
+            with exits_as_errors():
+                return await within(seconds, lambda: result), copy_context()
 
-        value, attempted_exit, context = self._wait_for(finish)
+        value, context = self._wait_for(finish)
         _take_over(context)
-        if attempted_exit is not None:
-            raise RuntimeError(f"it called sys.exit({attempted_exit.code!r})")
         return value
 
     async def enter(self, stack: AsyncExitStack, manager: Any) -> None:
@@ -132,11 +134,30 @@ class _WithItsContext:
         self._inner = inner
 
     async def __aenter__(self) -> Context:
-        await self._inner.__aenter__()
+        with exits_as_errors():
+            await self._inner.__aenter__()
         return copy_context()
 
     async def __aexit__(self, *error: Any) -> bool | None:
-        return await self._inner.__aexit__(*error)
+        with exits_as_errors():
+            return await self._inner.__aexit__(*error)
+
+
+@contextmanager
+def exits_as_errors() -> Iterator[None]:
+    """Raised in a task of its own, a job's `sys.exit()` would end the event loop."""
+    try:
+        yield
+    except SystemExit as error:
+        if is_a_signals_exit(error):
+            raise
+        raise as_an_error(error) from error
+
+
+def as_an_error(error: BaseException) -> Exception:
+    if isinstance(error, SystemExit):
+        return RuntimeError(f"it called sys.exit({error.code!r})")
+    return RuntimeError(f"it raised {type(error).__name__}")
 
 
 def is_async(function: Callable[..., object]) -> bool:
@@ -146,13 +167,10 @@ def is_async(function: Callable[..., object]) -> bool:
 
 
 def _take_over(context: Context) -> None:
-    """Set here what was set in another thread, but for the marks that say which loop runs."""
+    """Set here what was set in another thread, but for sniffio's note of which loop runs."""
     for variable, value in context.items():
-        if variable.name not in _MARKS_OF_A_LOOP:
+        if variable.name != "current_async_library_cvar":
             variable.set(value)
-
-
-_MARKS_OF_A_LOOP = ("current_async_library_cvar",)
 
 
 def _has_a_loop() -> bool:

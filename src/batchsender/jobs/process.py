@@ -9,7 +9,8 @@ import multiprocessing
 import os
 import pickle
 import signal
-import threading
+import subprocess
+import sys
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -19,17 +20,18 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import Any, NamedTuple, TypeVar
 
-from .._core.errors import BatchSenderError, ConfigurationError
+from .._core.errors import BatchSenderError, ConfigurationError, DestinationError
 from .._core.runtime.tasks import as_async
 from . import django
 from .attempt import Attempt
-from .context import JobRejected, RunningJob
+from .context import JobRejected, RetryLater, RunningJob
+from .deploys import NotDeployed
 from .hook_set import as_a_manager
 from .job import Job
 from .output import keep
 from .places import InAnyThread
 from .timeouts import within
-from .tracebacks import FRAMES, drop_our_frames, frames_of, summary_of
+from .tracebacks import FRAMES, IN_THE_CHILD, drop_our_frames, frames_of, summary_of
 
 T = TypeVar("T")
 
@@ -43,7 +45,6 @@ class ProcessDied(BatchSenderError):
 
 def path_of(function: Callable[..., object]) -> str:
     """How a child finds it. Raises ConfigurationError if it could not."""
-    function = inspect.unwrap(function)
     name = getattr(function, "__qualname__", "<unnamed>")
     if "<" in name or inspect.ismethod(function):
         raise ConfigurationError(
@@ -51,6 +52,27 @@ def path_of(function: Callable[..., object]) -> str:
             "and every around hook as a function at the top level of a module"
         )
     return f"{function.__module__}:{name}"
+
+
+def checked_path_of(function: Callable[..., object]) -> str:
+    """Once its module is loaded, this also checks that the name leads to this very function."""
+    path = path_of(function)
+    found = None
+    with suppress(ImportError, AttributeError):
+        found = _function_at(path)
+    # An around hook that yields has been wrapped as a context manager, which the child does again.
+    is_a_manager = inspect.isgeneratorfunction(found) or inspect.isasyncgenfunction(found)
+    if found is not function and not (is_a_manager and found is inspect.unwrap(function)):
+        raise ConfigurationError(
+            f"a child process would find another function at {path}; "
+            "give it a name of its own at the top level of its module, with its decorators"
+        )
+    return path
+
+
+def _function_at(path: str) -> Any:
+    found = resolve_name(path)
+    return found.function if isinstance(found, Job) else found
 
 
 class Request(NamedTuple):
@@ -94,11 +116,17 @@ class ChildProcesses:
         while self._idle:
             with suppress(ProcessDied):  # It died while it was idle, which is no job's fault.
                 return await self._idle.pop().load(paths)
+        with suppress(ProcessDied):  # A signal for the worker can end a child that is starting.
+            return await _Child(self._prepare).load(paths)
         return await _Child(self._prepare).load(paths)
 
     async def aclose(self) -> None:
-        while self._idle:
-            await self._idle.pop().end()
+        try:
+            while self._idle:
+                await self._idle.pop().end()
+        finally:  # Otherwise Python would wait for them at its exit.
+            while self._idle:
+                self._idle.pop().kill()
 
 
 class _Child:
@@ -116,7 +144,9 @@ class _Child:
                 self._pid = await within(STARTING_SECONDS, partial(self.call, _set_up))
                 await within(STARTING_SECONDS, partial(self.call, self._prepare))
             await within(STARTING_SECONDS, partial(self.call, _load, paths))
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, ProcessDied):
+                self._pid = None  # It may have died long ago, and another process have its number.
             self.kill()
             raise
         return self
@@ -155,21 +185,34 @@ def _kill_with_its_group(pid: int) -> None:
 
 # The rest runs in the child.
 
+_watchers: list[subprocess.Popen[bytes]] = []  # Python warns of one that is dropped while it runs.
+
 
 def _set_up() -> int:
     if hasattr(os, "setsid"):
         os.setsid()  # It leads a group, so the programs that a job starts are killed with it.
     # A service manager signals every process, and the worker then lets its jobs finish.
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    threading.Thread(target=_die_with_the_worker, daemon=True).start()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        usual = signal.signal(number, lambda *_: None)
+        if hasattr(os, "register_at_fork"):  # The job must be able to end the forks that it makes.
+            os.register_at_fork(after_in_child=partial(signal.signal, number, usual))
+    _die_with_the_worker()
     return os.getpid()
 
 
 def _die_with_the_worker() -> None:
-    """Or the job would run on beside its own retry."""
-    if worker := multiprocessing.parent_process():
-        worker.join()
-        _kill_with_its_group(os.getpid())
+    """Or the job would run on beside its own retry. A thread could not do it under a held GIL."""
+    worker = multiprocessing.parent_process()
+    if worker is not None and os.name == "posix":
+        # The pipe ends when the worker does, and the shell then kills this whole process group.
+        _watchers.append(
+            subprocess.Popen(
+                ["/bin/sh", "-c", "trap '' INT TERM; read _; kill -9 0"],
+                stdin=worker.sentinel,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+        )
 
 
 def _load(paths: list[str]) -> None:
@@ -177,16 +220,15 @@ def _load(paths: list[str]) -> None:
         for path in paths:
             resolve_name(path)
     except (ImportError, AttributeError) as error:
-        raise JobRejected(
-            f"its child process could not import it ({error}); define it at the top level of a "
-            'module, and not under `if __name__ == "__main__"`'
+        raise NotDeployed(
+            f"its child process could not import it ({error}); either the code has changed on "
+            'disk, or it is defined under `if __name__ == "__main__"`'
         ) from None
 
 
 def _run(request: Request) -> _Reply:
-    job, found = request.job, resolve_name(request.function)
-    function = found.function if isinstance(found, Job) else found
-    call = partial(function, *request.args, **request.kwargs)
+    job = request.job
+    call = partial(_function_at(request.function), *request.args, **request.kwargs)
     around = [as_a_manager(resolve_name(path)) for path in request.around]
     # An after hook, even one that does nothing, makes the attempt collect the job's output.
     attempt = Attempt(job, call, True, None, (), around, [lambda _: None])
@@ -196,6 +238,8 @@ def _run(request: Request) -> _Reply:
             django.with_fresh_connections(attempt).run_blocking(InAnyThread(stack))
     except Exception as raised:
         error = _fit_to_send(raised)
+    with suppress(AttributeError, OSError, ValueError):
+        sys.stdout.flush()  # The next job may be killed.
     result = job.result if request.wants_the_result else None
     return _Reply(result, error, job.output, job.ends_its_chain)
 
@@ -206,7 +250,18 @@ def _fit_to_send(error: Exception) -> BaseException:
     try:
         copy: BaseException = pickle.loads(pickle.dumps(error))
     except Exception:
-        copy = RuntimeError(summary_of(error))
+        copy = _plain_copy_of(error)
     setattr(copy, FRAMES, frames_of(error))
-    copy.add_note("In the child process:\n" + "".join(traceback.format_exception(error)).rstrip())
+    copy.add_note(f"{IN_THE_CHILD}\n{''.join(traceback.format_exception(error)).rstrip()}")
     return copy
+
+
+def _plain_copy_of(error: Exception) -> Exception:
+    """It means the same to the worker."""
+    if isinstance(error, JobRejected):
+        return JobRejected(str(error))
+    if isinstance(error, RetryLater):
+        return RetryLater(error.seconds)
+    if isinstance(error, DestinationError):
+        return DestinationError(str(error), retry_after=error.retry_after)
+    return RuntimeError(summary_of(error))

@@ -19,7 +19,7 @@ from .deploys import NotDeployed, wait_for_a_newer_worker
 from .dispatcher import Dispatcher
 from .job import Job
 from .places import IN_A_WORKER_THREAD, ON_THE_LOOP, OnTheLoop
-from .process import ChildProcesses, Request, path_of
+from .process import ChildProcesses, Request, checked_path_of
 from .timeouts import SharedTimer
 from .wire import StoredJob, read_job
 
@@ -103,8 +103,8 @@ class Runner(MessageHandler, Advisor):
         assert isinstance(call, partial)
         request = Request(
             attempt.job,
-            path_of(known.function),
-            list(map(path_of, attempt.around)),
+            checked_path_of(known.function),
+            list(map(checked_path_of, attempt.around)),
             call.args,
             call.keywords,
             wants_the_result=bool(stored.chain or attempt.after),
@@ -124,8 +124,11 @@ class Runner(MessageHandler, Advisor):
     # What the worker asks.
 
     def advise(self, envelope: Envelope) -> Advice:
-        stored = self._job_in(envelope)
-        if stored is None or (known := self._catalogue.jobs.get(stored.job)) is None:
+        if (stored := self._job_in(envelope)) is None:
+            return _UNKNOWN
+        try:
+            known = self._catalogue.job_for(stored)
+        except NotDeployed:
             return _UNKNOWN
         declared = known._declared
         is_a_thread = known._is_plain and not declared.process

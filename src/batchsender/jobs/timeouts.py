@@ -44,6 +44,7 @@ async def within(
     """Its TimeoutError has the traceback of where the work was waiting."""
     if seconds is None:
         return await work()
+    waiting_at = None  # It stays so if the cancellation comes inside a group.
     with anyio.move_on_after(seconds) if timer is None else anyio.CancelScope() as scope:
         if timer is not None:
             timer.watch(scope, seconds)

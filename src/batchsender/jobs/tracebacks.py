@@ -11,6 +11,8 @@ from .._core.message import MAX_ERROR_LENGTH, TRACEBACK_HEADING
 _OURS = ("batchsender", "anyio", "asyncio", "trio", "outcome", "concurrent", "contextlib")
 #: An error from a child process has its frames, as text, in this attribute.
 FRAMES = "_batchsender_frames"
+#: How the note begins that has its whole traceback.
+IN_THE_CHILD = "In the child process:"
 #: The worker puts a few words before the last error of a message that it sets aside.
 _ROOM = MAX_ERROR_LENGTH - 60
 
@@ -60,7 +62,7 @@ def to_store(error: BaseException, summary: str) -> str:
 
 def summary_of(error: BaseException) -> str:
     """The error's type and text. A child's traceback, which it has as a note, is left out."""
-    return describe(error).partition("\nIn the child process:")[0]
+    return describe(error).partition(f"\n{IN_THE_CHILD}")[0]
 
 
 def _short(path: str) -> str:

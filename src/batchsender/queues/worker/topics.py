@@ -7,7 +7,7 @@ from ..._core.log_throttle import Topic
 FAILING = Topic(WARNING, "channel %r: %d failed attempt(s) to handle a message: %s")
 PAUSED = Topic(WARNING, "channel %r: paused %d time(s), since many messages fail in a row: %s")
 RESUMED = Topic(WARNING, "channel %r: ended %d pause(s): %s")
-SET_ASIDE = Topic(ERROR, "channel %r: set %d message(s) aside as failed: %s")
+SET_ASIDE = Topic(ERROR, "channel %r: set %d message(s) aside as failed; the latest: %s")
 JOBS_LEFT_ALONE = Topic(WARNING, "channel %r: left its jobs for their own worker %d time(s); %s")
 SUSPECT = Topic(WARNING, "channel %r: ran %d message(s) alone, since their worker had died: %s")
 LEASE_LOST = Topic(WARNING, "channel %r: lost the lease of %d message(s), which may run twice: %s")

@@ -30,8 +30,9 @@ _LEVEL_LIMITS = (1, 2, 3, 4, 5, 10, 20, 50, 99)
 HIGHEST_LEVEL = len(_LEVEL_LIMITS)
 
 _VERSION_HEADER = "batchsender-version"
-#: A failed message's time. With this prefix, no version takes it for one of the user's headers.
-_FAILED_AT_HEADER = f"{WAIT_HEADER}since"
+#: A failed message has no delay, so this header holds the time of its failure. An older worker
+#: drops it after a retry, but would pass a header of a new name on as the user's.
+_FAILED_AT_HEADER = f"{WAIT_HEADER}0"
 _WRAPPED = Format("application/vnd.batchsender.envelope+json")
 _DELIVERY_COUNTS = ("x-delivery-count", "x-acquired-count")  # from a quorum queue
 _BROKERS_HEADERS = frozenset({*_DELIVERY_COUNTS, "x-death"})
@@ -93,7 +94,7 @@ def as_message(envelope: Envelope) -> Message:
     )
     if notes != _Notes(VERSION) and envelope.damage is None:
         headers.update(msgspec.to_builtins(notes, builtin_types=(bytes,)))
-    if envelope.failed_at is not None:
+    if envelope.failed_at is not None and envelope.damage is None:
         headers[_FAILED_AT_HEADER] = envelope.failed_at
     body_format = envelope.format
     if envelope.priority:
