@@ -63,6 +63,8 @@ def test_the_events_of_rq_jobs_arrive(tmp_path):
     source = """
         import redis, rq, sys
         connection = redis.Redis.from_url(sys.argv[1])
+        # RQ's listener for commands can take a minute to stop, and plays no part here.
+        rq.Worker.subscribe = lambda worker: None
         rq.Worker(["default"], connection=connection).work(burst=True, logging_level="ERROR")
     """
     with RedisServer(tmp_path) as server:
