@@ -124,7 +124,7 @@ class SqsDriver(CloudDriver):
 
     # Queues.
 
-    async def _create(self, name: str) -> None:
+    async def create_queue(self, name: str) -> None:
         settings = {"MessageRetentionPeriod": LONGEST_RETENTION, "MaximumMessageSize": MIB}
         async with self._client.use() as client:
             answer = await client.create_queue(
@@ -132,7 +132,7 @@ class SqsDriver(CloudDriver):
             )
         self._urls[name] = answer["QueueUrl"]  # which a look-up may not find yet
 
-    async def _names(self, prefix: str) -> list[str]:
+    async def list_queues(self, prefix: str) -> list[str]:
         async with self._client.use() as client:
             pages = client.get_paginator("list_queues").paginate(
                 QueueNamePrefix=prefix, PaginationConfig={"PageSize": 1000}
@@ -144,10 +144,10 @@ class SqsDriver(CloudDriver):
         answer = await self._ask("get_queue_attributes", name, AttributeNames=attributes)
         return [int(answer["Attributes"][each]) for each in attributes]
 
-    async def _size_limit(self, name: str) -> int:
+    async def size_limit(self, name: str) -> int:
         return (await self._numbers(name, ["MaximumMessageSize"]))[0]
 
-    async def _count(self, name: str) -> tuple[int, int]:
+    async def count_messages(self, name: str) -> tuple[int, int]:
         ready, delayed, hidden = await self._numbers(name, _COUNTS)
         return ready + delayed, hidden
 
@@ -195,7 +195,7 @@ class SqsDriver(CloudDriver):
             )
         return {int(failure["Id"]): failure for failure in failures}
 
-    async def _send(self, name: str, page: Sequence[Outgoing]) -> list[Refusal]:
+    async def send(self, name: str, page: Sequence[Outgoing]) -> list[Refusal]:
         entries = [
             {"MessageBody": each.text, **each.extras}
             | ({"DelaySeconds": each.delay} if each.delay else {})  # or the queue's own
@@ -219,7 +219,7 @@ class SqsDriver(CloudDriver):
         self._waiting_since.pop(channel, None)
         return None
 
-    async def _receive(self, name: str, count: int, seconds: int, is_first: bool) -> list[Received]:
+    async def receive(self, name: str, count: int, seconds: int, is_first: bool) -> list[Received]:
         # A short poll asks only some of the servers, and a long one holds a worker's slot for a
         # second. So it takes a long one to find that a queue is empty, and a few to watch it.
         # Channels take turns at them, or many idle ones would hold every slot.
@@ -247,7 +247,7 @@ class SqsDriver(CloudDriver):
                 self._looks_in_vain[name] += 1
         return [_received(message, seconds) for message in messages]
 
-    async def _hide(self, name: str, page: Sequence[Received]) -> list[Received]:
+    async def hide(self, name: str, page: Sequence[Received]) -> list[Received]:
         entries = []
         for each in page:
             left = self.longest_lease - LEASE_MARGIN - int(time.monotonic() - each.received_at)
@@ -256,7 +256,7 @@ class SqsDriver(CloudDriver):
         over = await self._settle("change_message_visibility_batch", name, entries)
         return [each for position, each in enumerate(page) if position not in over]
 
-    async def _delete(self, name: str, page: Sequence[Received]) -> None:
+    async def delete_messages(self, name: str, page: Sequence[Received]) -> None:
         await self._settle("delete_message_batch", name, [{"ReceiptHandle": e.token} for e in page])
 
     async def _settle(self, action: str, name: str, entries: list[dict[str, Any]]) -> set[int]:
@@ -269,11 +269,11 @@ class SqsDriver(CloudDriver):
 
     async def peek(self, channel: str, state: State, start: int, stop: int) -> list[Envelope]:
         _check_visible(state)
-        return await self._peek_failed(channel, start, stop)
+        return await self.peek_failed(channel, start, stop)
 
     async def find(self, channel: str, state: State, id: str) -> Envelope | None:
         _check_visible(state)
-        return await self._find_failed(channel, id)
+        return await self.find_failed(channel, id)
 
     # A mark is kept, as a checksum, in a setting of an empty queue. A tag could hold it whole, but
     # AWS allows an account too few requests about tags for every worker to keep asking.
@@ -286,7 +286,7 @@ class SqsDriver(CloudDriver):
 
     async def get_mark(self, name: str) -> str | None:
         with suppress(MissingQueue):
-            return str(await self._size_limit(MARK + name))
+            return str(await self.size_limit(MARK + name))
         return None
 
 

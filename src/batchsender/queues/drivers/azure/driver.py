@@ -81,12 +81,12 @@ class AzureDriver(CloudDriver):
             with suppress(ConfigurationError):  # A variable is gone or bad, so the refusal stands.
                 self._make_service()
 
-    def _size_of(self, data: bytes) -> int:
+    def size_of(self, data: bytes) -> int:
         """As it travels, in XML."""
         return len(data) + 4 * data.count(b"&") + 3 * (data.count(b"<") + data.count(b">"))
 
     def check(self, envelope: Envelope) -> None:
-        size, most = self._size_of(pack(envelope)), self.max_envelope_bytes - ROOM_FOR_AN_ERROR
+        size, most = self.size_of(pack(envelope)), self.max_envelope_bytes - ROOM_FOR_AN_ERROR
         if size > most:
             raise MessageTooLarge(
                 f"the message has {size:,} bytes once its <, > and & are escaped, and an azure "
@@ -119,7 +119,7 @@ class AzureDriver(CloudDriver):
 
     # Queues.
 
-    async def _create(self, name: str) -> None:
+    async def create_queue(self, name: str) -> None:
         with self._queue(name) as queue:
             try:
                 await queue.create_queue()
@@ -127,7 +127,7 @@ class AzureDriver(CloudDriver):
                 if error.status_code != 204:  # it is there already
                     raise
 
-    async def _names(self, prefix: str) -> list[str]:
+    async def list_queues(self, prefix: str) -> list[str]:
         names: list[str] = []
         marker = None
         while True:
@@ -147,30 +147,30 @@ class AzureDriver(CloudDriver):
                     return page
         raise DestinationError(_NOT_XML)
 
-    async def _size_limit(self, name: str) -> int:
-        await self._count(name)  # to learn that it is there
+    async def size_limit(self, name: str) -> int:
+        await self.count_messages(name)  # to learn that it is there
         return self.max_envelope_bytes
 
-    async def _count(self, name: str) -> tuple[int, None]:
+    async def count_messages(self, name: str) -> tuple[int, None]:
         with self._queue(name) as queue:
             return (await queue.get_queue_properties()).approximate_message_count or 0, None
 
     # Messages.
 
-    async def _send(self, name: str, page: Sequence[Outgoing]) -> list[Refusal]:
+    async def send(self, name: str, page: Sequence[Outgoing]) -> list[Refusal]:
         [each] = page
         with self._queue(name) as queue:
             await queue.send_message(each.text, visibility_timeout=each.delay, time_to_live=FOREVER)
         return []
 
-    async def _receive(self, name: str, count: int, seconds: int, is_first: bool) -> list[Received]:
+    async def receive(self, name: str, count: int, seconds: int, is_first: bool) -> list[Received]:
         with self._queue(name) as queue:
             messages = queue.receive_messages(messages_per_page=count, visibility_timeout=seconds)
             async for page in messages.by_page():
                 return [_received(each, seconds) async for each in page]
         return []
 
-    async def _hide(self, name: str, page: Sequence[Received]) -> list[Received]:
+    async def hide(self, name: str, page: Sequence[Received]) -> list[Received]:
         # An update voids the receipt and answers with the next. So it outlives a caller that times
         # out, or the message could never be acknowledged.
         [each] = page
@@ -196,7 +196,7 @@ class AzureDriver(CloudDriver):
         if not update.cancelled():
             update.exception()  # Otherwise asyncio logs the error of one whose caller has left.
 
-    async def _delete(self, name: str, page: Sequence[Received]) -> None:
+    async def delete_messages(self, name: str, page: Sequence[Received]) -> None:
         [each] = page
         with suppress(_LeaseIsOver), self._queue(name) as queue:
             await queue.delete_message(each.id, each.token)
@@ -217,7 +217,7 @@ class AzureDriver(CloudDriver):
             if each.id == id:
                 return each
         if state == "failed":
-            return await self._find_failed(channel, id)
+            return await self.find_failed(channel, id)
         if (await self.length(channel)).pending > len(shown):
             raise Unsupported(
                 "Azure shows only the first 32 messages that are due, and it is not among them; "

@@ -1,4 +1,4 @@
-"""What the drivers of SQS and Azure have in common."""
+"""What the drivers of SQS, Azure and services like them have in common."""
 
 from .base import FAILED, MARK, MissingQueue
 from .driver import CloudDriver

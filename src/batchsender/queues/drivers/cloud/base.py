@@ -30,7 +30,7 @@ REQUESTS_AT_ONCE = 16  # for one call
 
 
 class MissingQueue(DestinationError):
-    pass
+    """The service has no queue of that name. `CloudDriver` creates it, or counts it as empty."""
 
 
 class CloudBase(Driver):
@@ -41,11 +41,11 @@ class CloudBase(Driver):
     poll_seconds = 1.0  # each look is billed
 
     name_pattern: re.Pattern[str]
-    name_rule: str
+    name_rule: str  # the pattern in words, for an error
     per_request: int  # messages that one request can send, hide or delete
     per_receive: int
-    longest_delay: int
-    longest_lease: int
+    longest_delay: int  # in seconds; a longer delay is kept in stages
+    longest_lease: int  # in seconds
     counts_in_progress: bool
 
     def __init__(self) -> None:
@@ -58,37 +58,46 @@ class CloudBase(Driver):
         driver._listed = set()
         return driver
 
-    # What a service provides. All but the first two raise MissingQueue if it is.
+    # What a service provides. All but the first two raise MissingQueue for a queue that is missing.
+    # A page is never empty. It has at most `per_request` messages.
 
     @abstractmethod
-    async def _create(self, name: str) -> None:
-        """Another process may be doing the same."""
+    async def create_queue(self, name: str) -> None:
+        """Create it. Another process may be doing the same."""
 
     @abstractmethod
-    async def _names(self, prefix: str) -> list[str]: ...
+    async def list_queues(self, prefix: str) -> list[str]:
+        """The names of all queues that begin with `prefix`."""
 
     @abstractmethod
-    async def _size_limit(self, name: str) -> int: ...
+    async def size_limit(self, name: str) -> int:
+        """The size of the largest message that it takes. This is also the test that it exists."""
 
     @abstractmethod
-    async def _count(self, name: str) -> tuple[int, int | None]:
-        """Pending, and in progress."""
+    async def count_messages(self, name: str) -> tuple[int, int | None]:
+        """Those pending, and those in progress if the service counts them apart."""
 
     @abstractmethod
-    async def _send(self, name: str, page: Sequence[Outgoing]) -> list[Refusal]: ...
+    async def send(self, name: str, page: Sequence[Outgoing]) -> list[Refusal]:
+        """Store them, and return those that are not stored. They fit in `max_envelope_bytes`."""
 
     @abstractmethod
-    async def _receive(self, name: str, count: int, seconds: int, is_first: bool) -> list[Received]:
-        """`is_first` if the caller has nothing yet, and will take no answer to mean no message."""
+    async def receive(self, name: str, count: int, seconds: int, is_first: bool) -> list[Received]:
+        """Take up to `count`, and hide them for `seconds`.
+
+        `is_first` if the caller has nothing yet, and will take no answer to mean no message.
+        """
 
     @abstractmethod
-    async def _hide(self, name: str, page: Sequence[Received]) -> list[Received]:
-        """Hide each for its `seconds`. Return those that are still ours."""
+    async def hide(self, name: str, page: Sequence[Received]) -> list[Received]:
+        """Hide each for its `seconds`, or show it if that is 0. Return those that were ours."""
 
     @abstractmethod
-    async def _delete(self, name: str, page: Sequence[Received]) -> None: ...
+    async def delete_messages(self, name: str, page: Sequence[Received]) -> None:
+        """Delete them. One whose lease has passed to another is no error."""
 
-    def _size_of(self, data: bytes) -> int:
+    def size_of(self, data: bytes) -> int:
+        """What a packed envelope counts for against the service's size limit."""
         return len(data)
 
     # Publishing.
@@ -105,7 +114,7 @@ class CloudBase(Driver):
             await self._open(channel)
             limit, outgoing, refusals = await self._make(name), [], []
             for each in envelopes:
-                size = self._size_of(data := pack(each))
+                size = self.size_of(data := pack(each))
                 delay = 0 if failed else self._first_part_of((each.due_at or now) - now)
                 if size <= limit:
                     outgoing.append(Outgoing(each, data.decode(), size, delay, {}))
@@ -128,7 +137,7 @@ class CloudBase(Driver):
                 room = self.max_envelope_bytes
             pages[-1].append(each)
             room -= each.size
-        answers, errors = await _ask_together(partial(self._send, name), pages)
+        answers, errors = await _ask_together(partial(self.send, name), pages)
         if errors and not answers:
             raise errors[0][1]
         return [refusal for answer in answers for refusal in answer] + [
@@ -165,7 +174,7 @@ class CloudBase(Driver):
         while (most := min(count - len(taken), self.per_receive)) > 0:
             before = len(taken)
             try:
-                page = await self._receive(name, most, seconds, is_first=not taken)
+                page = await self.receive(name, most, seconds, is_first=not taken)
             except Exception:
                 if not taken:
                     raise
@@ -211,10 +220,10 @@ class CloudBase(Driver):
         if seconds is not None:
             for each in receipts:
                 each.seconds = min(ceil(seconds), self.longest_lease)
-        return {each for page in await self._by_page(self._hide, name, receipts) for each in page}
+        return {each for page in await self._by_page(self.hide, name, receipts) for each in page}
 
     async def _delete_all(self, name: str, envelopes: list[Envelope]) -> None:
-        await self._by_page(self._delete, name, _receipts(envelopes))
+        await self._by_page(self.delete_messages, name, _receipts(envelopes))
 
     async def _move(
         self, channel: str, envelopes: list[Envelope], source: str, target: str, delay: int = 0
@@ -240,7 +249,7 @@ class CloudBase(Driver):
             raise DestinationError(f"{len(refused)} could not go to {target}: {refusals[0].reason}")
 
     def _wrapped(self, envelope: Envelope, limit: int) -> Outgoing | None:
-        if envelope.damage or (size := self._size_of(data := pack(envelope))) > limit:
+        if envelope.damage or (size := self.size_of(data := pack(envelope))) > limit:
             return None
         return Outgoing(envelope, data.decode(), size, 0, {})
 
@@ -260,18 +269,18 @@ class CloudBase(Driver):
     # Looking after it, which makes no queue.
 
     async def channels(self) -> list[str]:
-        self._listed = {name.removeprefix(FAILED) for name in await self._names(FAILED)}
+        self._listed = {name.removeprefix(FAILED) for name in await self.list_queues(FAILED)}
         return list(self._listed)
 
     async def length(self, channel: str) -> Length:
         waiting: tuple[int, int | None] = (0, 0 if self.counts_in_progress else None)
         with suppress(MissingQueue):
-            waiting = await self._count(channel)
+            waiting = await self.count_messages(channel)
         return Length(*waiting, await self._count_failed(channel))
 
     async def _count_failed(self, channel: str) -> int:
         with suppress(MissingQueue):  # Another command may have some in hand, and they count too.
-            return sum(count or 0 for count in await self._count(FAILED + channel))
+            return sum(count or 0 for count in await self.count_messages(FAILED + channel))
         return 0
 
     # Queues.
@@ -284,9 +293,9 @@ class CloudBase(Driver):
         """Create the queue, unless it is there. Return the size of its largest message."""
         if name not in self._size_limits:
             try:  # first, since a user of a queue may have no right to create it
-                self._size_limits[name] = await self._size_limit(name)
+                self._size_limits[name] = await self.size_limit(name)
             except MissingQueue:
-                await self._create(name)
+                await self.create_queue(name)
                 self._size_limits[name] = self.max_envelope_bytes
         return self._size_limits[name]
 

@@ -18,6 +18,12 @@ HOLD_SECONDS = ceil(CALL_SECONDS)  # so that no call meets a failed message twic
 
 
 class CloudDriver(CloudBase):
+    """A driver for a service that can send a text, receive it, hide it and delete it.
+
+    It owns attempts, long delays and failed messages. A subclass provides the service's limits and
+    requests, which `CloudBase` lists, and `peek`, `set_mark` and `get_mark`.
+    """
+
     async def _check_searchable(self, name: str) -> None:
         """Raise Unsupported if it would harm that queue's messages to receive and put them back."""
 
@@ -65,7 +71,8 @@ class CloudDriver(CloudBase):
             raise _too_many(channel, "retry or purge some first")
         return deleted
 
-    async def _find_failed(self, channel: str, id: str) -> Envelope | None:
+    async def find_failed(self, channel: str, id: str) -> Envelope | None:
+        """A `find` that receives failed messages, and then puts them back."""
         async with self._searching(channel) as failed:
             while page := await failed.next_page():
                 for each in page:
@@ -75,8 +82,11 @@ class CloudDriver(CloudBase):
             raise _too_many(channel, "retry or purge some first")
         return None
 
-    async def _peek_failed(self, channel: str, start: int, stop: int) -> list[Envelope]:
-        """The service gives them in any order, so a slice is repeatable only if all were read."""
+    async def peek_failed(self, channel: str, start: int, stop: int) -> list[Envelope]:
+        """A `peek` that receives failed messages, and then puts them back.
+
+        The service gives them in any order, so a slice is repeatable only if all were read.
+        """
         found: list[Envelope] = []
         room = self.max_batch_bytes
         async with self._searching(channel) as failed:

@@ -13,9 +13,9 @@ class Received:
 
     id: str
     text: str
-    receives: int
-    sent_at: float  # by the service's clock
-    token: str = ""
+    receives: int  # the present one included
+    sent_at: float  # by the service's clock, or 0 if it does not say
+    token: str = ""  # the service's name for this lease
     seconds: int = 0  # for which it was last hidden
     headers: dict[str, Any] | None = None  # that the service keeps beside the text
     extras: dict[str, Any] = field(default_factory=dict)  # what a copy needs, to keep those
@@ -23,6 +23,7 @@ class Received:
     is_copied: bool = False  # so that a second try at moving it sends no second copy
 
     def opened(self, *, is_failed: bool) -> Envelope:
+        """Its envelope. To receive a failed message counts as no attempt."""
         envelope = unpack(self.text, self.id)
         envelope.receipt = self
         if envelope.id == self.id:  # it is bare
@@ -32,6 +33,8 @@ class Received:
 
 
 class Outgoing(NamedTuple):
+    """A message to send: the service is to store its `text`, and hide it for `delay` seconds."""
+
     envelope: Envelope
     text: str
     size: int
