@@ -6,7 +6,7 @@ environment.prepare("lint")
 for tool, *arguments in (
     ("ruff", "check", "."),
     ("ruff", "format", "--check", "."),
-    ("mypy", "--strict", "src"),
+    ("mypy", "--strict", "src", "examples/ironmq/src"),
     ("lint-imports",),
 ):
     environment.run(environment.BIN / tool, *arguments, cwd=environment.ROOT)

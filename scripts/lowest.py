@@ -15,6 +15,7 @@ VENV = environment.VENV.with_name(f"{environment.VENV.name}-lowest")
 PYTHON = VENV / environment.PYTHON.relative_to(environment.VENV)
 
 TESTS = [
+    "examples/ironmq/tests/test_ironmq_driver.py",
     "tests/handlers",
     *(
         f"tests/queues/test_{name}.py"
@@ -58,7 +59,8 @@ print(f"Installing the lowest versions in {VENV}", flush=True)
 uv = environment.BIN / "uv"
 run(uv, "venv", "--quiet", "--allow-existing", "--python", environment.PYTHON, VENV)
 install = (uv, "pip", "install", "--quiet", "--python", PYTHON)
-run(*install, "--editable", ".[all]", "--group", "test", *floors(), cwd=ROOT)
+projects = ("--editable", ".[all]", "--editable", environment.PLUGIN)
+run(*install, *projects, "--group", "test", *floors(), cwd=ROOT)
 
 selection = [*TESTS, "-k", f"not ({' or '.join(LEFT_OUT)})"]
 run(PYTHON, "-m", "pytest", *(sys.argv[1:] or [*environment.IN_PARALLEL, *selection]), cwd=ROOT)
