@@ -17,6 +17,7 @@ from .._core.binding import HandlerBinding
 from .._core.errors import ConfigurationError
 from .._core.handler import MessageHandler
 from .._core.settings import check_name
+from ..handlers.urls import SCHEMES, handler_at
 from .commands import Seconds, command
 from .config import Config, scheme_of
 from .events import Events, Layout
@@ -25,7 +26,8 @@ from .shipment import Shipment, Span, Summary
 from .terminal import complain, console, counted, logging_to_stderr, say, say_json
 
 DEFAULT_CHANNEL = "default"
-KEEP_NO_ORDER = ("kinesis", "sqs", "azure")  # so one request at a time would only be slower
+# These keep no order, so one request at a time would only be slower.
+KEEP_NO_ORDER = {"sqs", "azure"} | {name for name, each in SCHEMES.items() if not each.keeps_order}
 
 
 @command
@@ -101,11 +103,8 @@ def send(
 
 def _destination(config: Config, channel: str) -> tuple[MessageHandler, str]:
     scheme, options = scheme_of(config.url), config.options
-    if scheme == "kinesis":
-        from ..handlers.kinesis import KinesisHandler
-
-        stream = config.url.partition("://")[2].removesuffix("/")
-        return KinesisHandler(stream or None, **options), (config.prefix or "") + channel
+    if handler := handler_at(config.url, options):
+        return handler, (config.prefix or "") + channel
     if scheme in ("http", "https"):
         from ..handlers.http import HttpHandler
 

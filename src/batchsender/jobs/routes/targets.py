@@ -9,6 +9,7 @@ from ..._core.errors import ConfigurationError, EncodeError, InvalidMessage
 from ..._core.handler import MessageHandler
 from ..._core.message import Message
 from ..._core.settings import check_name
+from ...handlers.urls import handler_at
 from ...queues import Queue, open_queue
 from .pattern import Parts, Pattern, Template
 from .route import MessageRoute
@@ -92,15 +93,11 @@ class ToHttp(ToHandler):
         return self._endpoint.url_for(self._url.values(parts))
 
 
-class ToKinesis(ToHandler):
-    def __init__(self, stream: str | None, route: MessageRoute, pattern: Pattern) -> None:
-        from ...handlers.kinesis import KinesisHandler
-
-        super().__init__(KinesisHandler(stream, **route.options), route, pattern)
-        self._channel_is_the_stream = stream is None
+class ToChosenStream(ToHandler):
+    """The target of a URL that names no stream, such as `kinesis://`. The channel names one."""
 
     def _address_of(self, message: Message, parts: Parts) -> str:
-        if self._channel_is_the_stream and message.channel.startswith("arn:"):
+        if message.channel.startswith("arn:"):
             raise InvalidMessage("it may choose a stream's name, but no ARN, which names a host")
         return message.channel
 
@@ -110,7 +107,6 @@ def is_http(to: object) -> TypeGuard[str]:
 
 
 def target_at(url: str, route: MessageRoute, pattern: Pattern) -> ToHandler:
-    scheme, _, rest = url.partition("://")
     if is_http(url):
         return ToHttp(url, route, pattern)
     if any(f"{{{name}{star}}}" in url for name in pattern.names for star in ("", "*")):
@@ -118,8 +114,9 @@ def target_at(url: str, route: MessageRoute, pattern: Pattern) -> ToHandler:
             "parts can stand only in the path or query of an HTTP URL; "
             "to choose a queue's channel or a stream, use them in channel"
         )
-    if scheme.lower() == "kinesis":
-        return ToKinesis(rest.removesuffix("/") or None, route, pattern)
+    if handler := handler_at(url, route.options):
+        names_a_stream = url.partition("://")[2].removesuffix("/")
+        return (ToHandler if names_a_stream else ToChosenStream)(handler, route, pattern)
     return ToHandler(open_queue(url, **route.options), route, pattern)
 
 
