@@ -1,10 +1,7 @@
 """Turns messages into the body of a request. Each payload becomes exactly one JSON value."""
 
-from base64 import b64encode
 from collections.abc import Callable
 from typing import Literal
-
-import msgspec
 
 from ... import (
     Codec,
@@ -17,8 +14,9 @@ from ... import (
     MessageTooLarge,
     ZstdCodec,
 )
-from ...toolkit import BINARY, DEFAULT_CODEC, JSON, decompress, kind_of
+from ...toolkit import BINARY, DEFAULT_CODEC
 from ..headers import must_keep_headers, refuse_delivery_options
+from ..json_values import as_json, in_an_envelope, is_json, on_one_line
 
 BodyFormat = Literal["json", "jsonl"]
 Compression = Literal["gzip", "zstd"]
@@ -27,25 +25,6 @@ ActionLine = Callable[[Message], object]
 _CONTENT_TYPES = {"json": "application/json", "jsonl": "application/x-ndjson"}
 _COMPRESSORS = {"gzip": GzipCodec, "zstd": ZstdCodec}
 _COMPRESSION_LEVEL = 3  # low, because it runs on the loop
-# Legal in a JSON string, yet many readers end a line at them.
-_LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
-
-_skim_json = msgspec.json.Decoder(msgspec.Raw).decode
-
-
-class _Envelope(msgspec.Struct, omit_defaults=True, gc=False):
-    """What `envelope=True` sends for a message. It has `payload`, or else the last three fields."""
-
-    id: str
-    channel: str
-    key: str | None
-    headers: msgspec.Raw
-    #: Only a dead letter has one, so any other message is the same on each attempt.
-    last_error: str | None = None
-    payload: msgspec.Raw | None = None
-    payload_base64: str | None = None
-    content_type: str | None = None
-    content_encoding: str | None = None
 
 
 class Body:
@@ -118,89 +97,26 @@ class Body:
                 )
         value = self._as_json(message.payload, message.format or BINARY)
         if self._envelope:
-            value = _wrap(message, value)
+            value = in_an_envelope(message, value)
         elif value is None:
             raise EncodeError(
                 "the payload is neither UTF-8 text nor one JSON value; "
                 "pass envelope=True to the HttpHandler, which then sends it in base64"
             )
         if self._is_lines:
-            value = _on_one_line(value)
+            value = on_one_line(value)
             if self._action_line:
                 value = b"%b\n%b" % (_line_before(message, self._action_line), value)
         return value
 
     def _as_json(self, data: bytes, data_format: Format) -> bytes | None:
-        if data_format is JSON:
-            return data if _is_json(data) else None
-        if data_format.content_encoding:
-            plain = _decompress(data, data_format.content_encoding, self._max_message_bytes)
-            if plain is None:
-                return None
-            data = plain
-        kind = (
-            "bytes"
-            if data_format.content_type == BINARY.content_type
-            else kind_of(data_format.content_type)
-        )
-        if kind in ("json", "bytes") and _is_json(data):
-            return data
-        # An envelope has base64 for bytes, which tells its reader that they were bytes.
-        is_text = kind == "text" or (kind == "bytes" and not self._envelope)
-        return msgspec.json.encode(data.decode()) if is_text and _is_utf8(data) else None
-
-
-def _is_json(data: bytes) -> bool:
-    """Even a codec's JSON is checked, since `msgspec.Raw` lets any bytes into it."""
-    try:
-        _skim_json(data)
-    except (msgspec.DecodeError, RecursionError):
-        return False
-    return data.isascii() or _is_utf8(data)
-
-
-def _is_utf8(data: bytes) -> bool:
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
-
-
-def _decompress(data: bytes, encodings: str, max_bytes: int) -> bytes | None:
-    """None if that cannot be done here, or the data is damaged."""
-    try:
-        return decompress(data, encodings, max_bytes)
-    except MessageTooLarge:
-        raise MessageTooLarge(
-            f"the payload has over {max_bytes:,} bytes once decompressed; "
-            "split it, or raise the HttpHandler's max_message_bytes"
-        ) from None
-    except Exception:  # each library has several errors of its own
-        return None
-
-
-def _wrap(message: Message, value: bytes | None) -> bytes:
-    try:
-        headers, _ = DEFAULT_CODEC.encode(dict(message.headers or {}), None)
-        envelope = _Envelope(message.id, message.channel, message.key, msgspec.Raw(headers))
-        if message.is_dead_letter:
-            envelope.last_error = message.last_error
-        if value is not None:
-            envelope.payload = msgspec.Raw(value)
-        else:
-            data_format = message.format or BINARY
-            envelope.payload_base64 = b64encode(message.payload).decode()
-            envelope.content_type = data_format.content_type
-            envelope.content_encoding = data_format.content_encoding
-        if _is_json(headers):
-            return msgspec.json.encode(envelope)
-    except Exception:
-        pass  # an encoder's own words may quote the value
-    raise EncodeError(
-        "the key, the channel or a header has no JSON form; "
-        "use JSON data, and text with no lone surrogate"
-    )
+        try:
+            return as_json(data, data_format, self._max_message_bytes, for_envelope=self._envelope)
+        except MessageTooLarge:
+            raise MessageTooLarge(
+                f"the payload has over {self._max_message_bytes:,} bytes once decompressed; "
+                "split it, or raise the HttpHandler's max_message_bytes"
+            ) from None
 
 
 def _line_before(message: Message, action_line: ActionLine) -> bytes:
@@ -208,14 +124,6 @@ def _line_before(message: Message, action_line: ActionLine) -> bytes:
         line, _ = DEFAULT_CODEC.encode(action_line(message), None)
     except Exception as error:  # Its text may quote the payload.
         raise EncodeError(f"action_line raised {type(error).__name__} for this message") from None
-    if not _is_json(line):
+    if not is_json(line):
         raise EncodeError("action_line returned no JSON value; return a dict")
-    return _on_one_line(line)
-
-
-def _on_one_line(value: bytes) -> bytes:
-    value = value.replace(b"\n", b"").replace(b"\r", b"")  # in JSON these can only be spacing
-    if not value.isascii():
-        for character, escape in _LINE_BREAKS.items():
-            value = value.replace(character, escape)
-    return value
+    return on_one_line(line)
