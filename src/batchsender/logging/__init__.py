@@ -17,6 +17,7 @@ from weakref import WeakSet
 from .._core.blocking.lifecycle import holds_loggings_lock
 from .._core.blocking.sender import BlockingSender, blocking_lifecycle_of
 from .._core.errors import BatchSenderError, ConfigurationError
+from .._core.event_time import record_time
 from .._core.forks import renew_after_fork
 from .._core.message import printable
 from .._core.runtime.exits import at_any_exit
@@ -94,8 +95,10 @@ class LogHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         was_emitting = _this_thread.is_emitting
+        interrupted_time = record_time.seconds
         try:
             _this_thread.is_emitting = True
+            record_time.seconds = record.created
             if (was_emitting or _is_from_shipping(record)) and not _is_from_a_signal(record):
                 self._withhold(record)
             else:
@@ -108,6 +111,7 @@ class LogHandler(logging.Handler):
             self._notices.note("dropped", type(error).__name__ + detail)
         finally:
             _this_thread.is_emitting = was_emitting
+            record_time.seconds = interrupted_time
         self._notices.say_what_is_due(self.channel)
 
     def _withhold(self, record: logging.LogRecord) -> None:
