@@ -63,6 +63,8 @@ class AwsClient:
 
     #: The service's name as AWS writes it, such as "Kinesis".
     service: str
+    #: botocore's name for it, if that is not the same in lower case.
+    botocore_name = ""
 
     def __init__(self, session: AioSession | None, options: dict[str, Any]) -> None:
         if unknown := sorted(options.keys() - _OPTIONS):
@@ -107,7 +109,8 @@ class AwsClient:
                 self._current = None
                 self._renewal_seconds = min(2 * self._renewal_seconds, LONGEST_RENEWAL_SECONDS)
             await self._close([each for each in self._replaced if not each.calls])
-            session, service = self._fresh_session(), self.service.lower()
+            session = self._fresh_session()
+            service = self.botocore_name or self.service.lower()
             await load_models(session, service)
             client = await session.create_client(service, **self._options).__aenter__()
             _adopt_sessions_of(client)

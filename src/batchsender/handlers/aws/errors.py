@@ -56,7 +56,7 @@ def is_refusal(error: BaseException, *, has_client_certificate: bool) -> bool:
 def translate(error: Exception, service: str) -> Exception:
     if isinstance(error, exceptions.ClientError):
         code, status = _code_and_status(error)
-        text = _without_secrets(str(error.response.get("Error", {}).get("Message", "")))
+        text = without_secrets(str(error.response.get("Error", {}).get("Message", "")))
         answer = AwsError(f"{service} answered {error.operation_name} with {code}: {text}")
         answer.code, answer.status, answer.explanation = code, status, text
         return answer
@@ -74,7 +74,7 @@ def _code_and_status(error: exceptions.ClientError) -> tuple[str, int | None]:
     return error.response.get("Error", {}).get("Code") or str(status), status
 
 
-def _without_secrets(text: str) -> str:
+def without_secrets(text: str) -> str:
     """AWS's explanation, less the parts that quote a record or a credential."""
     # A validation error reads "Value '...' at 'field' failed to satisfy constraint: ...".
     before, quote, rest = text.partition("Value '")

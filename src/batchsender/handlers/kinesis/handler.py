@@ -13,7 +13,6 @@ from ... import (
     EncodeError,
     InvalidMessage,
     Message,
-    MessageHandler,
     MessageTooLarge,
 )
 from ...toolkit import (
@@ -23,9 +22,8 @@ from ...toolkit import (
     is_unicode,
     keep_inherited,
     marked,
-    renew_after_fork,
 )
-from ..aws import MissingRegion
+from ..aws import AwsHandler, MissingRegion
 from ..headers import must_keep_headers, refuse_delivery_options
 from .client import KinesisClient
 from .limits import MAX_KEY_BYTES, MAX_KEY_LENGTH, MAX_RECORDS, MAX_REQUEST_BYTES, MOST_STREAMS
@@ -36,7 +34,7 @@ _STREAM = re.compile(rf"(arn:aws[a-z-]*:kinesis:[a-z0-9-]+:\d{{12}}:stream/)?{_N
 _STREAM_RULE = "use a stream's ARN, or its name of 1 to 128 letters, digits, '_', '.' and '-'"
 
 
-class KinesisHandler(MessageHandler):
+class KinesisHandler(AwsHandler[KinesisClient]):
     """Sends batches with PutRecords, to `stream` or to the channel's name.
 
     `aggregate=True` packs messages by shard in the KPL's format, which readers must unpack.
@@ -67,10 +65,7 @@ class KinesisHandler(MessageHandler):
         self.codec = codec or DEFAULT_CODEC
         self.max_message_bytes = max_record_bytes
         self._carries_headers = self.codec.carries_headers
-        self._session = session
-        self._client_options = client_options
-        self._clients: dict[str | None, KinesisClient] = {}
-        self._client_for(stream or "")  # This checks the options.
+        super().__init__(KinesisClient, stream or "", session, client_options)
         self._streams: dict[str, Stream] = {}
         self._aggregate = aggregate
         if aggregate:
@@ -79,20 +74,11 @@ class KinesisHandler(MessageHandler):
         # Kinesis keeps no order within a request, but a key's messages can share an aggregate.
         self.partitions_by_key = True
         self.ordering = "kept" if aggregate else "one_per_key"
-        renew_after_fork(self._after_fork)
 
     def _after_fork(self) -> None:
-        keep_inherited((self._clients, self._streams))
-        self._clients = {}
+        super()._after_fork()
+        keep_inherited(self._streams)
         self._streams = {}
-
-    def _client_for(self, stream: str) -> KinesisClient:
-        """An ARN's region comes before any other, since no other region has that stream."""
-        region = stream.split(":")[3] if stream.startswith("arn:") else None
-        if region not in self._clients:
-            own_region = {"region_name": region} if region else {}
-            self._clients[region] = KinesisClient(self._session, self._client_options | own_region)
-        return self._clients[region]
 
     def check(self, message: Message) -> None:
         if self.stream is None and not _is_stream(message.channel):
@@ -120,13 +106,11 @@ class KinesisHandler(MessageHandler):
 
     async def open(self) -> None:
         with suppress(MissingRegion):  # Each channel may be an ARN. A call says so if it is not.
-            async with self._client_for(self.stream or "").use():
-                pass
+            await super().open()
 
     async def aclose(self) -> None:
         self._streams.clear()
-        for client in list(self._clients.values()):
-            await client.aclose()
+        await super().aclose()
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
         name = self.stream or channel
@@ -139,9 +123,6 @@ class KinesisHandler(MessageHandler):
         clear_marks(messages)
         await stream.send(messages)
         return marked(messages)
-
-    def destination_name(self, channel: str) -> str:
-        return self.stream or channel
 
     def __repr__(self) -> str:
         return f"KinesisHandler({self.stream!r})"

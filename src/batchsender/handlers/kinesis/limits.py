@@ -12,5 +12,5 @@ MAX_REQUEST_BYTES = 5 * MIB
 SHARD_RECORDS_PER_SECOND = 1000
 SHARD_BYTES_PER_SECOND = 1_000_000
 
-#: How many streams keep their shard map, rate limiters and request template.
+#: How many streams keep their shard map and rate limiters.
 MOST_STREAMS = 1000

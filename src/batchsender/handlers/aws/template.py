@@ -1,6 +1,6 @@
 """Signs new requests after the pattern of one that botocore has built.
 
-Two PutRecords requests to one stream differ only in their body, time, id and signature. botocore
+Two requests of one operation to one target differ only in their body, time, id and signature. botocore
 would work out the endpoint, the headers, the canonical request and the signing key anew for each.
 The steps here are the last ones of AWS Signature Version 4.
 """
@@ -22,7 +22,7 @@ _ADDED_AFTER_SIGNING = ("Authorization", "amz-sdk-invocation-id", "amz-sdk-reque
 
 
 class RequestTemplate:
-    """Owns what the requests to one stream share, for one set of credentials and one UTC day.
+    """Owns what the requests to one target share, for one set of credentials and one UTC day.
 
     The signing key depends on both. The credentials' account can also decide the endpoint.
     """
