@@ -25,6 +25,9 @@ EXTRAS = {
     "azure": "import batchsender.queues.drivers.azure",
     "cron": "from batchsender.jobs import Jobs; Jobs().job(cron='0 0 * * *')",
     "cli": "import batchsender.cli.app",
+    "firehose": "import batchsender.handlers.firehose",
+    "cloudwatch": "import batchsender.handlers.cloudwatch",
+    "sns": "import batchsender.handlers.sns",
 }
 
 
