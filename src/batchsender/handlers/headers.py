@@ -1,10 +1,28 @@
 """Checks on a message's headers, for handlers whose destination cannot act on them."""
 
-from .. import InvalidMessage, Message
+from .. import Codec, EncodeError, InvalidMessage, Message
 from ..toolkit import DELIVERY_HEADERS, has_callers_headers
 
+#: When an event happened, in Unix seconds, for CloudWatch Logs.
+TIME = "batchsender-time"
 #: The names of the headers that `rabbitmq.properties` makes begin with this.
 AMQP_PREFIX = "batchsender-amqp-"
+#: The channel that gave a dead letter up.
+CHANNEL = "batchsender-channel"
+
+
+def dead_letter_notes(message: Message) -> dict[str, str]:
+    """The headers that say where a dead letter came from, and why it was given up."""
+    notes = {
+        CHANNEL: message.channel,
+        "batchsender-key": message.key,
+        "batchsender-last-error": message.last_error,
+    }
+    return {
+        name: text.encode(errors="backslashreplace").decode()
+        for name, text in notes.items()
+        if text is not None
+    }
 
 
 def refuse_delivery_options(message: Message, destination: str) -> None:
@@ -16,12 +34,28 @@ def refuse_delivery_options(message: Message, destination: str) -> None:
         )
 
 
-def must_keep_headers(message: Message) -> bool:
-    """Trace context may be left out. So may a dead letter's headers, or all of it would be lost.
+def refuse_headers(message: Message, destination: str, codec: Codec | None) -> None:
+    """For a destination whose records are bytes and nothing else."""
+    refuse_delivery_options(message, destination)
+    if not (codec and codec.carries_headers) and must_keep_headers(message):
+        raise EncodeError(
+            f"{destination} records have no headers; put them in the payload, "
+            "or give the handler a codec that carries them"
+        )
 
-    So may AMQP properties, so that one message can go to RabbitMQ and to another destination.
-    """
+
+def must_keep_headers(message: Message) -> bool:
+    """A dead letter's headers may be left out, or all of it would be lost."""
     if message.is_dead_letter or not has_callers_headers(message):
         return False
-    others = {n: v for n, v in (message.headers or {}).items() if not n.startswith(AMQP_PREFIX)}
-    return has_callers_headers(Message(None, message.channel, None, others))
+    return not all(map(is_optional, message.headers or ()))
+
+
+def is_optional(name: str) -> bool:
+    """Trace context may be left out.
+
+    So may what is meant for one kind of destination, so that a message can go to others too.
+    """
+    if name == TIME or name.startswith(AMQP_PREFIX):
+        return True
+    return not has_callers_headers(Message(None, "", None, {name: None}))

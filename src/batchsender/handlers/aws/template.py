@@ -1,8 +1,8 @@
 """Signs new requests after the pattern of one that botocore has built.
 
-Two requests of one operation to one target differ only in their body, time, id and signature. botocore
-would work out the endpoint, the headers, the canonical request and the signing key anew for each.
-The steps here are the last ones of AWS Signature Version 4.
+Two requests of one operation to one target differ only in their body, time, id and signature.
+botocore would work out the endpoint, the headers, the canonical request and the signing key anew
+for each. The steps here are the last ones of AWS Signature Version 4.
 """
 
 import hmac

@@ -10,7 +10,6 @@ from aiobotocore.session import AioSession
 from ... import (
     Codec,
     ConfigurationError,
-    EncodeError,
     InvalidMessage,
     Message,
     MessageTooLarge,
@@ -24,7 +23,7 @@ from ...toolkit import (
     marked,
 )
 from ..aws import AwsHandler, MissingRegion
-from ..headers import must_keep_headers, refuse_delivery_options
+from ..headers import refuse_headers
 from .client import KinesisClient
 from .limits import MAX_KEY_BYTES, MAX_KEY_LENGTH, MAX_RECORDS, MAX_REQUEST_BYTES, MOST_STREAMS
 from .stream import Stream
@@ -64,7 +63,6 @@ class KinesisHandler(AwsHandler[KinesisClient]):
         self.stream = stream
         self.codec = codec or DEFAULT_CODEC
         self.max_message_bytes = max_record_bytes
-        self._carries_headers = self.codec.carries_headers
         super().__init__(KinesisClient, stream or "", session, client_options)
         self._streams: dict[str, Stream] = {}
         self._aggregate = aggregate
@@ -84,12 +82,7 @@ class KinesisHandler(AwsHandler[KinesisClient]):
         if self.stream is None and not _is_stream(message.channel):
             raise InvalidMessage(f"channel {message.channel!r} names no stream; {_STREAM_RULE}")
         if message.headers:
-            refuse_delivery_options(message, "Kinesis")
-            if not self._carries_headers and must_keep_headers(message):
-                raise EncodeError(
-                    "Kinesis records have no headers; put them in the payload, "
-                    "or give the handler a codec that carries them"
-                )
+            refuse_headers(message, "Kinesis", self.codec)
         key = message.key
         if key is not None and not (0 < len(key) <= MAX_KEY_LENGTH and is_unicode(key)):
             raise InvalidMessage(

@@ -11,11 +11,9 @@ from typing import Any
 
 from ... import InvalidMessage, Message
 from ...toolkit import DELAY, DELIVERY_HEADERS, DUE_AT, EXPIRES_AT, PRIORITY, TTL
-from ..headers import AMQP_PREFIX
+from ..headers import AMQP_PREFIX, dead_letter_notes
 from .content import Fields, is_short_string, short_string
 
-#: The channel that gave a dead letter up.
-CHANNEL = "batchsender-channel"
 LONGEST_SECONDS = 10 * 365 * 86400  # RabbitMQ refuses a longer expiration.
 
 _HEADER_FOR = {
@@ -91,16 +89,7 @@ def _translate_a_dead_letter(
             fields[name] = _encode_field(name, value)
         except InvalidMessage:
             continue
-    notes = {
-        CHANNEL: message.channel,
-        "batchsender-key": message.key,
-        "batchsender-last-error": message.last_error,
-    }
-    kept = _without_options(headers)
-    for name, text in notes.items():
-        if text is not None:
-            kept[name] = text.encode(errors="backslashreplace").decode()
-    return kept, fields
+    return _without_options(headers) | dead_letter_notes(message), fields
 
 
 def _asked_for(headers: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from pamqp.decode import field_table
 
 from ...._core.codec import BINARY, format_of
 from ...._core.message import Format, Message
+from ....handlers.headers import CHANNEL
 from ....handlers.rabbitmq.content import ForeignFormat, split_properties
-from ....handlers.rabbitmq.headers import CHANNEL
 from ...delivery import HIGHEST_PRIORITY
 from ...envelope import Envelope, pack, unpack
 
