@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from batchsender.testing import FakeHandler
 
+from .support.aws import Aws
 from .support.helpers import backend_options
 from .support.kinesis import FakeKinesis, Kinesalite
 from .support.rabbitmq import RabbitMQ
@@ -62,6 +63,18 @@ def rabbitmq(tmp_path_factory):
 def kinesalite(tmp_path_factory):
     with Kinesalite(tmp_path_factory.mktemp("kinesalite")) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def aws_server():
+    with Aws() as server:
+        yield server
+
+
+@pytest.fixture
+def aws(aws_server):
+    aws_server.recover()
+    return aws_server
 
 
 @pytest.fixture(scope="session")

@@ -18,9 +18,18 @@ def examples(page):
 
 
 @pytest.fixture(scope="module")
-def services(rabbitmq, kinesalite):
+def services(rabbitmq, kinesalite, aws_server):
+    aws_server.recover()
+    aws_server.create_delivery_stream("clicks-archive")
+    aws_server.create_log_group("/shop/web")
+    aws_server.create_topic("orders.fifo")
     kinesalite.create_stream("clicks-stream", shards=2)
-    return {**os.environ, **kinesalite.environment, "AMQP_URL": rabbitmq.url}
+    return {
+        **os.environ,
+        **kinesalite.environment,
+        **aws_server.endpoints,
+        "AMQP_URL": rabbitmq.url,
+    }
 
 
 @pytest.mark.parametrize(
