@@ -60,7 +60,8 @@ def send(
 ) -> Exit:
     """Send JSON values, or the items of a JSON array, plain or gzipped.
 
-    --url may also be kinesis://STREAM or an HTTP URL. With no --channel, the channel is "default".
+    --url may also be an HTTP URL, kinesis://STREAM, firehose://STREAM, cloudwatch://GROUP:STREAM
+    or sns://TOPIC_ARN. With no --channel, the channel is "default".
     It stops at a bad value. The summary says which lines were not sent; all others were.
 
     \b
@@ -86,7 +87,7 @@ def send(
         Events(stream, layout, items_field=items, skip_bad=skip_bad),
         handler,
         channel,
-        ordered=key is not None or scheme_of(config.url) not in KEEP_NO_ORDER,
+        ordered=key is not None or _keeps_order(config.url),
         key_field=key,
         skip_bad=skip_bad,
         timeout=timeout,
@@ -99,6 +100,11 @@ def send(
         else:
             _say_summary(shipment.summary(), shipment.skipped_noun)
     return shipment.exit
+
+
+def _keeps_order(url: str) -> bool:
+    is_a_fifo_topic = url.removesuffix("/").endswith(".fifo")
+    return is_a_fifo_topic or scheme_of(url) not in KEEP_NO_ORDER
 
 
 def _destination(config: Config, channel: str) -> tuple[MessageHandler, str]:

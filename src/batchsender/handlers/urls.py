@@ -25,8 +25,30 @@ def _kinesis(stream: str, options: Mapping[str, Any]) -> MessageHandler:
     return KinesisHandler(stream or None, **options)
 
 
+def _firehose(stream: str, options: Mapping[str, Any]) -> MessageHandler:
+    from .firehose import FirehoseHandler
+
+    return FirehoseHandler(stream or None, **options)
+
+
+def _cloudwatch(place: str, options: Mapping[str, Any]) -> MessageHandler:
+    from .cloudwatch import CloudWatchLogsHandler
+
+    group, _, stream = place.partition(":")
+    return CloudWatchLogsHandler(group, **{**options, "stream": stream or options.get("stream")})
+
+
+def _sns(topic_arn: str, options: Mapping[str, Any]) -> MessageHandler:
+    from .sns import SnsHandler
+
+    return SnsHandler(topic_arn, **options)
+
+
 SCHEMES = {
     "kinesis": Scheme(_kinesis, keeps_order=False),
+    "firehose": Scheme(_firehose, keeps_order=False),
+    "cloudwatch": Scheme(_cloudwatch, keeps_order=True),
+    "sns": Scheme(_sns, keeps_order=False),
 }
 
 

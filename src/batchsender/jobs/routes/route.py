@@ -11,7 +11,7 @@ from ..registry import Jobs
 class MessageRoute:
     """Hands the messages that match `pattern` to `to`. A `Router` checks it.
 
-    `to` is a job, a queue or other handler, or a URL: of a queue, `kinesis://STREAM` or HTTP. With
+    `to` is a job, a queue or other handler, or any URL that `batchsender send` takes. With
     `job`, which is a name, it is a Jobs. `channel`, `job` and an HTTP URL may use the parts.
     With an HTTP URL, `reply_job` is dispatched with a `RouteReply` for each request that succeeds.
     """
