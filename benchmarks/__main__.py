@@ -7,6 +7,7 @@ import platform
 from tests.support.queue_services import DRIVERS
 
 from . import (
+    aws,
     chart,
     endurance,
     growth,
@@ -35,6 +36,9 @@ SUITES = {
         kinesis.kinesis,
         kinesis.throttling,
         steady.steady,
+        aws.firehose,
+        aws.cloudwatch,
+        aws.sns,
         spool.spool,
         worker.worker,
         *FOR_EACH_DRIVER,
