@@ -94,7 +94,7 @@ def compare_on_a_canned_server(title, contestants, count, rounds):
         figures = in_a_new_process(contestant, client_options(server.server_port), count)
         # A structured log record has the text as its message.
         texts = [json.loads(text).get("message", text) for text in server.texts]
-        assert sorted(texts) == expected
+        assert sorted(texts) == ([] if contestant is logging_alone else expected)
         return figures
 
     expected = list(map(dumps, numbered_dicts(WARM_UP + count)))
@@ -170,11 +170,19 @@ async def watchtowers_handler(options, count):
     return await log_to(handler, count)
 
 
+async def logging_alone(options, count):
+    """What every handler costs: making and formatting a record."""
+    handler = logging.NullHandler()
+    handler.handle = handler.format
+    return await log_to(handler, count)
+
+
 def cloudwatch(rounds):
     contestants = {
         "batchsender": partial(our_log_handler, formatter=logging.Formatter()),
         "watchtower": watchtowers_handler,
         "batchsender, as JSON": our_log_handler,
+        "logging alone, sending nothing": logging_alone,
     }
     return compare_on_a_canned_server("CloudWatch Logs", contestants, 30_000, rounds)
 

@@ -32,12 +32,14 @@ class _LogRecord(msgspec.Struct, gc=False):
 _decode_log_record = msgspec.json.Decoder(_LogRecord).decode
 
 
-def fix_the_time(message: Message) -> None:
+def check_and_fix_the_time(message: Message) -> None:
     """Put the event's time in a header, so that a buffer, a retry or a spool does not change it."""
-    if not message.is_dead_letter and TIME not in (message.headers or ()):
-        message.headers = {**(message.headers or {}), TIME: _time_of(_text_of(message))}
-    else:
+    headers = message.headers
+    if message.is_dead_letter or (headers and TIME in headers):
         event_of(message)
+    else:
+        seconds = _time_of(_text_of(message))
+        message.headers = {**headers, TIME: seconds} if headers else {TIME: seconds}
 
 
 def event_of(message: Message) -> Event:

@@ -12,7 +12,13 @@ from ..aws import AwsError, AwsHandler
 from ..aws.records import postpone_overflow, records_of
 from ..headers import refuse_headers
 from .client import MISSING, Event, LogsClient, Rejected
-from .events import EVENT_OVERHEAD, MAX_REQUEST_BYTES, MAX_TEXT_BYTES, event_of, fix_the_time
+from .events import (
+    EVENT_OVERHEAD,
+    MAX_REQUEST_BYTES,
+    MAX_TEXT_BYTES,
+    check_and_fix_the_time,
+    event_of,
+)
 
 MAX_EVENTS = 10_000
 MAX_SPAN_MILLISECONDS = 24 * 3600 * 1000
@@ -60,7 +66,7 @@ class CloudWatchLogsHandler(AwsHandler[LogsClient]):
             raise InvalidMessage(f"channel {message.channel!r} names no log stream; {_STREAM_RULE}")
         if message.headers:
             refuse_headers(message, "CloudWatch Logs", self.codec)
-        fix_the_time(message)
+        check_and_fix_the_time(message)
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
         clear_marks(messages)
@@ -88,10 +94,12 @@ class CloudWatchLogsHandler(AwsHandler[LogsClient]):
         return f"CloudWatchLogsHandler({self.log_group!r}, {self.stream!r})"
 
 
-def _one_request_of(unsorted: dict[Message, Event]) -> dict[Message, Event]:
+def _one_request_of(events: dict[Message, Event]) -> dict[Message, Event]:
     """The earliest events that a request can hold, in the order of time. The rest are postponed."""
-    events = dict(sorted(unsorted.items(), key=lambda item: item[1].timestamp))
     times = [event.timestamp for event in events.values()]
+    if times != sorted(times):
+        events = dict(sorted(events.items(), key=lambda item: item[1].timestamp))
+        times.sort()
     while times and times[-1] - times[0] >= MAX_SPAN_MILLISECONDS:
         times.pop()
         message, _ = events.popitem()
