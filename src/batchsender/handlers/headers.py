@@ -1,4 +1,4 @@
-"""Checks on a message's headers, for handlers whose destination cannot act on them."""
+"""What handlers share about headers: a dead letter's notes, and which ones may be left out."""
 
 from .. import Codec, EncodeError, InvalidMessage, Message
 from ..toolkit import DELIVERY_HEADERS, has_callers_headers
