@@ -44,7 +44,15 @@ def _sns(topic_arn: str, options: Mapping[str, Any]) -> MessageHandler:
     return SnsHandler(topic_arn, **options)
 
 
+def _kafka(servers_and_topic: str, options: Mapping[str, Any]) -> MessageHandler:
+    from .kafka import KafkaHandler
+
+    servers, _, topic = servers_and_topic.partition("/")
+    return KafkaHandler(servers, topic or None, **options)
+
+
 SCHEMES = {
+    "kafka": Scheme(_kafka, keeps_order=True),
     "kinesis": Scheme(_kinesis, keeps_order=False),
     "firehose": Scheme(_firehose, keeps_order=False),
     "cloudwatch": Scheme(_cloudwatch, keeps_order=True),
