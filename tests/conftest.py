@@ -8,6 +8,7 @@ from batchsender.testing import FakeHandler
 
 from .support.aws import Aws
 from .support.helpers import backend_options
+from .support.kafka import MockKafka
 from .support.kinesis import FakeKinesis, Kinesalite
 from .support.rabbitmq import RabbitMQ
 from .support.sql import PostgreSQL
@@ -63,6 +64,12 @@ def rabbitmq(tmp_path_factory):
 def kinesalite(tmp_path_factory):
     with Kinesalite(tmp_path_factory.mktemp("kinesalite")) as server:
         yield server
+
+
+@pytest.fixture
+def kafka():
+    with MockKafka() as cluster:
+        yield cluster
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from .support.helpers import run_program
+from .support.kafka import MockKafka
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -24,12 +25,9 @@ def services(rabbitmq, kinesalite, aws_server):
     aws_server.create_log_group("/shop/web")
     aws_server.create_topic("orders.fifo")
     kinesalite.create_stream("clicks-stream", shards=2)
-    return {
-        **os.environ,
-        **kinesalite.environment,
-        **aws_server.endpoints,
-        "AMQP_URL": rabbitmq.url,
-    }
+    with MockKafka() as kafka:
+        addresses = {"AMQP_URL": rabbitmq.url, "KAFKA_SERVERS": kafka.servers}
+        yield {**os.environ, **kinesalite.environment, **aws_server.endpoints, **addresses}
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from .test_docs import ROOT, examples
 EXTRAS = {
     "kinesis": "import batchsender.handlers.kinesis",
     "rabbitmq": "import batchsender.handlers.rabbitmq",
+    "kafka": "import batchsender.handlers.kafka",
     "http": "import batchsender.handlers.http",
     "beanstalk": "import batchsender.queues.drivers.beanstalk",
     "sql": "import batchsender.queues.drivers.sql",
