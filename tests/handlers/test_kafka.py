@@ -67,7 +67,7 @@ async def test_a_request_asks_for_all_replicas_and_is_repeated_with_the_same_seq
     kafka.call("set_apiversion", 0, 3, 7)  # Later versions of Produce have other offsets.
     with CheckingProxy(kafka) as proxy:
         proxy.answers_to_lose = 1
-        handler = KafkaHandler(proxy.servers, client_id="c", retry_backoff_ms=1)
+        handler = KafkaHandler(proxy.servers, client_id="c", reconnect_backoff_ms=1)
         async with make_sender(handler) as sender:
             sender.enqueue(b"once", topic)
     first, repeat = proxy.produce_requests

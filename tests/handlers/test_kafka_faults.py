@@ -1,12 +1,13 @@
 """Kafka when brokers die, refuse records or lack a topic, and the contract of every handler."""
 
+import asyncio
 import socket
 
 import anyio
 import pytest
 from confluent_kafka import KafkaError
 
-from batchsender import DestinationError, RetryPolicy, UndeliveredError
+from batchsender import DestinationError, Message, RetryPolicy, UndeliveredError
 from batchsender.handlers.kafka import KafkaHandler
 from batchsender.testing import FaultyProxy, HandlerContract, Received
 
@@ -24,6 +25,7 @@ class TestContract(HandlerContract):
     # Within one call librdkafka reconnects and repeats a request, which the broker deduplicates.
     lacks = frozenset({"prompt failure"})
     connections_per_call = 4
+    moment = 0.02
 
     @pytest.fixture
     def faults(self, kafka):
@@ -73,7 +75,7 @@ async def test_keys_stay_in_order_while_leaders_move():
         assert numbers == list(range(key, 600, 6))
 
 
-async def test_only_the_messages_for_a_dead_broker_wait_and_none_is_repeated():
+async def test_a_partition_with_a_dead_broker_holds_up_no_other_and_catches_up():
     with MockKafka(brokers=2) as kafka:
         topic = kafka.create_topic(2)
         kafka.call("partition_set_leader", topic, 0, 1)
@@ -81,15 +83,33 @@ async def test_only_the_messages_for_a_dead_broker_wait_and_none_is_repeated():
         kafka.call("broker_set_down", 2)
         handler = KafkaHandler(kafka.servers, message_timeout_ms=300, **NO_BACKOFF)
         async with make_sender(handler, retry=QUICKLY) as sender:
-            for number in range(40):
+            for number in range(20):
                 sender.enqueue(number, topic, key=str(number))
             await until(lambda: sender.sent_message_count)
-            sent_meanwhile = sender.sent_message_count
-            kafka.call("broker_set_up", 2)
+            # In this batch, nothing is tried on the dead broker, so nothing waits for it.
+            batch = [Message(b"%d" % n, topic, str(n) if n < 40 else None) for n in range(20, 50)]
+            with anyio.fail_after(0.29):
+                unsent = await handler.send_batch(batch, topic)
             kafka.call("partition_set_leader", topic, 1, 1)
-        records = kafka.records(topic)
-    assert sent_meanwhile == sum(record.partition() == 0 for record in records) < 40
-    assert sorted(int(record.value()) for record in records) == list(range(40))
+            for message in unsent:
+                sender.enqueue(message.payload, topic, key=message.key)
+        partitions = [(int(r.value()), r.partition()) for r in kafka.records(topic)]
+    assert sorted(number for number, _ in partitions) == list(range(50))
+    waited = {number for number, partition in partitions if partition == 1 and number >= 20}
+    assert {int(message.payload) for message in unsent} == waited != set()
+
+
+async def test_after_a_refusal_a_bad_record_fails_no_other_batch(kafka):
+    topic = kafka.create_topic()
+    bad, good = Message(b"poison", topic), Message(b"good", topic)
+    with CheckingProxy(
+        kafka, lambda sent: b"poison" in sent and KafkaError.INVALID_RECORD
+    ) as proxy:
+        handler = KafkaHandler(proxy.servers, **NO_BACKOFF)
+        assert await handler.send_batch([bad], topic) == [bad]
+        unsent = await asyncio.gather(*(handler.send_batch([each], topic) for each in (bad, good)))
+        await handler.aclose()
+    assert unsent == [[bad], []]
 
 
 @pytest.mark.parametrize("code", [KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.INVALID_RECORD])
@@ -113,7 +133,6 @@ async def test_only_the_record_that_a_broker_refuses_is_given_up(kafka, dead_let
 @pytest.mark.parametrize(
     "code",
     [
-        KafkaError.TOPIC_AUTHORIZATION_FAILED,
         KafkaError.CLUSTER_AUTHORIZATION_FAILED,
         KafkaError.OUT_OF_ORDER_SEQUENCE_NUMBER,  # This one is fatal to the producer.
     ],
@@ -177,14 +196,18 @@ async def test_the_close_is_on_time_with_the_broker_dead(kafka):
 def test_a_forked_child_sends_at_its_exit_and_so_does_its_parent(kafka, tmp_path):
     topic = kafka.create_topic()
     source = """
+        import gc
         from batchsender.handlers.kafka import KafkaHandler
 
         sender = make(KafkaHandler(*sys.argv[1:]))
+        left_open = KafkaHandler(sys.argv[1])
+        asyncio.run(left_open.open())
         enqueue(sender, [0])
         sender.flush()
         enqueue(sender, [1])
         if (child := os.fork()) == 0:
             signal.alarm(20)
+            gc.collect()
             enqueue(sender, [2])
             sys.exit()
         assert os.waitpid(child, 0)[1] == 0

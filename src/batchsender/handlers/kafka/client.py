@@ -10,7 +10,7 @@ import ctypes
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import anyio.to_thread
 from confluent_kafka import KafkaError, KafkaException, Producer
@@ -19,8 +19,12 @@ from ... import DestinationError, Message
 from ...toolkit import renew_after_fork
 from .errors import ALL_BROKERS_DOWN
 from .records import all_headers, encode_text, format_headers
+from .topic import ANY_PARTITION
+
+T = TypeVar("T")
 
 CONNECT_SECONDS = 5.0
+METADATA_SECONDS = 1.0
 #: When every server has refused a connection, this is the time to try their other addresses.
 OTHER_ADDRESSES_SECONDS = 0.5
 #: The bounds of the time between two polls while a batch waits.
@@ -29,8 +33,14 @@ LONGEST_POLL_SECONDS = 0.05
 #: With no batch, polls only keep librdkafka's errors and logs from piling up.
 IDLE_POLL_SECONDS = 1.0
 
-#: The delivery report of each message: an error, or None if the brokers have stored it.
-Reports = dict[Message, KafkaError | None]
+
+class Failure(NamedTuple):
+    error: KafkaError
+    partition: int = ANY_PARTITION
+
+
+#: The delivery report of each message. It is None if the brokers have stored the message.
+Reports = dict[Message, Failure | None]
 
 
 class Client:
@@ -90,13 +100,13 @@ class Client:
         reason = self.last_error or "no broker answered"
         raise DestinationError(f"could not connect to Kafka at {self._servers}: {reason}")
 
-    async def produce(self, topic: str, messages: list[Message]) -> Reports:
+    async def produce(self, topic: str, messages: list[Message], keyless_partition: int) -> Reports:
         """Return when every message has its report."""
         reports: Reports = {}
         done = self._loop.create_future()
         self._waiting[done] = reports, len(messages)
         try:
-            self._hand_over(topic, messages, reports)
+            self._hand_over(topic, messages, keyless_partition, reports)
             self._last_batch_at = self._loop.time()
             self._poll_within(SHORTEST_POLL_SECONDS)
             await done
@@ -110,9 +120,11 @@ class Client:
             self.last_error = None
         return reports
 
-    def _hand_over(self, topic: str, messages: list[Message], reports: Reports) -> None:
-        def report(message: Message, error: KafkaError | None, record: object) -> None:
-            reports[message] = error
+    def _hand_over(
+        self, topic: str, messages: list[Message], keyless_partition: int, reports: Reports
+    ) -> None:
+        def report(message: Message, error: KafkaError | None, record: Any) -> None:
+            reports[message] = None if error is None else Failure(error, record.partition())
 
         produce: Any = self._producer.produce
         are_dead_letters = messages[0].is_dead_letter  # A batch never mixes the two kinds.
@@ -128,12 +140,22 @@ class Client:
                 if message.headers or are_dead_letters:
                     key = message.key and encode_text(message.key)
                     headers = all_headers(message)
-                # Keywords would cost more. The partition, -1, and the timestamp, 0, are defaults.
+                partition = keyless_partition if key is None else ANY_PARTITION
+                # Keywords would cost more. A timestamp of 0 means now.
                 callback = MethodType(report, message)
-                produce(topic, message.payload, key, -1, callback, None, 0, headers)
+                produce(topic, message.payload, key, partition, callback, None, 0, headers)
         except KafkaException as error:
             # The rest stay behind too, so that none passes an earlier message of its key.
-            reports.update(dict.fromkeys(messages[messages.index(message) :], error.args[0]))
+            rest = messages[messages.index(message) :]
+            reports.update(dict.fromkeys(rest, Failure(error.args[0])))
+
+    async def count_partitions(self, topic: str) -> int:
+        """Return 0 if no broker says."""
+        try:
+            cluster = await _in_a_thread(self._producer.list_topics, topic, METADATA_SECONDS)
+        except (KafkaException, RuntimeError):  # The second means that the producer is closed.
+            return 0
+        return len(cluster.topics[topic].partitions)
 
     def _poll(self) -> None:
         self._timer = None
@@ -200,6 +222,6 @@ class Client:
         self._producer.close()
 
 
-async def _in_a_thread(function: Callable[..., None], *arguments: object) -> None:
+async def _in_a_thread(function: Callable[..., T], *arguments: object) -> T:
     """asyncio's own executor takes no work at exit, when a BlockingSender still sends."""
-    await anyio.to_thread.run_sync(function, *arguments, abandon_on_cancel=True)
+    return await anyio.to_thread.run_sync(function, *arguments, abandon_on_cancel=True)

@@ -17,8 +17,6 @@ _HIGHEST_LIMIT = 10**9 - ALLOWANCE_BYTES
 _SERVER = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:(?P<port>[0-9]{1,5}))?", re.ASCII)
 
 _DEFAULTS = {
-    # This is the Java client's hash. librdkafka's own default puts a key in another partition.
-    "partitioner": "murmur2_random",
     # The sender has made the batch already. This is time enough to hand all of it over.
     "linger.ms": 2,
     # It is well under `handler_timeout`, so that a call can say which of its messages failed.
@@ -43,6 +41,7 @@ _FIXED = {
     "enable.idempotence": ("true",),
     "acks": ("all", "-1"),
     "request.required.acks": ("all", "-1"),
+    "partitioner": ("murmur2_random",),
 }
 #: Options that the handler cannot pass on, and what to do about each.
 _REFUSED = {
@@ -89,6 +88,8 @@ def make_config(servers: str, max_message_bytes: int, options: Mapping[str, Any]
         **given,
         "enable.idempotence": True,
         "acks": "all",
+        # This is the Java client's hash. librdkafka's default puts a key in another partition.
+        "partitioner": "murmur2_random",
         "message.max.bytes": max_message_bytes + ALLOWANCE_BYTES,
     }
     _try_out(config)
@@ -107,7 +108,7 @@ def _check_promises(given: Mapping[str, Any]) -> None:
         if name in _FIXED and str(value).lower() not in _FIXED[name]:
             raise ConfigurationError(
                 f"{name}={value!r} could lose or reorder messages; remove it, "
-                "because the handler is always idempotent, with acks=all"
+                "because the handler is idempotent, has acks=all, and partitions as Java does"
             )
 
 

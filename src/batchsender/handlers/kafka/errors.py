@@ -4,23 +4,15 @@ from confluent_kafka import KafkaError
 
 from ... import BatchRefused, BatchTooLarge, DestinationError
 
+# The names of librdkafka's own errors begin with an underscore, though they are public.
+# ruff: noqa: SLF001
+ALL_BROKERS_DOWN = KafkaError._ALL_BROKERS_DOWN
+TIMEOUTS = {KafkaError._MSG_TIMED_OUT, KafkaError._TIMED_OUT}
+_UNEXPLAINED = {*TIMEOUTS, KafkaError._FATAL, KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT}
+_MISSING_TOPIC = {KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_TOPIC}
 # A broker gives these for all the records that came together for one partition.
 _TOO_LARGE = {KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE}
-_INVALID = {
-    KafkaError.INVALID_RECORD,
-    KafkaError.INVALID_MSG,
-    KafkaError._INVALID_DIFFERENT_RECORD,  # noqa: SLF001
-}
-#: librdkafka's own errors have names that begin with an underscore, though they are public.
-_MISSING_TOPIC = {KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_TOPIC}  # noqa: SLF001
-_UNEXPLAINED = {
-    KafkaError._MSG_TIMED_OUT,  # noqa: SLF001
-    KafkaError._TIMED_OUT,  # noqa: SLF001
-    KafkaError._FATAL,  # noqa: SLF001
-    KafkaError._PURGE_QUEUE,  # noqa: SLF001
-    KafkaError._PURGE_INFLIGHT,  # noqa: SLF001
-}
-ALL_BROKERS_DOWN = KafkaError._ALL_BROKERS_DOWN  # noqa: SLF001
+_INVALID = {KafkaError.INVALID_RECORD, KafkaError.INVALID_MSG, KafkaError._INVALID_DIFFERENT_RECORD}
 
 
 def translate(error: KafkaError, topic: str, client_error: str | None) -> Exception:

@@ -1,19 +1,18 @@
 """The handler: its options, what it accepts, and how it reads the brokers' answers."""
 
 import asyncio
-import time
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from ... import BatchRefused, Codec, ConfigurationError, InvalidMessage, Message, MessageHandler
 from ...toolkit import DEFAULT_CODEC, MIB, clear_marks, mark_failed, marked, renew_after_fork
-from .client import Client
+from .client import Client, Failure
 from .config import make_config, parse_servers
-from .errors import translate
+from .errors import TIMEOUTS, translate
 from .records import TOPIC_RULE, check_record, is_topic
-
-#: After a broker refuses a record, its topic gets one batch at a time for this long.
-ISOLATION_SECONDS = 60.0
+from .topic import ANY_PARTITION, WAIT_SECONDS, Topic
 
 
 class KafkaHandler(MessageHandler):
@@ -32,6 +31,7 @@ class KafkaHandler(MessageHandler):
     max_batch_bytes = 4 * MIB
     ordering = "resend_after_failure"
     partitions_by_key = True
+    has_several_destinations = True
 
     def __init__(
         self,
@@ -58,9 +58,7 @@ class KafkaHandler(MessageHandler):
         #: Every client that is not closed yet, retired ones included.
         self._clients: set[Client] = set()
         self._connecting = asyncio.Lock()
-        #: For each topic that has refused a record: when it last did, and whose turn it is.
-        self._refused_at: dict[str, float] = {}
-        self._turns: dict[str, asyncio.Lock] = {}
+        self._topics: defaultdict[str, Topic] = defaultdict(Topic)
 
     def check(self, message: Message) -> None:
         if message.channel != self._last_valid_channel and self.topic is None:
@@ -87,34 +85,45 @@ class KafkaHandler(MessageHandler):
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
         clear_marks(messages)
-        if not messages:
-            return []
-        topic = self.topic or channel
-        if topic in self._turns and time.monotonic() < self._refused_at[topic] + ISOLATION_SECONDS:
-            # librdkafka merges batches, and a broker refuses what was merged as a whole. The
-            # sender's search for the bad record would then blame good ones in other batches.
-            async with self._turns[topic]:
-                return await self._produce(topic, messages)
-        return await self._produce(topic, messages)
-
-    async def _produce(self, topic: str, messages: list[Message]) -> list[Message]:
-        client = await self._connected_client()
-        reports = await client.produce(topic, messages)
-        if not any(reports.values()):
-            return []
-        by_code: dict[int, list[Message]] = {}
-        errors = {}
-        for message, report in reports.items():
-            if report is not None:
-                by_code.setdefault(report.code(), []).append(message)
-                errors[report.code()] = report
-        for code, failed in by_code.items():
-            error = translate(errors[code], topic, client.last_error)
-            if isinstance(error, BatchRefused):
-                self._refused_at[topic] = time.monotonic()
-                self._turns.setdefault(topic, asyncio.Lock())
-            mark_failed(failed, error)
+        name = self.topic or channel
+        topic = self._topics[name]
+        # librdkafka merges batches, and a broker refuses what was merged as a whole. So while the
+        # sender searches for a bad record, other batches must not share its requests.
+        async with topic.one_at_a_time if topic.is_isolated else nullcontext():
+            await self._produce(name, topic, messages)
         return marked(messages)
+
+    async def _produce(self, name: str, topic: Topic, messages: list[Message]) -> None:
+        client = await self._connected_client()
+        plan = topic.plan(messages)
+        if not plan.messages:
+            return
+        recovered: frozenset[int] = frozenset()
+        try:
+            reports = await client.produce(name, plan.messages, plan.keyless_partition)
+            failures = {message: failure for message, failure in reports.items() if failure}
+            recovered = plan.probed - {failure.partition for failure in failures.values()}
+        finally:
+            if plan.probed:
+                topic.end_probe(recovered)
+        if failures:
+            _mark(failures, name, topic, client.last_error)
+            await self._note_timeouts(failures, name, topic, client)
+
+    async def _note_timeouts(
+        self, failures: dict[Message, Failure], name: str, topic: Topic, client: Client
+    ) -> None:
+        """If only some partitions have timed out, keep them from holding up the others."""
+        late = [
+            message for message, failure in failures.items() if failure.error.code() in TIMEOUTS
+        ]
+        reasons = {failures[message].partition: str(message.last_error) for message in late}
+        reasons.pop(ANY_PARTITION, None)
+        if reasons:
+            topic.note_timeouts(reasons, await client.count_partitions(name))
+            if topic.has_failing_partitions:
+                for message in late:  # With a wait of their own, the channel does not back off.
+                    message.defer(str(message.last_error), WAIT_SECONDS)
 
     async def _connected_client(self) -> Client:
         async with self._connecting:
@@ -128,3 +137,16 @@ class KafkaHandler(MessageHandler):
 
     def __repr__(self) -> str:
         return f"<KafkaHandler for {self.bootstrap_servers}, topic={self.topic!r}>"
+
+
+def _mark(
+    failures: dict[Message, Failure], name: str, topic: Topic, client_error: str | None
+) -> None:
+    by_code = defaultdict(list)
+    for message, failure in failures.items():
+        by_code[failure.error.code()].append(message)
+    for failed in by_code.values():
+        error = translate(failures[failed[0]].error, name, client_error)
+        if isinstance(error, BatchRefused):
+            topic.note_refusal()
+        mark_failed(failed, error)
