@@ -87,7 +87,10 @@ class Client:
         renew_after_fork(self._never_finalize)
 
     def _never_finalize(self) -> None:
-        """A forked child lacks the producer's threads, and would wait for them even at its exit."""
+        """A forked child lacks the producer's threads, so finalizing it there could hang.
+
+        `keep_inherited` would not do, because the interpreter finalizes what it keeps at the exit.
+        """
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._producer))
 
     async def _wait_for_a_broker(self) -> None:

@@ -22,7 +22,7 @@ _DEFAULTS = {
     # It is well under `handler_timeout`, so that a call can say which of its messages failed.
     "message.timeout.ms": 5000,
     # Even on a slow link, a request of this size ends within that time.
-    "batch.size": 128 * 1024,
+    "batch.size": 256 * 1024,
     # A missing topic is reported as such, before its messages time out.
     "topic.metadata.propagation.max.ms": 1000,
     "reconnect.backoff.max.ms": 1000,

@@ -25,16 +25,16 @@ def is_topic(name: object) -> bool:
 
 def check_record(message: Message, max_bytes: int) -> None:
     """Raises InvalidMessage unless Kafka could store its key and headers beside its payload."""
-    size = len(message.payload)
-    if message.key is not None:
-        if not (is_unicode(message.key) or message.is_dead_letter):
-            raise InvalidMessage("the key has a lone surrogate, which UTF-8 cannot hold; remove it")
-        size += len(encode_text(message.key))
-    if message.headers or message.is_dead_letter:
+    key = message.key or ""
+    is_dead_letter = message.is_dead_letter
+    size = len(message.payload) + len(key if key.isascii() else encode_text(key))
+    if not (key.isascii() or is_unicode(key) or is_dead_letter):
+        raise InvalidMessage("the key has a lone surrogate, which UTF-8 cannot hold; remove it")
+    if message.headers or is_dead_letter:
         refuse_delivery_options(message, "Kafka")
         for name, value in own_headers(message):
             size += len(name.encode()) + len(value or b"") + _HEADER_FRAMING_BYTES
-    if message.is_dead_letter:
+    if is_dead_letter:
         max_bytes += ALLOWANCE_BYTES - _RECORD_FRAMING_BYTES
     if size > max_bytes:
         raise MessageTooLarge(
