@@ -60,8 +60,8 @@ def send(
 ) -> Exit:
     """Send JSON values, or the items of a JSON array, plain or gzipped.
 
-    --url may also be an HTTP URL, kinesis://STREAM, firehose://STREAM, cloudwatch://GROUP:STREAM
-    or sns://TOPIC_ARN. With no --channel, the channel is "default".
+    --url may also be an HTTP URL, kinesis://STREAM, kafka://HOST:PORT/TOPIC, firehose://STREAM,
+    cloudwatch://GROUP:STREAM or sns://TOPIC_ARN. With no --channel, the channel is "default".
     It stops at a bad value. The summary says which lines were not sent; all others were.
 
     \b
