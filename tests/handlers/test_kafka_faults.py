@@ -193,25 +193,46 @@ async def test_the_close_is_on_time_with_the_broker_dead(kafka):
     assert payloads(undelivered.value.messages) == [b"unsent"]
 
 
-def test_a_forked_child_sends_at_its_exit_and_so_does_its_parent(kafka, tmp_path):
+def test_a_child_that_is_forked_during_a_batch_sends_its_own_and_exits(kafka, tmp_path):
     topic = kafka.create_topic()
     source = """
-        import gc
         from batchsender.handlers.kafka import KafkaHandler
 
-        sender = make(KafkaHandler(*sys.argv[1:]))
-        left_open = KafkaHandler(sys.argv[1])
-        asyncio.run(left_open.open())
+        sender = make(KafkaHandler(*sys.argv[1:], linger_ms=200), linger=0)
         enqueue(sender, [0])
         sender.flush()
         enqueue(sender, [1])
+        time.sleep(0.05)  # librdkafka now holds it.
         if (child := os.fork()) == 0:
             signal.alarm(20)
-            gc.collect()
             enqueue(sender, [2])
             sys.exit()
         assert os.waitpid(child, 0)[1] == 0
     """
     script = Script(tmp_path, source, kafka.servers, topic)
     assert (script.errors, script.status) == ("", 0)
-    assert kafka.values(topic) == [b"0", b"2", b"1"]
+    assert sorted(kafka.values(topic)) == [b"0", b"1", b"2"]
+
+
+def test_a_child_that_is_forked_inside_the_loop_can_exit(kafka, tmp_path):
+    topic = kafka.create_topic()
+    source = """
+        from batchsender.handlers.kafka import KafkaHandler
+
+        async def main():
+            handler = KafkaHandler(*sys.argv[1:], linger_ms=100)
+            await handler.open()
+            call = asyncio.create_task(handler.send_batch([Message(b"1", "events")], "events"))
+            await asyncio.sleep(0.02)
+            if (child := os.fork()) == 0:
+                signal.alarm(5)
+                sys.exit()
+            assert os.waitpid(child, 0)[1] == 0
+            assert await call == []
+            os._exit(0)  # asyncio shares its selector with the child, which has dismantled it.
+
+        asyncio.run(main())
+    """
+    script = Script(tmp_path, source, kafka.servers, topic)
+    assert script.status == 0, script.errors
+    assert kafka.values(topic) == [b"1"]

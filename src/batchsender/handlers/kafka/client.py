@@ -61,6 +61,7 @@ class Client:
         self._starting = self._loop.create_task(_in_a_thread(self._make_producer, config))
         self._connect_deadline = self._loop.time() + CONNECT_SECONDS
         self._is_connected = False
+        self._is_inherited = False
         self._waiting: dict[asyncio.Future[None], tuple[Reports, int]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._last_batch_at = self._loop.time()
@@ -84,14 +85,16 @@ class Client:
             self._producer = Producer({**config, "error_cb": self._note_error})
         except KafkaException as error:
             raise DestinationError(f"librdkafka did not start: {error.args[0].str()}") from None
-        renew_after_fork(self._never_finalize)
+        renew_after_fork(self._abandon)
 
-    def _never_finalize(self) -> None:
-        """A forked child lacks the producer's threads, so finalizing it there could hang.
+    def _abandon(self) -> None:
+        """A forked child lacks the producer's threads, so closing or finalizing it there can hang.
 
         `keep_inherited` would not do, because the interpreter finalizes what it keeps at the exit.
         """
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._producer))
+        self._is_inherited = True
+        self._stop_the_timer()
 
     async def _wait_for_a_broker(self) -> None:
         while not self.is_retired and self._loop.time() < self._connect_deadline:
@@ -202,7 +205,7 @@ class Client:
 
     def retire(self) -> None:
         """Fail the records that are not yet sent. A batch may still hear of those on the wire."""
-        if self._closing is not None:
+        if self._closing is not None or self._is_inherited:
             return
         self.is_retired = True
         if self._is_connected:
