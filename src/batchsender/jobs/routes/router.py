@@ -10,6 +10,7 @@ import anyio
 
 from ..._core.codec import DEFAULT_CODEC
 from ..._core.errors import BatchSenderError, ConfigurationError, InvalidMessage
+from ..._core.forks import renew_after_fork
 from ..._core.handler import (
     MessageHandler,
     clear_marks,
@@ -68,6 +69,15 @@ class Router(MessageHandler):
         self._openings: dict[int, Opening] = {}  # By the `id` of each handler that was used.
         #: The ids of the latest messages that their targets did not answer.
         self._unanswered: dict[str, None] = {}
+        self.partitions_by_key = any(
+            isinstance(target, ToHandler) and target.handler.partitions_by_key
+            for _, _, target in self._ways.values()
+        )
+        renew_after_fork(self._after_fork)
+
+    def _after_fork(self) -> None:
+        """A child must open each target for itself."""
+        self._openings = {}
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
         clear_marks(messages)
