@@ -13,6 +13,7 @@ from .rig import Reader, Rig
 FEATURES = {
     "keys": "A reader cannot see a message's key.",
     "headers": "The destination has no headers, so `enqueue` must refuse a message with some.",
+    "checks": "It cannot know its limits in `enqueue`, and rejects a message when it is sent.",
     "order": "The destination keeps no order, even within a key.",
     "connections": "`faults` has no `connections` and `open_connections` to count with.",
     "silence": "`faults` has no `go_silent`.",
@@ -28,12 +29,14 @@ class Base:
     lacks: frozenset[str] = frozenset()
     #: How long a test waits to see that nothing happens, in seconds.
     moment = 0.05
-    #: The longest that a good call, a failing call, a cancellation or a close may take.
+    #: The longest that a failing call, a cancellation or a close may take.
     promptly = 3.0
-    #: The longest that a test waits for its messages to arrive.
+    #: The longest that a test waits for its messages to be sent, retries included.
     patience = 20.0
+    #: The longest that `received` may take to show a message that was sent.
+    read_lag = 20.0
     #: How many connections one call may try. Any more are taken for retries.
-    connections_per_call = 2
+    connections_per_call = 1
 
     def __init_subclass__(cls) -> None:
         if unknown := set(cls.lacks) - FEATURES.keys():
@@ -89,9 +92,8 @@ class Base:
 
     @pytest.fixture
     def rig(self, faults: Faults, handler: MessageHandler, received: Reader, channel: str) -> Rig:
-        return Rig(
-            handler, received, faults, channel, self.payload_of, self.promptly, self.patience
-        )
+        times = (self.promptly, self.patience, self.read_lag)
+        return Rig(handler, received, faults, channel, self.payload_of, *times)
 
     def needs(self, feature: str) -> None:
         if feature in self.lacks:

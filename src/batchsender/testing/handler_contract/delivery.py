@@ -6,12 +6,12 @@ from copy import deepcopy
 import anyio
 import pytest
 
-from ... import HandlerWrapper, InvalidMessage, Message, QueueMessageSender
+from ... import HandlerWrapper, InvalidMessage, Message
 from ...queues import delivery
 from ..destination import Received
 from ..fake import FakeHandler
 from .base import Base
-from .rig import SETTINGS, Rig, numbered, result_of
+from .rig import Rig, numbered, result_of
 
 HEADERS = {"tenant": "acme", "trace": "a b/c"}
 KEYS = ("a", "b", "c")
@@ -88,13 +88,14 @@ class DeliveryTests(Base):
         """Their headers were meant for another destination, and to refuse one is to lose it."""
         rejecting = FakeHandler()
         rejecting.reject(*map(rig.payload_of, ["plain", "with headers", "with options"]))
-        sender = QueueMessageSender(SETTINGS, on_failure=rig.handler)
-        sender.add_message_handler(rejecting)
+        sender = rig.sender(rejecting, on_failure=rig.handler)
         rig.enqueue(sender, ["plain"])
         rig.enqueue(sender, ["with headers"], key="a", headers=HEADERS)
         rig.enqueue(sender, ["with options"], headers=delivery(priority=1, ttl=600))
         await rig.drain(sender)
         await rig.has_exactly(["plain", "with headers", "with options"])
+        if "keys" not in self.lacks:
+            assert {each.text: each.key for each in await rig.read()}["with headers"] == "a"
 
     async def test_an_ordered_channel_keeps_the_order_of_each_key(
         self, rig: Rig, refuse_once: Callable[[str], object] | None

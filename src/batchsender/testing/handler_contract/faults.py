@@ -37,8 +37,12 @@ class FaultTests(Base):
         await rig.go_down()
         async with rig.sender() as sender:
             rig.enqueue(sender, numbered(3))
-            await anyio.sleep(self.moment)
-            assert (sender.sent_message_count, sender.failed_message_count) == (0, 0)
+            may_wait = "prompt failure" in self.lacks
+            with anyio.move_on_after(self.moment if may_wait else self.promptly):
+                while sender.pending_message_count and not sender.stats().retried:
+                    await anyio.sleep(0.002)
+            assert not sender.sent_message_count, "it counted a lost message as sent"
+            assert not sender.failed_message_count, "it gave up a message in an outage"
             await rig.recover()
             await rig.flush(sender)
         await rig.wait_for(numbered(3))
@@ -50,6 +54,7 @@ class FaultTests(Base):
         is_counting = "connections" not in self.lacks
         async with rig.connected():
             await rig.go_down()
+            await self._fails_whole(rig, messages)  # This one may use up the old connection.
             before = faults.connections if is_counting else 0
             await self._fails_whole(rig, messages)
             if is_counting:

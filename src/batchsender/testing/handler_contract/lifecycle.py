@@ -1,7 +1,10 @@
 """Making, opening and closing a handler, in this loop, in another, and in a forked child."""
 
+import gc
 import multiprocessing
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import anyio
@@ -38,7 +41,7 @@ class LifecycleTests(Base):
         with anyio.move_on_after(self.promptly):
             while faults.open_connections:
                 await anyio.sleep(0.005)
-        assert faults.open_connections == 0
+        assert faults.open_connections == 0, "a connection is still open"
 
     async def test_once_closed_it_works_in_a_new_event_loop(
         self, rig: Rig, anyio_backend_name: str
@@ -59,6 +62,7 @@ class LifecycleTests(Base):
 
         def in_the_child() -> None:
             anyio.run(rig.deliver, ["child"], backend=anyio_backend_name)
+            gc.collect()  # A finalizer may close what the child inherited.
 
         def fork_and_wait() -> int | None:
             child = multiprocessing.get_context("fork").Process(target=in_the_child)
@@ -68,14 +72,20 @@ class LifecycleTests(Base):
             child.join()
             return child.exitcode
 
-        async with rig.connected():
-            is_counting = "connections" not in self.lacks
-            before = faults.connections if is_counting else None
-            assert await anyio.to_thread.run_sync(fork_and_wait) == 0, "the child failed or hung"
-            if is_counting:
-                assert faults.connections > before, "the child made no connection of its own"
-            with rig.on_time("the parent's next call"):
-                assert await rig.call(await rig.messages(["parent"])) == []
+        def connections() -> int:
+            return 0 if "connections" in self.lacks else int(faults.connections)
+
+        with _collecting_only_new_objects():
+            async with rig.connected():
+                before_the_child = connections()
+                exit_code = await anyio.to_thread.run_sync(fork_and_wait)
+                assert exit_code == 0, "the child failed or hung"
+                after_the_child = connections()
+                with rig.on_time("the parent's next call"):
+                    assert await rig.call(await rig.messages(["parent"])) == []
+        if "connections" not in self.lacks:
+            assert after_the_child > before_the_child, "the child made no connection of its own"
+            assert connections() == after_the_child, "the parent had to connect again"
         await rig.has_exactly(["first", "child", "parent"])
 
     async def test_it_closes_on_time_after_a_call_that_got_no_answer(self, rig: Rig) -> None:
@@ -94,3 +104,13 @@ async def _deliver_singly(rig: Rig, texts: list[str]) -> None:
     sender = rig.sender(requests_per_worker=1, retry=RetryPolicy(max_attempts=1))
     rig.enqueue(sender, texts)
     await rig.drain(sender)
+
+
+@contextmanager
+def _collecting_only_new_objects() -> Iterator[None]:
+    """A full collection in a forked child would copy all the memory of a large test suite."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

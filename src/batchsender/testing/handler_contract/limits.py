@@ -38,6 +38,7 @@ class LimitTests(Base):
     async def test_enqueue_refuses_invalid_messages(
         self, rig: Rig, invalid_messages: list[dict[str, Any]]
     ) -> None:
+        self.needs("checks")
         if not invalid_messages:
             pytest.skip("it names no invalid_messages")
         valid = {"payload": rig.payload_of("private-text"), "channel": rig.channel}
@@ -50,7 +51,8 @@ class LimitTests(Base):
             assert "private-text" not in str(refusal.value)
 
     async def test_an_awkward_key_or_header_is_refused_or_delivered(self, rig: Rig) -> None:
-        sender = rig.sender()
+        given_up = FakeHandler()
+        sender = rig.sender(on_failure=given_up if "checks" in self.lacks else None)
         accepted = ["ordinary"]
         rig.enqueue(sender, accepted)
         for text, options in AWKWARD.items():
@@ -60,7 +62,8 @@ class LimitTests(Base):
                 continue
             accepted.append(text)
         await rig.drain(sender)
-        await rig.has_exactly(accepted)
+        rejected = given_up.values
+        await rig.has_exactly([text for text in accepted if rig.payload_of(text) not in rejected])
 
     async def test_the_largest_message_that_enqueue_accepts_is_delivered(self, rig: Rig) -> None:
         limit = rig.handler.max_message_bytes

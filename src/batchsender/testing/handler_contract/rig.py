@@ -52,13 +52,19 @@ class Rig:
     payload_of: Callable[[str], Any]
     promptly: float
     patience: float
+    read_lag: float
 
     # Through a sender.
 
     def sender(
-        self, handler: MessageHandler | None = None, *, ordered: bool = False, **settings: Any
+        self,
+        handler: MessageHandler | None = None,
+        *,
+        ordered: bool = False,
+        on_failure: MessageHandler | None = None,
+        **settings: Any,
     ) -> QueueMessageSender:
-        sender = QueueMessageSender(replace(SETTINGS, **settings))
+        sender = QueueMessageSender(replace(SETTINGS, **settings), on_failure=on_failure)
         sender.add_message_handler(handler or self.handler, self.channel, ordered=ordered)
         return sender
 
@@ -118,10 +124,13 @@ class Rig:
     async def call_until_sent(self, texts: list[str]) -> None:
         """Retry as a sender does. A client library may take a while to see a recovery."""
         unsent = await self.messages(texts)
+        # A dead connection shows only by a timeout, so the first timeouts are short.
+        timeout = self.promptly / 16
         with anyio.move_on_after(self.patience):
             while unsent:
-                with anyio.move_on_after(self.promptly):
+                with anyio.move_on_after(timeout):
                     unsent = await self.call(unsent)
+                timeout = min(2 * timeout, self.promptly)
                 await anyio.sleep(SETTINGS.retry.initial_delay if unsent else 0)
         assert not unsent, f"the handler did not recover: {unsent[0].last_error}"
 
@@ -154,7 +163,7 @@ class Rig:
 
     async def wait_for(self, texts: list[str]) -> list[Received]:
         """Return all that has arrived, once it includes these. A reader may lag a little."""
-        deadline = monotonic() + self.patience
+        deadline = monotonic() + self.read_lag
         while True:
             arrived = await self.read()
             missing = set(texts) - {each.text for each in arrived}
