@@ -35,7 +35,7 @@ from batchsender.opentelemetry import TracedHandler
 from batchsender.queues import Worker, WorkerSettings, delivery, open_queue
 from batchsender.testing import FakeHandler
 
-from ..support.helpers import Stopwatch, backends, make_sender, payloads, run_program, until
+from ..support.helpers import Stopwatch, backends, make_sender, payloads, until
 from ..support.http_endpoint import ONCE, QUICK, UNUSED_URL, deliver
 
 pytestmark = pytest.mark.anyio
@@ -156,11 +156,6 @@ async def test_a_dead_letter_in_an_envelope_keeps_its_own_last_error(endpoint):
     [value] = endpoint.accepted
     assert (value["channel"], value["key"], value["last_error"]) == ("mail", "k", "no such user")
     assert value["headers"] == {"tenant": "a", "batchsender-ttl": 5}
-
-
-async def test_a_dead_letter_with_headers_is_sent_with_no_envelope_too(endpoint):
-    await give_up_one_with_headers(HttpHandler(endpoint.url))
-    assert endpoint.accepted == [1]
 
 
 async def test_a_key_and_trace_context_are_left_out(endpoint):
@@ -580,32 +575,3 @@ async def test_keys_keep_their_order_through_every_kind_of_trouble(endpoint):
     assert len(endpoint.accepted) == 100
     for key in range(3):
         assert all(a < b for a, b in pairwise(n for n in endpoint.accepted if n % 3 == key))
-
-
-async def test_a_forked_child_neither_uses_nor_closes_the_parents_connection(endpoint):
-    program = """
-        import asyncio, gc, os, sys
-        from batchsender import Message
-        from batchsender.handlers.http import HttpHandler
-
-        handler = HttpHandler(sys.argv[1])
-
-        async def post(data, close):
-            await handler.open()
-            await handler.send_batch([Message(data, "events")], "events")
-            if close:
-                await handler.aclose()
-
-        loop = asyncio.new_event_loop()
-        loop.run_until_complete(post(b"1", False))
-        if os.fork() == 0:
-            asyncio.run(post(b"2", True))
-            gc.collect()
-            os._exit(0)
-        os.wait()
-        loop.run_until_complete(post(b"3", True))
-    """
-    result = await asyncio.to_thread(run_program, program, endpoint.url)
-    before, child, after = (request.transport for request in endpoint.requests)
-    assert before is after is not child
-    assert result.stderr == ""

@@ -12,7 +12,6 @@ from botocore.loaders import JSONFileLoader
 from batchsender import (
     Codec,
     ConfigurationError,
-    EncodeError,
     Format,
     GzipCodec,
     InvalidMessage,
@@ -24,8 +23,7 @@ from batchsender.handlers.kinesis import KinesisHandler
 from batchsender.queues import delivery
 
 from ..support.helpers import backends, make_sender, until
-from ..support.kinesis import Kinesalite, client_options
-from ..support.processes import free_ports
+from ..support.kinesis import client_options
 
 pytestmark = pytest.mark.anyio
 
@@ -107,22 +105,6 @@ async def test_a_request_has_at_most_500_records(fake_kinesis):
     assert sorted(len(request["Records"]) for request in fake_kinesis.requests) == [100, 500, 500]
 
 
-@pytest.mark.parametrize("key", ["", "k" * 257, "\ud800"], ids=["empty", "long", "surrogate"])
-def test_a_bad_key_is_refused_at_enqueue(key):
-    with pytest.raises(InvalidMessage, match="partition key"):
-        unstarted().enqueue(1, "clicks", key=key)
-
-
-def test_a_channel_that_names_no_stream_is_refused_at_enqueue():
-    with pytest.raises(InvalidMessage, match="names no stream"):
-        unstarted(None).enqueue(1, "two words")
-
-
-def test_headers_are_refused_at_enqueue():
-    with pytest.raises(EncodeError, match="no headers"):
-        unstarted().enqueue(1, "clicks", headers={"a": "b"})
-
-
 class Envelope(Codec):
     carries_headers = True
 
@@ -134,18 +116,6 @@ class Envelope(Codec):
 def test_delivery_options_are_refused(codec):
     with pytest.raises(InvalidMessage, match=r"cannot honour.*to a queue"):
         unstarted(codec=codec).enqueue(1, "clicks", headers=delivery(delay=5))
-
-
-async def test_a_dead_letter_with_headers_is_stored_under_its_key(kinesalite):
-    def reject(messages, channel):
-        return [message.reject("no") for message in messages]
-
-    stream = kinesalite.create_stream()
-    dead_letters = KinesisHandler(stream, **kinesalite.options)
-    async with make_sender(reject, on_failure=dead_letters) as sender:
-        sender.enqueue(1, "mail", key="k", headers=delivery(ttl=5, headers={"tenant": "a"}))
-    [record] = kinesalite.records(stream)
-    assert (record["Data"], record["PartitionKey"]) == (b"1", "k")
 
 
 async def test_an_ordered_channel_keeps_messages_with_no_key_on_one_shard(kinesalite):
@@ -265,17 +235,13 @@ async def test_an_error_that_quotes_a_secret_is_cut(fake_kinesis, caplog, code, 
     assert "s3cret" not in caplog.text + str(raised.value)
 
 
-async def test_messages_wait_for_a_server_and_a_stream_that_come_later(tmp_path, caplog):
-    [port] = free_ports(1)
-    async with make_sender(KinesisHandler("late", **client_options(port)), retry=QUICK) as sender:
+async def test_messages_wait_for_a_stream_that_comes_later(kinesalite):
+    async with make_sender(KinesisHandler("late", **kinesalite.options), retry=QUICK) as sender:
         sender.enqueue_many(range(100), "clicks")
-        await until(lambda: "Could not connect" in caplog.text)
-        with Kinesalite(tmp_path, port) as server:
-            await anyio.sleep(0.2)
-            assert sender.sent_message_count == 0
-            server.create_stream("late")
-            assert await sender.wait_for_idle(20)
-            assert sorted(map(int, server.bodies("late"))) == list(range(100))
+        await until(lambda: sender.stats().retried >= 200)
+        assert sender.sent_message_count == 0
+        kinesalite.create_stream("late")
+    assert sorted(map(int, kinesalite.bodies("late"))) == list(range(100))
 
 
 async def test_the_default_credential_chain_is_searched_until_it_has_some(

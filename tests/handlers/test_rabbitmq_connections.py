@@ -13,7 +13,7 @@ import pytest
 import trustme
 
 from batchsender import ConfigurationError, DestinationError, Message
-from batchsender.handlers.rabbitmq import RabbitMQHandler
+from batchsender.handlers.rabbitmq import RabbitMQHandler, connection
 from batchsender.queues import QueueError, open_queue
 
 from ..support.helpers import backends, make_sender, until
@@ -22,6 +22,7 @@ from ..support.rabbitmq import QUICK, unique_name
 
 pytestmark = pytest.mark.anyio
 
+FAILING_SECONDS = 0.6
 OPEN_VIRTUAL_HOST = b"\x00\x0a\x00\x28\x01"  # AMQP's connection.open, for a name of one letter
 
 
@@ -101,6 +102,12 @@ def client_type(request):
 @pytest.fixture
 def queue(rabbitmq):
     return rabbitmq.declare()
+
+
+@pytest.fixture
+def soon(monkeypatch):
+    """Shortens the time for which a connection may bring only errors."""
+    monkeypatch.setattr(connection, "FAILING_SECONDS", FAILING_SECONDS)
 
 
 @pytest.fixture(scope="module")
@@ -195,7 +202,7 @@ async def test_rotated_certificate_files_are_read_again(rabbitmq, queue, client_
 
 
 async def test_a_connection_that_brings_only_errors_is_replaced(
-    rabbitmq, queue, client_type, refusing_host
+    soon, rabbitmq, queue, client_type, refusing_host
 ):
     async with Failover(rabbitmq.port) as proxy:
         proxy.virtual_host = refusing_host
@@ -208,7 +215,7 @@ async def test_a_connection_that_brings_only_errors_is_replaced(
         assert proxy.connections == 2 * client_type.connections
 
 
-async def test_a_connection_that_works_for_one_queue_is_kept(rabbitmq, queue):
+async def test_a_connection_that_works_for_one_queue_is_kept(soon, rabbitmq, queue):
     async with (
         Proxy(rabbitmq.port) as proxy,
         Publisher(f"amqp://127.0.0.1:{proxy.port}/") as publisher,
@@ -216,11 +223,11 @@ async def test_a_connection_that_works_for_one_queue_is_kept(rabbitmq, queue):
         for _ in range(7):
             assert not await publisher.works(unique_name())
             assert await publisher.works(queue)
-            await anyio.sleep(0.55)
+            await anyio.sleep(FAILING_SECONDS / 5)
         assert proxy.connections == 1
 
 
-async def test_a_batch_in_flight_outlasts_the_replacement_of_its_connection(rabbitmq, queue):
+async def test_a_batch_in_flight_outlasts_the_replacement_of_its_connection(soon, rabbitmq, queue):
     async with (
         Proxy(rabbitmq.port) as proxy,
         Publisher(f"amqp://127.0.0.1:{proxy.port}/") as publisher,
@@ -228,7 +235,7 @@ async def test_a_batch_in_flight_outlasts_the_replacement_of_its_connection(rabb
         assert not await publisher.works(unique_name())
         proxy.stall()
         in_flight = asyncio.create_task(publisher.works(queue))
-        await anyio.sleep(3.1)
+        await anyio.sleep(FAILING_SECONDS + 0.1)
         assert await publisher.works(queue)
         assert proxy.connections == 2
         await anyio.sleep(0.6)  # This is longer than a close waits for the broker.
@@ -237,7 +244,7 @@ async def test_a_batch_in_flight_outlasts_the_replacement_of_its_connection(rabb
     assert rabbitmq.bodies(queue) == [b"1", b"1"]
 
 
-async def test_a_lease_outlasts_the_replacement_of_its_connection(rabbitmq, queue):
+async def test_a_lease_outlasts_the_replacement_of_its_connection(soon, rabbitmq, queue):
     locked = unique_name()
     with rabbitmq.channel() as other_program:
         other_program.queue_declare(locked, exclusive=True)

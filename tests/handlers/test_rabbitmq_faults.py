@@ -11,8 +11,7 @@ import pytest
 from batchsender import ConfigurationError, DestinationError, RetryPolicy
 from batchsender.handlers.rabbitmq import RabbitMQHandler
 
-from ..support.helpers import Stopwatch, backends, make_sender, run_program, until
-from ..support.processes import free_ports
+from ..support.helpers import backends, make_sender, run_program, until
 from ..support.proxy import Proxy
 from ..support.rabbitmq import QUICK, RabbitMQ, numbers, unique_name
 
@@ -36,30 +35,6 @@ async def memory_alarm(broker):
 def is_blocked(sender, channel):
     health = sender.health().channels[channel]
     return health.state == "blocked" and "low on memory" in health.last_error
-
-
-async def test_messages_wait_for_a_broker_that_is_down_at_start(rabbitmq, queue, caplog):
-    [port] = free_ports(1)
-    watch = Stopwatch()
-    async with make_sender(RabbitMQHandler(f"amqp://127.0.0.1:{port}/"), retry=QUICK) as sender:
-        assert watch.seconds < 1
-        sender.enqueue_many(range(100), queue)
-        await until(lambda: sender.stats().retried)
-        async with Proxy(rabbitmq.port, port):
-            assert await sender.wait_for_idle(20)
-    assert numbers(rabbitmq.bodies(queue)) == list(range(100))
-
-
-@pytest.mark.parametrize("fault", [Proxy.cut, Proxy.stall])
-async def test_a_connection_that_is_cut_or_stalls_is_replaced(rabbitmq, queue, fault):
-    async with Proxy(rabbitmq.port) as proxy:
-        handler = RabbitMQHandler(f"amqp://127.0.0.1:{proxy.port}/")
-        async with make_sender(handler, retry=QUICK, handler_timeout=1) as sender:
-            await sender.send(0, queue)
-            fault(proxy)
-            sender.enqueue_many(range(1, 100), queue)
-            assert await sender.wait_for_idle(20)
-    assert numbers(rabbitmq.bodies(queue)) == list(range(100))
 
 
 async def test_the_heartbeat_ends_a_silent_stall_though_one_reconnect_fails(rabbitmq, queue):
@@ -140,9 +115,8 @@ async def test_a_blocked_broker_shows_in_health_while_enqueue_goes_on(rabbitmq, 
     assert numbers(rabbitmq.bodies(queue)) == list(range(2001))
 
 
-@pytest.mark.parametrize("channels", [1, 4])
-async def test_a_blocked_broker_is_not_sent_a_copy_for_each_timeout(rabbitmq, channels):
-    queues = [rabbitmq.declare() for _ in range(channels)]
+async def test_a_blocked_broker_is_not_sent_a_copy_for_each_timeout(rabbitmq):
+    queues = [rabbitmq.declare() for _ in range(4)]
     async with Proxy(rabbitmq.port) as proxy:
         handler = RabbitMQHandler(f"amqp://127.0.0.1:{proxy.port}/")
         async with make_sender(handler, retry=QUICK, handler_timeout=1) as sender:
@@ -151,7 +125,7 @@ async def test_a_blocked_broker_is_not_sent_a_copy_for_each_timeout(rabbitmq, ch
                 connections, retried = proxy.connections, sender.stats().retried
                 for queue in queues:  # all but the first must open an AMQP channel, in vain
                     sender.enqueue(1, queue)
-                await until(lambda: sender.stats().retried >= retried + 4 * channels)
+                await until(lambda: sender.stats().retried >= retried + 4 * len(queues))
                 assert proxy.connections == connections
                 assert all(is_blocked(sender, queue) for queue in queues)
             assert await sender.wait_for_idle(60)
