@@ -109,6 +109,8 @@ class FaultTests(Base):
         sender = rig.sender(handler_timeout=self.promptly)
         rig.enqueue(sender, ["later"])
         await rig.drain(sender)
+        # The first `open` may have succeeded, and a handler may count its users, as a queue does.
+        await HandlerWrapper(rig.handler).aclose()
         await rig.wait_for(["later"])
 
     async def test_no_payload_or_credential_is_in_an_error_or_a_log(
