@@ -15,6 +15,9 @@ PLUGIN = ROOT / "examples" / "ironmq"
 # These are pytest's options. Most tests wait for a server, so more workers than cores pay off.
 IN_PARALLEL = ["-n", "4", "--dist", "loadfile", "--no-loadscope-reorder"]
 
+# The tests start thousands of programs, and each would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 
 def run(*command, **options):
     """Run a command, and end with its status if it fails."""
