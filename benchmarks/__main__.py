@@ -1,4 +1,4 @@
-"""Measure batchsender and its peers. docs/performance.md has the method."""
+"""Measure batchsender and its peers. docs/explanation/performance.md has the method."""
 
 import argparse
 import os

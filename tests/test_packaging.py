@@ -65,7 +65,7 @@ def test_an_install_runs_the_first_example(sources, tmp_path, source, extras):
 
     program, output = examples(ROOT / "README.md")[0]
     assert run_program(program, python=python, cwd=tmp_path).stdout == output
-    program, output = examples(ROOT / "docs/synchronous.md")[0]
+    program, output = examples(ROOT / "docs/how-to/synchronous.md")[0]
     assert run_program(program, python=python, cwd=tmp_path).stdout == output
     assert list(tmp_path.glob("venv/lib/*/site-packages/batchsender/py.typed"))
     assert list(tmp_path.glob(f"venv/lib/*/*/batchsender-{batchsender.__version__}.dist-info"))

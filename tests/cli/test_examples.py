@@ -1,4 +1,4 @@
-"""docs/cli.md and examples/deploy, run as they are shipped."""
+"""docs/reference/cli.md and examples/deploy, run as they are shipped."""
 
 import getpass
 import os
@@ -32,7 +32,7 @@ def handle(messages):
 
 
 def test_the_manuals_commands_print_what_it_says(on_the_path):
-    page = (ROOT / "docs/cli.md").read_text()
+    page = (ROOT / "docs/reference/cli.md").read_text()
     for name, content in re.findall(r'```\w+ title="(.+?)"\n(.*?)```', page, re.DOTALL):
         Path(name).write_text(content)
     sessions = "".join(re.findall(r"```console\n(.*?)```", page, re.DOTALL))

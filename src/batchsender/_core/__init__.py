@@ -1,1 +1,1 @@
-"""The sender. docs/architecture.md is the map of these modules."""
+"""The sender. docs/explanation/architecture.md is the map of these modules."""

@@ -46,7 +46,7 @@ class RetryPolicy:
 
 @dataclass(frozen=True, kw_only=True)
 class SenderSettings:
-    """Limits and timing for one sender; docs/settings.md describes each."""
+    """Limits and timing for one sender; docs/reference/settings.md describes each."""
 
     max_concurrency: Count = 8
     requests_per_worker: Count = 500

@@ -53,7 +53,9 @@ def open_queue(
     try:
         inspect.signature(driver_type).bind(url, **options)
     except TypeError as error:
-        raise ConfigurationError(f"{driver_type.__name__} {error}; see docs/queues.md") from None
+        raise ConfigurationError(
+            f"{driver_type.__name__} {error}; see docs/how-to/queues.md"
+        ) from None
     return Queue(Connection(driver_type(url, **options), url), prefix, codec, max_unpacked_bytes)
 
 

@@ -13,7 +13,7 @@ LONGEST_LEASE = 43_200
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings:
-    """Limits and timing for one worker; docs/workers.md describes each."""
+    """Limits and timing for one worker; docs/how-to/workers.md describes each."""
 
     concurrency: Count = 3
     batch_size: Count | None = None

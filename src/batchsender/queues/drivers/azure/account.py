@@ -21,7 +21,7 @@ _NAME = re.compile(r"[a-z0-9]{3,24}")
 _URL = re.compile(rf"(?:(?::(?P<key>[^@?]+)@)?(?P<name>{_NAME.pattern}))?/*(?:\?(?P<query>.*))?")
 _RULE = (
     f"use azure://:KEY@ACCOUNT, azure://ACCOUNT?SAS-TOKEN, or azure:// with {VARIABLE} set, or "
-    f"with {ACCOUNT_VARIABLE} and {KEY_VARIABLE}; see docs/drivers/azure.md"
+    f"with {ACCOUNT_VARIABLE} and {KEY_VARIABLE}; see docs/reference/drivers/azure.md"
 )
 
 

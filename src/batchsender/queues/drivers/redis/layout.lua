@@ -1,7 +1,7 @@
 -- The keys of a queue, and what all steps share. With the other .lua files it is one script.
 -- ARGV has the step's name, the channel, and its arguments in MessagePack.
 -- A step of a group has the group in place of the channel, and its arguments one by one.
--- docs/drivers/redis.md describes the keys.
+-- docs/reference/drivers/redis.md describes the keys.
 --
 -- A message is known by its ticket: 100 less its priority, then a rising number, so that tickets
 -- sort in the order of delivery. Its body is written once; only the ticket moves.

@@ -43,7 +43,7 @@ class AsyncmyOptions(ClientOptions):
         mode = _take_mode(taken)
         if taken:
             raise ConfigurationError(
-                f"a MySQL queue has no option {min(taken)}; see docs/drivers/sql.md"
+                f"a MySQL queue has no option {min(taken)}; see docs/reference/drivers/sql.md"
             )
         names_authorities = not self._files.keys().isdisjoint({"ssl_ca", "ssl_capath", "ssl_crl"})
         if mode is None and (self._files or self._ciphers):
