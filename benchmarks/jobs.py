@@ -1,7 +1,10 @@
 """Jobs that do nothing: how fast a default worker runs them, and how fast they are dispatched."""
 
 import asyncio
+import logging
+import os
 
+from batchsender.cli.work import LOG_FORMAT
 from batchsender.jobs import Jobs
 from batchsender.queues import Length
 
@@ -21,8 +24,10 @@ async def dispatch_all(job, payloads, at_once):
             await asyncio.gather(*map(job.dispatch, chunk))
 
 
-async def drain(url, count, is_async):
+async def drain(url, count, is_async, is_logged=False):
     """Timed up to the last acknowledgement."""
+    if is_logged:
+        logging.basicConfig(filename=os.devnull, level=logging.INFO, format=LOG_FORMAT)
 
     def plain(payload):
         roll.note(payload)
@@ -62,6 +67,8 @@ def jobs(rounds):
         ours = {
             "batchsender, async jobs": (new_place, drain, COUNT, True),
             "batchsender, plain jobs": (new_place, drain, COUNT, False),
+            "batchsender, async jobs, logged": (new_place, drain, COUNT, True, True),
+            "batchsender, plain jobs, logged": (new_place, drain, COUNT, False, True),
         }
         comparisons |= compare(f"Jobs on {name}", ours | PEERS[name], rounds, run)
         ways = {

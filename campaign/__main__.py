@@ -1,4 +1,4 @@
-"""Send numbered messages through faults, then audit them. docs/explanation/guarantees.md has the method."""
+"""Send numbered messages through faults, then audit them. The manual has the method."""
 
 import argparse
 import asyncio
