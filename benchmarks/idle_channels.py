@@ -14,7 +14,8 @@ from .harness import CHANNEL, batches, in_a_new_process, numbered_dicts, print_t
 IDLE_CHANNELS = 1000
 CALL_SECONDS = 0.1
 MOST_ROUNDS = 3
-WARM_UP_SECONDS = 2  # A new worker first looks at every channel.
+# A new worker first looks at every channel. With no glance, that takes a poll of each.
+WARM_UP_SECONDS = {"glance": 1, "no glance": 30}
 IDLE_SECONDS = 5
 LONGEST_WAIT = 5
 LONGEST_ROUND = 3
@@ -26,8 +27,8 @@ BACKLOGS = {
     "sqlite": 50_000,
     "file": 3000,
     "redis": 50_000,
-    "postgresql": 20_000,
-    "beanstalk": 3000,
+    "postgresql": 60_000,
+    "beanstalk": 10_000,
     "sqs": 200,
     "azure": 300,
 }
@@ -54,13 +55,21 @@ class BusyChannel:
         if self._waiting <= 0:
             self._is_empty.set()
 
+    async def refill(self):
+        missing = self._payloads[self._waiting :]
+        self._waiting += len(missing)
+        self._is_empty.clear()
+        await self._queue.publish(missing, CHANNEL)
+
+    async def drain(self):
+        self._may_run.set()
+        await self._is_empty.wait()
+
     async def rate(self):
         """Messages a second, until the backlog is gone or the round is over."""
         self._may_run.clear()
         self._is_called.clear()
-        missing = self._payloads[self._waiting :]
-        self._waiting += len(missing)
-        await self._queue.publish(missing, CHANNEL)
+        await self.refill()
         with suppress(TimeoutError):  # The worker's time to notice them is not part of the rate.
             await asyncio.wait_for(self._is_called.wait(), LONGEST_WAIT)
         self._is_empty.clear()
@@ -76,13 +85,17 @@ class BusyChannel:
 
 
 @asynccontextmanager
-async def working(queue, backlog, call_seconds):
+async def working(queue, backlog, call_seconds, channels=None):
     """The slow handler takes one message a call, so that its rate counts the worker's turns."""
     busy = BusyChannel(queue, backlog, call_seconds)
-    worker = Worker(queue, WorkerSettings(batch_size=1 if call_seconds else None))
+    worker = Worker(
+        queue, WorkerSettings(batch_size=1 if call_seconds else None), channels=channels
+    )
     worker.add_message_handler(GlobalMessageHandler(busy.handle))
+    await busy.refill()
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(worker.run())
+        await busy.drain()  # A new worker has to find the channel first.
         yield busy
         worker.stop()
     while left := await queue.lease(CHANNEL, backlog):
@@ -112,17 +125,22 @@ async def measure(url, options, backlog, rounds):
 
         await make_idle_channels(queue)
         async with working(queue, SLOW_BACKLOG, CALL_SECONDS) as busy:
-            await asyncio.sleep(WARM_UP_SECONDS)
             slow = await busy.median_rate(rounds)
         async with working(queue, backlog, 0) as busy:
-            await asyncio.sleep(WARM_UP_SECONDS)
+            await asyncio.sleep(WARM_UP_SECONDS["glance" if queue.glance_seconds else "no glance"])
             idle = await share_of_a_core()
+            await busy.refill()
+            await busy.drain()
             quick = await busy.median_rate(rounds)
+        # This one ignores the idle channels, so what it loses is the server's own cost of them.
+        async with working(queue, backlog, 0, [CHANNEL]) as busy:
+            control = await busy.median_rate(rounds)
     return (
         f"{slow_alone:.1f}",
         f"{slow / slow_alone:.0%}",
         f"{quick_alone:,.0f}",
         f"{quick / quick_alone:.0%}",
+        f"{control / quick_alone:.0%}",
         f"{idle:.1%}",
     )
 
@@ -135,4 +153,8 @@ def idle(rounds, drivers):
                 case = (service.url, service.options, BACKLOGS[driver], min(rounds, MOST_ROUNDS))
                 rows.append((driver, *in_a_new_process(measure, *case)))
     heads = ("", "0.1 s a call: messages/s alone", "Kept", "No-op: messages/s alone", "Kept")
-    print_table(f"A worker with {IDLE_CHANNELS:,} idle channels", (*heads, "Idle CPU"), rows)
+    print_table(
+        f"A worker with {IDLE_CHANNELS:,} idle channels",
+        (*heads, "If it ignores them", "Idle CPU"),
+        rows,
+    )

@@ -96,7 +96,7 @@ class ChannelPoller:
         #: The session's: when it has set a timer for this channel.
         self.timer_at = -inf
         self.looked_in_vain_at = -inf
-        self.empty_lease_seconds = 0.0
+        self.empty_lease_seconds = 0.02  # A guess, until it is known.
         self.found_work_at = -inf
         #: One lease at a time is enough to learn that the channel is still empty.
         self.is_looking = False

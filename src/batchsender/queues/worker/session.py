@@ -36,7 +36,7 @@ QUICK_BATCH = 1000
 WATCH_SECONDS = 0.5
 #: With many channels, the time between two lists of them is this for each.
 LIST_SECONDS_PER_CHANNEL = 0.002
-#: If more channels than this appear together, they wait for a glance instead of a poll each.
+#: If more channels than this appear together, they begin idle, and are not all polled at once.
 MOST_FIRST_POLLS = 10
 #: How long a suspect waits for the other calls to end, and then how long it keeps new ones away.
 QUIET_SECONDS = 0.75
@@ -159,7 +159,8 @@ class WorkerSession:
         return is_open and self._has_begun and len(self.tasks) < self._concurrency()
 
     def _busy_slots(self) -> int:
-        return len(self.tasks) if len(self.tasks) >= self._concurrency() else 0
+        is_full = len(self.tasks) >= self._concurrency()
+        return len(self.tasks) if is_full and any(task.found_work for task in self.tasks) else 0
 
     def _access_of(self, destination: Destination) -> Access:
         if not destination.slots.has_room_in("regular"):
@@ -332,7 +333,7 @@ class WorkerSession:
 
     def _follow(self, channels: list[str]) -> None:
         new = [name for name in channels if name not in self.pollers]
-        is_idle = self._queue.glance_seconds is not None and len(new) > MOST_FIRST_POLLS
+        is_idle = len(new) > MOST_FIRST_POLLS
         for name in new:
             with suppress(InvalidMessage):  # It is another program's name, which we cannot ask for.
                 self.open_poller(name, is_idle=is_idle)
