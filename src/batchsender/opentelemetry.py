@@ -25,10 +25,13 @@ Headers = Mapping[str, Any] | None
 
 
 class TracedHandler(HandlerWrapper):
-    """Sends as `handler` does, and traces it.
+    """Wraps a handler, to make a span for each batch and put trace context in each message.
 
-    The provider and the propagator are by default the global ones, whenever those are set.
-    `system` names the destination's kind, in place of the handler's `messaging_system`.
+    Args:
+        handler: The handler that does the sending.
+        tracer_provider: By default the global provider, even one that is set later.
+        propagator: By default the global propagator, even one that is set later.
+        system: The kind of destination, in place of the handler's `messaging_system`.
     """
 
     def __init__(

@@ -11,24 +11,29 @@ import msgspec
 from .errors import ConfigurationError, EncodeError, MessageTooLarge, needs_extra
 from .message import Format
 
+#: The format of a payload that was bytes already.
 BINARY = Format("application/octet-stream")
+#: The format of a payload that was a `str`.
 TEXT = Format("text/plain; charset=utf-8")
+#: The format of a payload that was encoded as JSON.
 JSON = Format("application/json")
 
 MAX_UNPACKED_BYTES = 64 * 1024 * 1024
 
 
 class Codec(Protocol):
-    """Subclass this to write a codec. `encode` runs inside `enqueue`, on the caller's thread."""
+    """Turns a payload into bytes. Subclass this, and write `encode`."""
 
     #: True if `encode` puts the headers in the bytes, for destinations that have none.
     carries_headers: bool = False
 
-    def encode(self, payload: Any, headers: Mapping[str, Any] | None) -> tuple[bytes, Format]: ...
+    def encode(self, payload: Any, headers: Mapping[str, Any] | None) -> tuple[bytes, Format]:
+        """Return the bytes and their format. This runs inside `enqueue`, in the caller's thread."""
+        ...
 
 
 class JsonCodec(Codec):
-    """Bytes pass through, `str` becomes UTF-8, and everything else becomes JSON."""
+    """The default codec. Bytes pass through, `str` becomes UTF-8, and the rest becomes JSON."""
 
     def encode(self, payload: Any, headers: Mapping[str, Any] | None) -> tuple[bytes, Format]:
         if type(payload) is not dict:  # A dict, the usual payload, skips two slow checks.
@@ -50,6 +55,7 @@ def _to_json_data(value: Any) -> Any:
 
 _encode_json = msgspec.json.Encoder(enc_hook=_to_json_data).encode
 _decode_json = msgspec.json.Decoder().decode
+#: The `JsonCodec` that the built-in handlers use unless they are given another codec.
 DEFAULT_CODEC = JsonCodec()
 
 
@@ -110,7 +116,10 @@ def decode(body: bytes, body_format: Format, max_bytes: int = MAX_UNPACKED_BYTES
 
 @lru_cache(maxsize=64)
 def kind_of(content_type: str) -> Literal["json", "text", None]:
-    """None means bytes. Text in a charset other than UTF-8 counts as bytes too."""
+    """Classify a content type as "json" or "text", or return None for plain bytes.
+
+    Text in a charset other than UTF-8 counts as bytes.
+    """
     media_type, _, parameters = content_type.lower().replace(" ", "").partition(";")
     if media_type == JSON.content_type or media_type.endswith("+json"):
         return "json"
@@ -119,7 +128,12 @@ def kind_of(content_type: str) -> Literal["json", "text", None]:
 
 
 def decompress(body: bytes, content_encoding: str, max_bytes: int) -> bytes:
-    """Undo each encoding, last first. `max_bytes` guards against a decompression bomb."""
+    """Undo each compression that `content_encoding` lists, last first.
+
+    Raises:
+        MessageTooLarge: The result exceeds `max_bytes`. This guards against a decompression bomb.
+        ValueError: An encoding is neither gzip nor zstd.
+    """
     for name in reversed(content_encoding.lower().replace(" ", "").split(",")):
         if name == "gzip":
             body = gzip.GzipFile(fileobj=BytesIO(body)).read(max_bytes + 1)

@@ -7,7 +7,7 @@ from .message import Message, checked_retry_after
 
 
 class BatchSenderError(Exception):
-    """The base of every error below."""
+    """The base class of the library's errors."""
 
     def __init_subclass__(cls) -> None:
         if cls.__module__ == __name__:  # Tracebacks and logs should show the public name.
@@ -23,7 +23,7 @@ class InvalidMessage(BatchSenderError, ValueError):
 
 
 class MessageTooLarge(InvalidMessage):
-    """The message passes a limit of its handler, or could never fit in the buffer."""
+    """The message exceeds a size limit of its handler, or could never fit in the buffer."""
 
 
 class EncodeError(InvalidMessage):
@@ -35,7 +35,7 @@ class BufferFull(BatchSenderError):
 
 
 class SpoolError(BatchSenderError):
-    """The spool's file cannot be used now. It was left whole, and the message was not accepted."""
+    """The spool's file cannot be used now. The file is intact, and the message was not accepted."""
 
 
 class DiskFull(SpoolError, BufferFull):
@@ -43,7 +43,7 @@ class DiskFull(SpoolError, BufferFull):
 
 
 class NoHandler(BatchSenderError):
-    """The message was not accepted because nothing would send it."""
+    """The message was not accepted because its channel has no handler."""
 
 
 class SenderClosed(BatchSenderError):
@@ -55,13 +55,14 @@ class WouldDeadlock(BatchSenderError):
 
 
 class DestinationError(BatchSenderError, OSError):
-    """For a handler to raise when the destination is at fault and no message is.
+    """Raise this from a handler when the destination is at fault, and no message is.
 
-    The batch is retried whole, and the failure never counts toward `stuck_after`. With
-    `retry_after`, the destination gets no call on any channel for that many seconds.
+    The whole batch is retried, and the failure never counts toward `stuck_after`.
 
-    `certain=False` is for an answer such as HTTP 500, which a message can also cause. A sender
-    then finds out by probing, and a worker spends no try.
+    Args:
+        retry_after: The destination gets no call, on any channel, for this many seconds.
+        certain: Pass False for an answer that a bad message can also cause, such as HTTP 500. A
+            sender then probes to find the cause, and a worker uses no try.
     """
 
     def __init__(
@@ -73,19 +74,22 @@ class DestinationError(BatchSenderError, OSError):
 
 
 class BatchRefused(BatchSenderError):
-    """For a handler to raise when the destination calls some message invalid, but not which.
+    """Raise this from a handler when the destination refuses a batch for an unnamed bad message.
 
-    The destination must have stored nothing. The search for the message uses no attempt. Once it
-    is refused alone, again and again while others are accepted, it is given up.
+    The destination must have stored nothing. The batch is bisected to find the message, which uses
+    no attempt. A message that is refused alone, repeatedly, while others are accepted, is given up.
     """
 
 
 class BatchTooLarge(BatchRefused):
-    """As `BatchRefused`, when the destination refuses the size. Later batches are smaller too."""
+    """Raise this from a handler when the destination refuses a batch for its size.
+
+    The batch is bisected, as for `BatchRefused`, and later batches are smaller too.
+    """
 
 
 class DeliveryFailed(BatchSenderError):
-    """The `message` of a `send()` call was given up."""
+    """The message of a `send()` call was given up. The attribute `message` holds it."""
 
     def __init__(self, message: Message) -> None:
         super().__init__(message)
@@ -96,14 +100,17 @@ class DeliveryFailed(BatchSenderError):
 
 
 class DeliveryStalled(BatchSenderError):
-    """A wait with no timeout has ended, because all that it waits for keeps failing.
+    """A wait with no timeout has ended, because every message that it waits for keeps failing.
 
     Nothing was given up. The sender goes on trying, and a close hands back what is left.
     """
 
 
 class UndeliveredError(BatchSenderError):
-    """The sender closed with `messages` unsent, and no `on_failure` took them."""
+    """The sender closed with messages unsent, and no `on_failure` took them.
+
+    The attribute `messages` holds them.
+    """
 
     def __init__(self, messages: list[Message]) -> None:
         super().__init__(messages)
@@ -122,7 +129,7 @@ class UndeliveredError(BatchSenderError):
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Wrap the imports of an optional library, so that its absence names the remedy."""
+    """Wrap the imports of an optional library, so that an error names the extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -17,6 +17,9 @@ record_time = _ThisThread()
 
 
 def event_time() -> float:
-    """For a handler's `check`: the log record's own time under a `LogHandler`, or else now."""
+    """Return the Unix time of the event that is being enqueued. Call it in a handler's `check`.
+
+    Under a `LogHandler` this is the log record's own time. Otherwise it is the present time.
+    """
     seconds = record_time.seconds
     return time.time() if seconds is None else seconds

@@ -30,15 +30,18 @@ _logger = logging.getLogger("batchsender.failover")
 
 
 class Failover(HandlerWrapper):
-    """Sends to `primary`, or to `secondary` once `primary` has failed for `after` seconds.
+    """A handler that sends to `secondary` once `primary` has failed for `after` seconds.
 
-    A message that either of them takes counts as sent. While the secondary is in use, one message
-    now and then goes to the primary as a probe, and its success brings all traffic back.
+    A message that either handler delivers counts as sent. While the secondary is in use, one
+    message now and then goes to the primary as a probe. A probe that succeeds brings all traffic
+    back.
 
-    It owns the opening and closing of both handlers, and runs on the loop's thread.
+    The attribute `is_failed_over` says whether the secondary is in use. `Failover` opens and closes
+    both handlers. It runs in the event loop's thread.
 
     Raises:
-        ConfigurationError: Either is no handler, they are the same one, or `after` is negative.
+        ConfigurationError: An argument is not a handler, both are the same handler, or `after` is
+            negative.
     """
 
     def __init__(

@@ -38,7 +38,10 @@ def renew_after_fork(method: Callable[[], None]) -> None:
 
 
 def keep_inherited(thing: object) -> None:
-    """Never finalize it: to close a connection in the child would close it for the parent too."""
+    """Keep an object that a forked child has inherited from ever being garbage collected.
+
+    Use it for a connection: closing that in the child would close it for the parent too.
+    """
     _inherited.append(thing)
 
 

@@ -12,22 +12,26 @@ from .codec import Codec
 from .errors import BatchRefused, BatchTooLarge, DestinationError
 from .message import RETURNED_AS_FAILED, Message, Verdict, history_of
 
+#: The value of a handler's limit, such as `max_batch_bytes`, when there is no limit.
 NO_LIMIT = sys.maxsize
 
 
 class MessageHandler(Protocol):
-    """A destination. Subclass it and write `send_batch`; the rest has defaults.
+    """The interface to a destination. Subclass it and write `send_batch`; the rest has defaults.
 
     One handler object is one destination, however many channels use it. A handler never retries,
     splits or buffers, because the sender does all three.
     """
 
+    #: The most messages in one call of `send_batch`.
     max_batch_messages: int = NO_LIMIT
+    #: The most bytes in one call of `send_batch`.
     max_batch_bytes: int = NO_LIMIT
-    #: By default `max_batch_bytes`. If it is more, a message that large travels alone.
+    #: The largest message that `enqueue` accepts. By default this is `max_batch_bytes`. A message
+    #: that is larger than `max_batch_bytes` is sent alone.
     max_message_bytes: int = NO_LIMIT
 
-    #: Encodes each payload in `enqueue`. With None, payloads arrive by reference.
+    #: Encodes each payload in `enqueue`. With None, the handler gets the caller's own objects.
     codec: Codec | None = None
 
     #: What an ordered channel must do about the messages of one key within a batch:
@@ -39,9 +43,9 @@ class MessageHandler(Protocol):
     #: channel, a message with no key then gets one that all such messages share.
     partitions_by_key: bool = False
 
-    #: True if one batch may go to several places, so that a worker does not rest the whole
-    #: channel while one of them is down. Nor does a sender, for messages that are deferred with
-    #: a `retry_after` of their own.
+    #: True if one batch may go to several places. A worker then does not pause the whole channel
+    #: while one place is down. Nor does a sender, for messages that are deferred with a
+    #: `retry_after` of their own.
     has_several_destinations: bool = False
 
     #: The SQLite file that it writes to. A sender refuses a handler whose file is its own spool.
@@ -51,27 +55,33 @@ class MessageHandler(Protocol):
     messaging_system: str | None = None
 
     def check(self, message: Message) -> None:
-        """Raise InvalidMessage for one that could never be sent. Runs inside `enqueue`."""
+        """Raise `InvalidMessage` if the message could never be sent. This runs inside `enqueue`."""
         return
 
     async def open(self) -> None:
-        """Runs in the background at start, and again and again until it succeeds."""
+        """Connect. The sender calls this in the background, and retries until it succeeds."""
         return
 
     async def aclose(self) -> None:
-        """Runs when the sender closes, whether or not `open` succeeded."""
+        """Disconnect. The sender calls this when it closes, whether or not `open` succeeded."""
         return
 
     def why_blocked(self) -> str | None:
-        """For `health()`, from any thread: why the destination takes nothing, if it has said."""
+        """Return the destination's reason for taking nothing, if it has given one.
+
+        `health()` calls this, from any thread.
+        """
         return None
 
     def destination_name(self, channel: str) -> str:
-        """For traces: the stream, queue or topic that the channel's messages go to."""
+        """Return the stream, queue or topic that the channel's messages go to, for traces."""
         return channel
 
     async def send_batch(self, messages: list[Message], channel: str) -> Iterable[Message]:
-        """Send, and return every message that was not delivered. Raising fails them all."""
+        """Send the batch, and return the messages that were not delivered.
+
+        Return `[]` if all were delivered. Raising fails the whole batch.
+        """
         ...
 
 
@@ -120,7 +130,7 @@ def read_outcome(
 
 
 def mark_failed(messages: Iterable[Message], error: BaseException) -> None:
-    """Mark some messages as `error` would mark a whole batch. Earlier marks stay."""
+    """Mark these messages as raising `error` would mark a whole batch. Earlier marks stay."""
     _mark_raised(
         messages, error, error.retry_after if isinstance(error, DestinationError) else None
     )
@@ -212,10 +222,10 @@ def clear_marks(messages: list[Message]) -> None:
 
 
 def marked(messages: list[Message]) -> list[Message]:
-    """Those that have a verdict."""
+    """Return the messages that have a mark, such as `fail` or `reject`, from the current call."""
     return [m for m in messages if m._history is not None and m._history.verdict]
 
 
 def describe(error: BaseException) -> str:
-    """The error's type and text, as a traceback ends."""
+    """Return the error's type and text, as in the last line of a traceback."""
     return "".join(traceback.format_exception_only(error)).strip()

@@ -12,24 +12,29 @@ ChannelState = Literal["flowing", "backing_off", "blocked", "starved"]
 
 
 class ChannelHealth(msgspec.Struct, frozen=True):
-    """One channel, and the limits that are in force for its destination."""
+    """The state of one channel, and the limits that are in force for its destination."""
 
+    #: "flowing"; "backing_off" while calls fail or the handler cannot open; "blocked" while calls
+    #: get no answer; or "starved" while a batch is ready and gets no slot.
     state: ChannelState
-    #: When it last began, or ceased, to flow.
+    #: When the channel last began, or ceased, to flow.
     since: datetime
-    #: Why it does not flow. The text of a failure is kept after it recovers.
+    #: Why the channel does not flow. The text of a failure is kept after the channel recovers.
     last_error: str | None
-    #: Whether it, or its whole destination, sends only probes.
+    #: Whether the channel, or its whole destination, sends only probes.
     is_circuit_open: bool
+    #: The most handler calls that the destination now gets at once.
     concurrency_limit: int
+    #: The most messages that one call now gets.
     batch_size_limit: int
 
 
 class Health(msgspec.Struct, frozen=True):
-    """The whole sender."""
+    """Whether a sender's messages are getting through. `health()` returns it."""
 
-    #: It is started, and not closing.
+    #: Whether the sender is started, and not closing.
     is_running: bool
+    #: The state of each channel, by name.
     channels: Mapping[str, ChannelHealth]
     #: Why the spool takes no messages.
     spool_error: str | None
@@ -40,6 +45,7 @@ class Health(msgspec.Struct, frozen=True):
 
     @property
     def is_flowing(self) -> bool:
+        """Whether the sender is running, every channel flows, and none of the errors is set."""
         flowing = all(each.state == "flowing" for each in self.channels.values())
         errors = self.spool_error, self.open_error, self.on_failure_error
         return flowing and self.is_running and not any(errors)

@@ -50,9 +50,11 @@ REFUSALS = ("refused", "too_large")
 
 
 class Format(msgspec.Struct, frozen=True, gc=False):
-    """What a reader must know about encoded bytes, in the terms of HTTP and AMQP."""
+    """How a payload was encoded, in the terms of HTTP and AMQP."""
 
+    #: A media type, such as `application/json`.
     content_type: str
+    #: The compression, such as `gzip`.
     content_encoding: str | None = None
 
 
@@ -94,17 +96,22 @@ _KEEP: Any = object()
 
 
 class Message(msgspec.Struct, Generic[T], eq=False):
-    """One payload on its way. Messages compare by identity.
+    """One event, as a handler receives it. Messages compare by identity.
 
-    Under a handler with a codec, `payload` is the encoded bytes and `format` says what they are.
-    Otherwise `payload` is the caller's own object and `format` is None. `Message[Click]` names its
-    type.
+    `Message[Click]` is a message whose payload is a `Click`.
+
+    A handler reports on one message by marking it with `fail`, `defer`, `postpone` or `reject`.
+    Each of these returns the message. The mark holds whether or not the handler returns the message
+    too.
     """
 
+    #: The caller's own object or, if the handler has a codec, the encoded bytes.
     payload: T
     channel: str
+    #: Groups messages, for their order or their shard.
     key: str | None = None
     headers: Mapping[str, Any] | None = None
+    #: How `payload` is encoded. It is None if the handler has no codec.
     format: Format | None = None
     # The rest belongs to the core.
     #: The memory that its payload, key and headers hold. For an object, this is an estimate.
@@ -115,7 +122,7 @@ class Message(msgspec.Struct, Generic[T], eq=False):
 
     @property
     def id(self) -> str:
-        """Unique across processes, and the same on each attempt."""
+        """An id that is unique across processes, and the same on each attempt."""
         if self._id is None:
             new = new_id()
             self._id = self._id or new  # Another thread may have asked meanwhile.
@@ -133,12 +140,12 @@ class Message(msgspec.Struct, Generic[T], eq=False):
 
     @property
     def verdict(self) -> Verdict | None:
-        """How the current call has marked it, if at all."""
+        """The mark that the current handler call has left on the message, if any."""
         return self._history.verdict if self._history else None
 
     @property
     def is_dead_letter(self) -> bool:
-        """Whether it was given up, and comes to the handler by way of `on_failure`."""
+        """Whether the message was given up, and has reached this handler through `on_failure`."""
         return self._history is not None and self._history.is_dead_letter
 
     # Marks. Each returns the message, and holds whether or not the handler also returns it.
@@ -148,9 +155,10 @@ class Message(msgspec.Struct, Generic[T], eq=False):
         return self._mark("failed", reason)
 
     def defer(self, reason: str, retry_after: float | None = None) -> Self:
-        """As `fail`, when the destination is at fault: it never counts toward `stuck_after`.
+        """Have this message retried, and blame the destination for the failure.
 
-        With `retry_after` the message waits that many seconds, and holds no slot meanwhile.
+        The failure never counts toward `stuck_after`. With `retry_after` the message waits that
+        many seconds, and holds no slot meanwhile.
 
         Raises:
             ValueError: `retry_after` is not a finite number.
@@ -158,7 +166,9 @@ class Message(msgspec.Struct, Generic[T], eq=False):
         return self._mark("deferred", reason, checked_retry_after(retry_after))
 
     def postpone(self, retry_after: float | None = None) -> Self:
-        """Have this message brought again, because this call did not try it. No attempt is used.
+        """Hand this message back, because this call did not try it. No attempt is used.
+
+        With `retry_after` the message waits that many seconds.
 
         Raises:
             ValueError: `retry_after` is not a finite number.
@@ -166,7 +176,7 @@ class Message(msgspec.Struct, Generic[T], eq=False):
         return self._mark("postponed", None, checked_retry_after(retry_after))
 
     def reject(self, reason: str) -> Self:
-        """Give this message up for good."""
+        """Give this message up for good, with `reason` as its `last_error`."""
         return self._mark("rejected", reason)
 
     def unmark(self) -> Self:
@@ -174,7 +184,7 @@ class Message(msgspec.Struct, Generic[T], eq=False):
         return self._mark(None, None)
 
     def mark_like(self, other: "Message", reason: str | None = None) -> Self:
-        """Take over the mark of a copy that was not delivered. `reason` replaces its words."""
+        """Copy the mark of `other`, an undelivered copy. `reason` replaces its `last_error`."""
         theirs = history_of(other)
         if theirs.verdict is None:
             return self.fail(reason or RETURNED_AS_FAILED)
@@ -183,7 +193,10 @@ class Message(msgspec.Struct, Generic[T], eq=False):
         )
 
     def copy(self, payload: Any = _KEEP) -> "Message":
-        """A twin for an inner handler, with marks of its own and perhaps a new payload."""
+        """Return a copy for an inner handler, with the same id, no mark and perhaps a new payload.
+
+        Marking the copy does not mark this message.
+        """
         size = self._size
         if payload is _KEEP:
             payload = self.payload
@@ -253,7 +266,7 @@ def explain_giving_up(messages: Iterable[Message], why: str) -> None:
 
 
 def has_callers_headers(message: Message) -> bool:
-    """Whether it has headers other than trace context, which a destination may leave out."""
+    """Whether the message has headers besides trace context, which a destination may drop."""
     return message.headers is not None and not ADDED_HEADERS.issuperset(message.headers)
 
 
@@ -269,7 +282,7 @@ def without_frames(last_error: str) -> str:
 
 
 def is_unicode(text: str) -> bool:
-    """False for text with a lone surrogate, which UTF-8 cannot hold."""
+    """Whether UTF-8 can encode the text. It cannot encode a lone surrogate."""
     return text.isascii() or printable(text) == text
 
 
@@ -302,7 +315,10 @@ def new_id() -> str:
 
 
 def ids_of(messages: list[Message]) -> list[str]:
-    """The `id` of each message, more cheaply. Only for the handler call that has them."""
+    """Return the `id` of each message, faster than reading them one by one.
+
+    Use it only in the handler call that holds the messages.
+    """
     prefix = f"{_id_prefix(os.getpid())}{next(_id_counter)}."
     for message, suffix in zip(messages, _suffixes(len(messages)), strict=False):
         if message._id is None:

@@ -6,7 +6,10 @@ from typing import Any, Protocol, runtime_checkable
 
 @runtime_checkable
 class MessageSender(Protocol):
-    """Annotate with this where code only sends; `QueueMessageSender` documents each method."""
+    """The type to annotate with in code that only sends, and does not start or close the sender.
+
+    `QueueMessageSender` implements it, and documents each method.
+    """
 
     def enqueue(
         self,

@@ -44,10 +44,19 @@ Headers = Mapping[str, Any] | None
 
 
 class QueueMessageSender:
-    """Buffers messages by channel and hands them to handlers in batches. Making one does no I/O.
+    """Buffers messages by channel, and hands them to handlers in batches.
 
-    `on_failure`, a function of a list of messages or any handler, gets every message given up.
-    `spool` names a file that keeps messages until they are confirmed, across crashes.
+    Add a handler, start the sender with `async with`, and call `enqueue` from any task or thread.
+    The constructor does no I/O.
+
+    Args:
+        settings: Limits and timing. The default is `SenderSettings()`.
+        name: The sender's name in logs and metrics.
+        on_failure: Receives every message that is given up. It is a function that takes a list of
+            messages, or any handler.
+        logger: Replaces the logger `batchsender.<name>`.
+        spool: The path of a SQLite file that keeps messages until they are confirmed, so that they
+            survive a crash.
 
     Raises:
         ConfigurationError: An argument is of the wrong kind.
@@ -95,6 +104,7 @@ class QueueMessageSender:
 
     @property
     def settings(self) -> SenderSettings:
+        """The settings that the sender was made with."""
         return self._state.settings
 
     def add_message_handler(
@@ -105,8 +115,9 @@ class QueueMessageSender:
         ordered: bool = False,
         **options: Unpack[DestinationOptions],
     ) -> None:
-        """Send `channel` to `handler`; with no channel, every one that has none of its own.
+        """Send the messages of `channel` to `handler`.
 
+        With no `channel`, the handler serves every channel that has no handler of its own.
         `ordered` keeps the order of each key on this channel. The `options` replace the sender's
         settings for this handler, on all of its channels.
 
@@ -122,7 +133,7 @@ class QueueMessageSender:
             self._lifecycle.session.open_handler(destination)
 
     def set_channel_weight(self, channel: str, weight: float) -> None:
-        """Set the channel's share of worker time among those with a backlog (default 1).
+        """Set the channel's share of the slots' time, among channels with a backlog (default 1).
 
         Raises:
             ConfigurationError: The weight is not a number above 0.
@@ -131,7 +142,9 @@ class QueueMessageSender:
         self._lifecycle.change_when_safe(self._state.set_weight, channel, weight)
 
     def channel(self, name: str, payload_type: type[T]) -> TypedChannel[T]:
-        """A view that sends only this type to the channel. A spool gives it back as this type.
+        """Return a view of the channel that accepts only payloads of `payload_type`.
+
+        Payloads that are read back from a spool are decoded as that type.
 
         Raises:
             ConfigurationError: The channel has another type, or `payload_type` is no type.
@@ -150,12 +163,13 @@ class QueueMessageSender:
         await self._lifecycle.start()
 
     async def aclose(self, timeout: float | None = None) -> None:
-        """Refuse new messages, and send the rest for up to `timeout` (`shutdown_timeout`).
+        """Refuse new messages, and send the pending ones for up to `timeout` seconds.
 
-        What is left stays in the spool or, without one, goes to `on_failure`.
+        `timeout` defaults to the setting `shutdown_timeout`. Messages that are still unsent stay in
+        the spool or, without a spool, go to `on_failure`.
 
         Raises:
-            UndeliveredError: Messages are left, and neither of those took them.
+            UndeliveredError: Messages are left, and neither a spool nor `on_failure` took them.
             WouldDeadlock: One of the sender's own handlers called it.
         """
         if leftovers := await self._lifecycle.close(timeout):
@@ -178,7 +192,10 @@ class QueueMessageSender:
 
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
-        """For `FastAPI(lifespan=sender.lifespan)`. It raises as `start` and `aclose` do."""
+        """Run the sender for as long as an ASGI app runs: `FastAPI(lifespan=sender.lifespan)`.
+
+        It raises the errors of `start` and `aclose`.
+        """
         async with self:
             yield
 
@@ -188,7 +205,10 @@ class QueueMessageSender:
     def enqueue(
         self, payload: Any, channel: str, key: str | None = None, headers: Headers = None
     ) -> None:
-        """Accept the message or raise. Never blocks; safe from tasks, threads and signals.
+        """Accept one message, to be sent in the background, or raise.
+
+        It never blocks, and is safe in tasks, threads and signal handlers. `key` groups messages
+        for their order or their shard. `headers` travel beside the payload.
 
         Raises:
             BufferFull: There is no room now, and `when_full` is "raise".
@@ -235,7 +255,7 @@ class QueueMessageSender:
         accepting.offer(self._lifecycle, binding, [message])
 
     def enqueue_many(self, payloads: Iterable[Any], channel: str) -> None:
-        """As `enqueue`, for all of the payloads or none. It raises the same errors."""
+        """Accept all of the payloads, or none of them. It raises the errors of `enqueue`."""
         if isinstance(payloads, str | bytes | bytearray | Mapping):
             raise InvalidMessage(f"a {type(payloads).__name__} is one payload; use enqueue()")
         binding, known = self._binding_for(channel), self._channels.get(channel)
@@ -251,7 +271,9 @@ class QueueMessageSender:
         headers: Headers = None,
         timeout: float | None = None,
     ) -> None:
-        """As `enqueue`, but wait up to `timeout` for room. If cancelled, it accepted nothing.
+        """Like `enqueue`, but wait up to `timeout` seconds for room in the buffer.
+
+        If the call is cancelled, the message was not accepted.
 
         Raises:
             BufferFull: No room came in time.
@@ -317,9 +339,10 @@ class QueueMessageSender:
         headers: Headers = None,
         timeout: float | None = None,
     ) -> None:
-        """As `put`, then wait until the destination confirms the message or it is given up.
+        """Like `put`, but also wait until the message is confirmed or given up.
 
-        `timeout` bounds only the wait for room. Cancelling after that leaves delivery as it was.
+        `timeout` limits only the wait for room. Once the message is accepted, cancelling the call
+        does not stop its delivery.
 
         Raises:
             DeliveryFailed: The message was given up.
@@ -336,7 +359,7 @@ class QueueMessageSender:
         key: str | None = None,
         headers: Headers = None,
     ) -> None:
-        """As `enqueue`, on every one of the channels or on none. It raises the same errors."""
+        """Enqueue the payload on all of the channels, or on none. It raises as `enqueue` does."""
         names = dict.fromkeys(
             each.name if isinstance(each, ChannelView) else each for each in channels
         )
@@ -378,7 +401,7 @@ class QueueMessageSender:
     # Waiting.
 
     async def wait_for_idle(self, timeout: float | None = None) -> bool:
-        """True once every message is sent or given up; False if `timeout` passes first.
+        """Wait until every message is sent or given up. Return False if `timeout` passes first.
 
         Raises:
             DeliveryStalled: There is no `timeout`, and all that is pending has been failing for
@@ -388,10 +411,11 @@ class QueueMessageSender:
         return await self._watch("wait_for_idle()", self._state.watch_for_idle, timeout)
 
     async def flush(self, timeout: float | None = None) -> bool:
-        """As `wait_for_idle`, for the messages accepted before this call. It ends any linger.
+        """Send the messages accepted before this call without lingering, and wait for them.
 
-        It is also False if one of them is lost and no earlier flush has said so. A message is lost
-        if it is given up, and neither `on_failure` nor a spool takes it.
+        Return False if `timeout` passes first. Also return False if one of those messages is lost,
+        and no earlier flush has reported the loss. A message is lost if it is given up, and neither
+        `on_failure` nor a spool takes it.
 
         Raises:
             DeliveryStalled, WouldDeadlock: As for `wait_for_idle`.
@@ -422,32 +446,36 @@ class QueueMessageSender:
     # Counts. All of these are safe from any thread.
 
     def stats(self) -> Stats:
-        """A frozen snapshot."""
+        """Return a snapshot of the counts, in total and by channel. Safe from any thread."""
         return self._state.stats()
 
     def health(self) -> Health:
-        """Whether each channel is flowing, and the limits in force."""
+        """Report whether each channel is flowing, and the limits in force. Safe from any thread."""
         return self._state.health(is_started=self._lifecycle.session is not None)
 
     @property
     def enqueued_message_count(self) -> int:
+        """How many messages have been accepted. It is 0 if `statistics_enabled` is off."""
         return self._state.total().enqueued if self.settings.statistics_enabled else 0
 
     @property
     def sent_message_count(self) -> int:
+        """How many messages have been confirmed. It is 0 if `statistics_enabled` is off."""
         return self._state.total().sent if self.settings.statistics_enabled else 0
 
     @property
     def failed_message_count(self) -> int:
+        """How many messages have been given up. It is 0 if `statistics_enabled` is off."""
         return self._state.total().failed if self.settings.statistics_enabled else 0
 
     @property
     def pending_message_count(self) -> int:
+        """How many messages are accepted, and neither sent nor given up."""
         return self._state.total().pending
 
     @property
     def undelivered(self) -> list[Message]:
-        """What the latest close could neither send nor pass to `on_failure`."""
+        """The messages that the latest close could neither send nor pass to `on_failure`."""
         return list(self._state.completions.leftovers)
 
     def __repr__(self) -> str:

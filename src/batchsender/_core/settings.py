@@ -17,6 +17,7 @@ Seconds = Annotated[float, msgspec.Meta(ge=0)]
 PositiveSeconds = Annotated[float, msgspec.Meta(gt=0)]
 Rate = Annotated[float, msgspec.Meta(gt=0, le=1e12)]
 
+#: The bytes in a mebibyte.
 MIB = 1024 * 1024
 
 _COMMAND_LINE_VARIABLES = (
@@ -27,41 +28,64 @@ _COMMAND_LINE_VARIABLES = (
 
 @dataclass(frozen=True, kw_only=True)
 class RetryPolicy:
-    """When a failed message is tried again, and when it is given up."""
+    """When a failed message is tried again, and when it is given up. Times are in seconds."""
 
+    #: Give a message up after this many attempts, even in an outage.
     max_attempts: Count | None = None
+    #: While a channel or its destination fails, give up its messages that are older than this.
     max_age: PositiveSeconds | None = None
+    #: Give up a message that fails alone for this long while others are sent. None never does.
     stuck_after: PositiveSeconds | None = 300
+    #: The first backoff. It doubles with each failure in a row.
     initial_delay: Seconds = 0.1
+    #: The longest backoff.
     max_delay: Seconds = 5
 
     def __post_init__(self) -> None:
         validate(self)
 
     def delay(self, failures: int, jitter: float) -> float:
-        """The wait after that many failures in a row; `jitter` is from 0 to 1."""
+        """Return the wait after that many failures in a row.
+
+        `jitter` runs from 0, for half of the backoff, to 1, for all of it.
+        """
         doublings = min(failures - 1, 64)  # a long outage must not overflow a float
         return min(self.initial_delay * 2.0**doublings, self.max_delay) * (1 + jitter) / 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class SenderSettings:
-    """Limits and timing for one sender; docs/reference/settings.md describes each."""
+    """Limits and timing for one sender. Times are in seconds."""
 
+    #: The number of slots: handler calls at once, over all channels.
     max_concurrency: Count = 8
+    #: The most messages in one batch. The handler's own limits hold too.
     requests_per_worker: Count = 500
+    #: How long a channel waits for a fuller batch.
     linger: Seconds = 0
+    #: The least time between two partial batches of one channel.
     min_batch_interval: Seconds = 0.01
+    #: The most pending messages in each channel.
     max_pending: Count = 100_000
+    #: The most memory for the pending messages of each channel.
     max_pending_bytes: Count = 64 * MIB
+    #: The most pending messages over all channels.
     max_total_pending: Count = 1_000_000
+    #: The most memory for the pending messages of all channels.
     max_total_bytes: Count = 256 * MIB
+    #: The size limit of the spool, if there is one.
     max_spool_bytes: Annotated[int, msgspec.Meta(ge=MIB)] = 1024 * MIB
+    #: The most channels. At the limit, the channel that has been idle longest is forgotten.
     max_channels: Count = 10_000
+    #: What `enqueue` does when there is no room. A message that is dropped is given up.
     when_full: Literal["raise", "drop_newest", "drop_oldest"] = "raise"
+    #: When failed messages are retried, and when they are given up.
     retry: RetryPolicy = field(default_factory=RetryPolicy)
+    #: The time limit for each call of a handler or of `on_failure`.
     handler_timeout: PositiveSeconds = 30
+    #: How long a close goes on sending, and how long a wait with no timeout tolerates failures.
     shutdown_timeout: Seconds = 10
+    #: If False, the sender's three cumulative counts read 0, and its histograms stay empty.
     statistics_enabled: bool = True
 
     def __post_init__(self) -> None:
@@ -106,7 +130,10 @@ class SenderSettings:
 
 
 class DestinationOptions(TypedDict, total=False):
-    """What `add_message_handler` may set for one destination. None leaves the default."""
+    """The keyword options of `add_message_handler`, which hold for that one destination.
+
+    An option that is left out, or None, keeps its default.
+    """
 
     max_concurrency: int | None
     requests_per_worker: int | None

@@ -18,16 +18,25 @@ JobOutcome = Literal["succeeded", "failed", "rejected", "deferred", "retry_later
 
 
 class ChannelStats(msgspec.Struct, frozen=True):
-    """Always `enqueued == sent + failed + pending`."""
+    """The counts of one channel. `enqueued` always equals `sent + failed + pending`."""
 
+    #: Messages accepted.
     enqueued: int
+    #: Messages that the destination has confirmed.
     sent: int
-    failed: int  # given up
+    #: Messages given up.
+    failed: int
+    #: Messages accepted, and neither sent nor given up.
     pending: int
-    retried: int  # attempts after a message's first
-    refused: int  # with BufferFull or SenderClosed
+    #: Attempts after a message's first.
+    retried: int
+    #: Messages refused with `BufferFull` or `SenderClosed`.
+    refused: int
+    #: The size of the pending messages.
     pending_bytes: int
+    #: The age of the oldest pending message.
     oldest_pending_seconds: float
+    #: Handler calls that are running now.
     active_workers: int
 
 
@@ -56,9 +65,15 @@ class SeriesStats(ChannelStats, frozen=True):
 
 
 class Stats(ChannelStats, frozen=True):
-    """The whole sender. Its totals include the channels that it has forgotten."""
+    """The counts of a whole sender. `stats()` returns it.
 
+    It has the fields of `ChannelStats`, as totals. They include idle channels that the sender has
+    forgotten.
+    """
+
+    #: The counts of each channel, by name.
     channels: Mapping[str, ChannelStats]
+    #: The figures behind the Prometheus metrics, by the value of their channel label.
     series: Mapping[str, SeriesStats]
 
 

@@ -44,11 +44,13 @@ class ChannelView(Generic[T]):
         self._type = payload_type
 
     def enqueue(self, payload: T, key: str | None = None, headers: Headers = None) -> None:
+        """Check the payload's type, and call the sender's `enqueue` for this channel."""
         if not isinstance(payload, self._type.classes):  # This is `_checked`, inline for speed.
             raise self._type.refusal(payload, self.name)
         self._sender.enqueue(payload, self.name, key, headers)
 
     def enqueue_many(self, payloads: Iterable[T]) -> None:
+        """Check each payload's type, and call the sender's `enqueue_many` for this channel."""
         is_one_payload = isinstance(payloads, str | bytes | bytearray | Mapping)
         checked = payloads if is_one_payload else map(self._checked, payloads)
         self._sender.enqueue_many(checked, self.name)  # The sender refuses a single payload.
@@ -60,6 +62,7 @@ class ChannelView(Generic[T]):
         headers: Headers = None,
         timeout: float | None = None,
     ) -> None:
+        """Check the payload's type, and call the sender's `put_blocking` for this channel."""
         self._sender.put_blocking(self._checked(payload), self.name, key, headers, timeout)
 
     def _checked(self, payload: T) -> T:
@@ -72,7 +75,7 @@ class ChannelView(Generic[T]):
 
 
 class TypedChannel(ChannelView[T]):
-    """From `QueueMessageSender.channel`."""
+    """One channel of a sender, for payloads of one type. `QueueMessageSender.channel` makes it."""
 
     async def put(
         self,
@@ -81,6 +84,7 @@ class TypedChannel(ChannelView[T]):
         headers: Headers = None,
         timeout: float | None = None,
     ) -> None:
+        """Check the payload's type, and call the sender's `put` for this channel."""
         await self._sender.put(self._checked(payload), self.name, key, headers, timeout)
 
     async def send(
@@ -91,12 +95,13 @@ class TypedChannel(ChannelView[T]):
         headers: Headers = None,
         timeout: float | None = None,
     ) -> None:
+        """Check the payload's type, and call the sender's `send` for this channel."""
         payload = self._checked(payload)
         await self._sender.send(payload, self.name, key=key, headers=headers, timeout=timeout)
 
 
 class BlockingTypedChannel(ChannelView[T]):
-    """From `BlockingSender.channel`."""
+    """One channel of a sender, for payloads of one type. `BlockingSender.channel` makes it."""
 
     def put(
         self,
@@ -105,6 +110,7 @@ class BlockingTypedChannel(ChannelView[T]):
         headers: Headers = None,
         timeout: float | None = None,
     ) -> None:
+        """Check the payload's type, and call the sender's `put` for this channel."""
         self.put_blocking(payload, key, headers, timeout)
 
     def send(
@@ -115,5 +121,6 @@ class BlockingTypedChannel(ChannelView[T]):
         headers: Headers = None,
         timeout: float | None = None,
     ) -> None:
+        """Check the payload's type, and call the sender's `send` for this channel."""
         payload = self._checked(payload)
         self._sender.send(payload, self.name, key=key, headers=headers, timeout=timeout)

@@ -14,11 +14,14 @@ __all__ = ["Failure", "JobRejected", "RetryLater", "RunningJob", "current_job"]
 
 
 class JobRejected(BatchSenderError):
-    """For a job to raise when no further try can help. It is set aside at once."""
+    """Raise this from a job when no further try can help. The job is set aside at once."""
 
 
 class RetryLater(BatchSenderError):
-    """For a job to raise to run again after so long. It uses a try, and is no sign of an outage."""
+    """Raise this from a job to run it again after `seconds`.
+
+    It uses a try, and does not count as a sign of an outage.
+    """
 
     def __init__(self, seconds: float | timedelta) -> None:
         super().__init__(seconds)
@@ -33,25 +36,30 @@ class RetryLater(BatchSenderError):
 
 @dataclass(slots=True, eq=False, repr=False)
 class RunningJob:
-    """One attempt at one job. Hooks get it as their argument."""
+    """One attempt at one job. `current_job()` returns it, and hooks get it as their argument."""
 
-    id: str  # the same on each attempt
+    #: The job's id, which is the same on each attempt.
+    id: str
     name: str
     channel: str
-    attempt: int  # from 1
+    #: 1 on the first attempt, 2 on the second, and so on.
+    attempt: int
     headers: Mapping[str, Any]
-    #: Shared with every job that this one dispatches, and those that they do.
+    #: Shared with every job that this one dispatches, and with the jobs that those dispatch.
     transaction_id: str
-    #: For a chain's failure job.
+    #: In a chain's `on_failure` job, the step that failed.
     failure: Failure | None = None
-    # For the hooks that run afterward.
+    #: What the job returned, for the hooks that run afterward.
     result: Any = None
+    #: What the job raised, for the hooks that run afterward.
     error: BaseException | None = None
+    #: The job's output, for the hooks that run afterward.
     output: str = ""
+    #: Whether `end_chain` was called.
     ends_its_chain: bool = False
 
     def end_chain(self) -> None:
-        """If this attempt succeeds, no later step runs."""
+        """Skip the later steps of the job's chain, if this attempt succeeds."""
         self.ends_its_chain = True
 
     def __repr__(self) -> str:
@@ -62,7 +70,11 @@ running: ContextVar[RunningJob | None] = ContextVar("batchsender.running_job", d
 
 
 def current_job() -> RunningJob:
-    """The job that calls this, from its own task or thread or any task that it starts."""
+    """Return the running job. Call it in the job's task or thread, or in a task that it starts.
+
+    Raises:
+        BatchSenderError: The caller is not inside a job that was dispatched.
+    """
     if (job := running.get()) is None:
         raise BatchSenderError("current_job() works only inside a job that was dispatched")
     return job

@@ -8,19 +8,24 @@ from .job import BoundJob, Dispatchable
 
 
 class Chain(Dispatchable):
+    """Jobs that run one after another. `chain` makes it."""
+
     def __repr__(self) -> str:
         return f"<Chain of {len(self._stages)} steps>"
 
 
 class Group(Dispatchable):
+    """Jobs that run side by side. `group` makes it."""
+
     def __repr__(self) -> str:
         return "<Group>"
 
 
 def chain(*steps: BoundJob | Group | Chain, on_failure: BoundJob | None = None) -> Chain:
-    """Each step is dispatched when the one before has succeeded.
+    """Make a chain, in which each step is dispatched when the one before has succeeded.
 
-    `on_failure` is dispatched when a step is set aside. An argument left open gets the Failure.
+    `on_failure` is dispatched when a step is set aside. If one of its arguments was left out of
+    `bind`, that argument gets the `Failure`.
     """
     parts: list[Dispatchable] = [*steps, *([on_failure] if on_failure else [])]
     if not steps:
@@ -36,9 +41,10 @@ def chain(*steps: BoundJob | Group | Chain, on_failure: BoundJob | None = None) 
 
 
 def group(*members: BoundJob) -> Group:
-    """They run side by side. A chain's next step waits for all, and can take their results.
+    """Make a group of jobs that run side by side.
 
-    With no members, that step follows at once, and its results are `[]`.
+    In a chain, the next step waits for all of the members, and can take their results. With no
+    members, that step follows at once, and the results are `[]`.
     """
     dispatcher = _dispatcher_of("group", members, BoundJob)
     steps = [member._step for member in members]

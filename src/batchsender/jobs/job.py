@@ -19,7 +19,7 @@ from .wire import Options, Stage, Step
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 
-#: In `bind`, the place for the result of the chain's previous step.
+#: Pass this to `bind` for the argument that gets the result of the chain's previous step.
 PREVIOUS: Any = object()
 
 
@@ -42,13 +42,20 @@ class Dispatchable:
         self._connection = connection
 
     async def dispatch(self, *, transaction_id: str | None = None) -> str:
-        """Return its id once it is stored. Raises DeliveryFailed if the queue stays down."""
+        """Store the work for a worker, and return its id once it is stored.
+
+        `transaction_id` sets `RunningJob.transaction_id`, which related jobs share.
+
+        Raises:
+            DeliveryFailed: The queue stayed down for `dispatch_timeout`.
+        """
         if self._dispatcher is None:
             return new_id()
         dispatch = self._dispatcher.prepare(self._stages, self._on_failure, transaction_id)
         return await self._dispatcher.send(dispatch, self._connection)
 
     def dispatch_blocking(self, *, transaction_id: str | None = None) -> str:
+        """Like `dispatch`, for blocking code."""
         if self._dispatcher is None:
             return new_id()
         dispatch = self._dispatcher.prepare(self._stages, self._on_failure, transaction_id)
@@ -56,7 +63,11 @@ class Dispatchable:
 
 
 class BoundJob(Dispatchable):
-    """A value: its arguments were copied when it was bound. It can be dispatched many times."""
+    """A job together with its arguments. `Job.bind` makes it.
+
+    The arguments were copied when they were bound. A bound job never changes, and can be dispatched
+    many times.
+    """
 
     _dispatcher: Dispatcher
 
@@ -65,13 +76,14 @@ class BoundJob(Dispatchable):
         self._step = step
 
     def options(self, **options: Unpack[DispatchOptions]) -> "BoundJob":
+        """Return a copy with these options changed."""
         connection = options.pop("connection", self._connection)
         new = self._dispatcher.settings.checked(changed(self._step.options, options))
         step = msgspec.structs.replace(self._step, options=new)
         return BoundJob(self._dispatcher, step, connection)
 
     def to_json(self) -> str:
-        """`Jobs.from_json` reads it back."""
+        """Return the job, its arguments and its options as JSON, for `Jobs.from_json` to read."""
         return msgspec.json.encode(self._step).decode()
 
     def __repr__(self) -> str:
@@ -79,7 +91,11 @@ class BoundJob(Dispatchable):
 
 
 class Job(Generic[P, R]):
-    """To call it is to call the function itself, here and now."""
+    """A function that is registered with `@jobs.job`.
+
+    `dispatch` stores a call for a worker. Calling the job directly runs the function at once, with
+    no queue.
+    """
 
     def __init__(
         self,
@@ -106,10 +122,15 @@ class Job(Generic[P, R]):
         return self.function(*args, **kwargs)
 
     async def dispatch(self, /, *args: P.args, **kwargs: P.kwargs) -> str:
-        """Return the job's id once it is stored."""
+        """Store a call with these arguments for a worker, and return its id once it is stored.
+
+        Raises:
+            DeliveryFailed: The queue stayed down for `dispatch_timeout`.
+        """
         return await self.bind(*args, **kwargs).dispatch()
 
     def dispatch_blocking(self, /, *args: P.args, **kwargs: P.kwargs) -> str:
+        """Like `dispatch`, for blocking code."""
         return self.bind(*args, **kwargs).dispatch_blocking()
 
     @overload
@@ -119,7 +140,10 @@ class Job(Generic[P, R]):
     def bind(self, /) -> BoundJob: ...  # type: ignore[overload-cannot-match]
 
     def bind(self, /, *args: Any, **kwargs: Any) -> BoundJob:
-        """In a chain, the one required argument that is left out gets the previous result."""
+        """Return the job with these arguments, to dispatch later or to put in a chain or a group.
+
+        In a chain, one required argument may be left out. It gets the previous step's result.
+        """
         arguments = self._arguments
         given = arguments.by_name(args, kwargs)
         open_ones = [name for name, value in given.items() if value is PREVIOUS]
@@ -132,7 +156,7 @@ class Job(Generic[P, R]):
         return BoundJob(self._dispatcher, step, self._connection)
 
     def options(self, **options: Unpack[DispatchOptions]) -> Self:
-        """The same job with other options, as in `mail.options(delay=60).dispatch(...)`."""
+        """Return a copy with other options, as in `mail.options(delay=60).dispatch(...)`."""
         twin = copy(self)
         twin._connection = options.pop("connection", self._connection)
         twin._options = self._dispatcher.settings.checked(changed(self._options, options))

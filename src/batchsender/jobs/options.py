@@ -18,28 +18,37 @@ from .wire import NO_OPTIONS, Options
 
 
 class JobOptions(TypedDict, total=False):
+    """The options that both `@jobs.job(...)` and `.options(...)` take."""
+
     channel: str
-    queue: str  # a name from `Jobs(queues=...)`
+    #: A name from `Jobs(queues=...)`.
+    queue: str
     delay: When
     priority: int
     ttl: When
     timeout: Seconds
     tries: int
     headers: Mapping[str, Any]
-    hooks: Sequence[str]  # names from `jobs.before(name=...)`, `around` or `after`
+    #: Names that were given to `jobs.before`, `jobs.around` or `jobs.after`.
+    hooks: Sequence[str]
     #: While a call of this job with the same key waits or runs, a dispatch returns that one's id.
     unique: str | None
 
 
 class DecoratorOptions(JobOptions, total=False):
+    """The options that only `@jobs.job(...)` takes, besides the `JobOptions`."""
+
     retry: RetryPolicy
     process: bool
     every: Seconds
     cron: str
-    timezone: str | tzinfo  # for `cron`; by default UTC
+    #: The time zone for `cron`. The default is UTC.
+    timezone: str | tzinfo
 
 
 class DispatchOptions(JobOptions, total=False):
+    """The options that only `.options(...)` takes, besides the `JobOptions`."""
+
     #: The job is written in this connection's open transaction. It is no part of the stored job.
     connection: object
     #: The moment at which it becomes due. It needs a time zone.

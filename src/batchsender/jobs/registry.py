@@ -49,18 +49,29 @@ class _Setting(Generic[T]):
 
 
 class Jobs:
-    """Making one does no I/O. `queue` is a URL or a Queue; `sync://` runs each job at dispatch.
+    """A program's registry of jobs. It dispatches them to a queue, and makes workers for them.
 
-    With no `queue` it takes BATCHSENDER_URL, as the command line does, or else `queue.db`.
-    `channels` gives each channel its weight, and its first is the default. `queues` names other
-    queues, for the `queue` option. `timeout` is for jobs that have none of their own. `programs`
-    are all that the `exec` job may run.
+    The constructor does no I/O.
+
+    Args:
+        queue: A URL or a `Queue`. `sync://` runs each job when it is dispatched. The default is
+            `BATCHSENDER_URL`, as on the command line, or else the SQLite file `queue.db`.
+        channels: The weight of each channel. The first channel is the default.
+        queues: Other queues, by the names that a job's `queue` option uses.
+        timeout: The time limit in seconds for jobs that have none of their own.
+        dispatch_timeout: How many seconds a dispatch waits for a queue that is down.
+        programs: The only programs that the built-in `exec` job may run.
     """
 
+    #: The weight of each channel.
     channels = _Setting[dict[str, float]]()
+    #: The channel of a job that names none.
     default_channel = _Setting[str]()
+    #: The other queues, by name.
     queues = _Setting[dict[str, Queue]]()
+    #: The time limit in seconds for jobs that have none of their own.
     timeout = _Setting[float | None]()
+    #: Whether the queue is `sync://`.
     is_sync = _Setting[bool]()
 
     def __init__(
@@ -82,8 +93,11 @@ class Jobs:
         self._dispatcher.at_once = AtOnce(self._catalogue, chains)
         self._programs = builtin.Programs()
         self.programs = programs
+        #: A built-in job that does nothing.
         self.noop = self.job(builtin.noop, name=f"{builtin.PREFIX}noop")
+        #: A built-in job that prints its text, and returns it.
         self.echo = self.job(builtin.echo, name=f"{builtin.PREFIX}echo")
+        #: A built-in job that runs one of the `programs`.
         self.exec = self.job(self._programs.exec, name=f"{builtin.PREFIX}exec")
 
     def use(self, queue: str | Queue) -> None:
@@ -92,11 +106,12 @@ class Jobs:
 
     @property
     def queue(self) -> Queue:
-        """Raises Unsupported with `sync://`, which has none."""
+        """The default queue. `sync://` has none, so reading this then raises `Unsupported`."""
         return open_queue(SYNC_URL) if self.is_sync else self._settings.default_queue
 
     @property
     def programs(self) -> tuple[str, ...]:
+        """The only programs that the built-in `exec` job may run."""
         return tuple(self._programs.allowed)
 
     @programs.setter
@@ -138,7 +153,11 @@ class Jobs:
         after: Sequence[Hook] = (),
         **options: Unpack[DecoratorOptions],
     ) -> Any:
-        """Register a function, async or plain. Its name is by default its dotted path."""
+        """Register a plain or async function as a job. Use it as `@jobs.job` or `@jobs.job(...)`.
+
+        `name` defaults to the function's dotted path. `before` and `after` are hooks for this job
+        alone.
+        """
         declared, chosen = declare(options)
 
         def register(function: Callable[..., Any]) -> Job[..., Any]:
@@ -169,9 +188,9 @@ class Jobs:
     def before(self, *, name: str) -> Callable[[H], H]: ...
 
     def before(self, hook: Hook | None = None, *, name: str | None = None) -> Any:
-        """Call it with the RunningJob before each attempt at any job.
+        """Register a hook that is called with the `RunningJob` before each attempt at any job.
 
-        With a `name`, it is only for dispatches that choose it, by `options(hooks=[name])`.
+        A hook with a `name` runs only for dispatches that choose it, with `options(hooks=[name])`.
         """
         return self._add_hook(HookSet.add_before, hook, name)
 
@@ -182,7 +201,10 @@ class Jobs:
     def around(self, *, name: str) -> Callable[[H], H]: ...
 
     def around(self, hook: Hook | None = None, *, name: str | None = None) -> Any:
-        """As `before`, for a hook that yields where the job is to run. Its errors are the job's."""
+        """Like `before`, for a hook that yields where the job is to run.
+
+        An error in the hook counts as an error of the job.
+        """
         return self._add_hook(HookSet.add_around, hook, name)
 
     @overload
@@ -210,7 +232,11 @@ class Jobs:
     # Finding.
 
     def find(self, name: str) -> Job[..., Any]:
-        """The job of that full name or, if only one has it, of that last part."""
+        """Return the job with this full name, or the only job whose name ends in `.name`.
+
+        Raises:
+            InvalidMessage: No job matches, or several do.
+        """
         if name in self._registered:
             return self._registered[name]
         similar = [each for each in self._registered if each.endswith(f".{name}")]
@@ -236,7 +262,7 @@ class Jobs:
     # Working.
 
     def worker(self, settings: WorkerSettings | None = None, *, queue: str | None = None) -> Worker:
-        """A worker for the jobs of the default queue, or of the one of that name."""
+        """Return a worker for the jobs of the default queue, or of the one that `queue` names."""
         source = self._settings.queue_named(queue) if queue and not self.is_sync else self.queue
         # Each job has a timeout of its own.
         settings = replace(settings or WorkerSettings(), handler_timeout=None)
@@ -250,7 +276,10 @@ class Jobs:
         return worker
 
     def close(self) -> None:
-        """End the threads and connections of dispatching now, and not at exit. It stays usable."""
+        """Close the threads and connections that dispatching uses, without waiting for the exit.
+
+        Jobs can still be dispatched afterward.
+        """
         self._dispatcher.close()
 
 

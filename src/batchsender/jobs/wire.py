@@ -106,9 +106,11 @@ class StoredJob(msgspec.Struct, omit_defaults=True):
 
 
 class Failure(msgspec.Struct, frozen=True):
-    """What a chain's failure job learns."""
+    """Describes the step of a chain that was set aside, for the chain's `on_failure` job."""
 
+    #: The step's position in the chain, counted from 1.
     step: int
+    #: The name of the job that failed.
     job: str
     #: The id of the message that is set aside.
     id: str

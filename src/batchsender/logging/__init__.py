@@ -49,10 +49,14 @@ _loops_with_logs: WeakSet[Loop] = WeakSet()
 
 
 class LogHandler(logging.Handler):
-    """Enqueues each record on `channel`: as a dict or, with a formatter, as its text.
+    """A `logging.Handler` that enqueues each record on a sender's `channel`.
 
-    It never raises and never waits for room. `flush()` waits up to `flush_timeout` seconds for a
-    blocking sender, unless its caller holds logging's lock.
+    The payload is a dict or, if the handler has a formatter, the formatted text. Logging never
+    raises, and never waits for room in the buffer.
+
+    The attribute `dropped_count` counts records that the sender refused, or that could not be
+    formatted. `withheld_count` counts records that were logged while shipping logs, and so were not
+    shipped.
     """
 
     def __init__(
@@ -128,7 +132,11 @@ class LogHandler(logging.Handler):
             self._notices.note("withheld", "logged while shipping; another handler can show them")
 
     def flush(self) -> None:
-        """An async sender cannot be waited for from here: await its own `flush` or `aclose`."""
+        """Wait up to `flush_timeout` seconds for a `BlockingSender` to send its messages.
+
+        It does not wait if the caller holds logging's lock. It cannot wait for a
+        `QueueMessageSender`: await that sender's own `flush` or `aclose`.
+        """
         if holds_loggings_lock():
             return
         flush = getattr(self.sender, "flush", None)

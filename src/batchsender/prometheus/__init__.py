@@ -14,9 +14,10 @@ _collectors: WeakKeyDictionary[CollectorRegistry, SenderCollector] = WeakKeyDict
 
 
 def register(sender: Source, registry: CollectorRegistry = REGISTRY) -> None:
-    """Add a sender's or a worker's metrics to the registry. Those of one name are combined.
+    """Add a sender's or a worker's metrics to the registry.
 
-    With PROMETHEUS_MULTIPROC_DIR set, they also go where a MultiProcessCollector finds them.
+    The metrics of senders that share a name are combined. With `PROMETHEUS_MULTIPROC_DIR` set, the
+    metrics are also written where a `MultiProcessCollector` finds them.
     """
     publisher = None
     if folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR"):

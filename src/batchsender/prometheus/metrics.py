@@ -22,13 +22,15 @@ Figures = SeriesStats | JobStats | OutcomeStats
 
 
 class Source(Protocol):
-    """Anything with a sender's or a worker's figures."""
+    """What `register` accepts: a sender, a worker, or anything else with a name and `stats()`."""
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The name that labels its metrics."""
+        ...
 
     def stats(self) -> Stats:
-        """Called from any thread."""
+        """Return the current counts. This is called from any thread."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,9 +33,19 @@ def delivery(
     ttl: When | None = None,
     headers: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Headers for `enqueue` that ask a queue for these.
+    """Return headers for `enqueue` that give a message in a queue a delay, priority or expiry.
 
-    Seconds run from the `enqueue`. A datetime needs a time zone, and may be in the past.
+    `delay` and `ttl` take seconds or a timedelta, counted from the `enqueue`, or a datetime. A
+    datetime needs a time zone, and may be in the past.
+
+    Args:
+        delay: When the message becomes due.
+        priority: From -100 to 100. Higher goes first.
+        ttl: When the message expires. An expired message is set aside, and not handled.
+        headers: Your own headers, to include in the result.
+
+    Raises:
+        InvalidMessage: A value is out of range, or the message would expire before it is due.
     """
     result = dict(headers or {})
     if priority is not None:

@@ -11,23 +11,28 @@ from .._core.settings import MIB
 from .envelope import Envelope
 from .errors import Unsupported
 
+#: Where a message is: waiting for a worker, leased to one, or set aside.
 State = Literal["pending", "in_progress", "failed"]
 
 
 class Length(msgspec.Struct, frozen=True):
-    """`pending` includes the delayed. Where the service hides `in_progress`, that is None, and
-    those messages may count as pending.
-    """
+    """How many messages one channel of a queue holds, in each state."""
 
+    #: Messages that wait for a worker, the delayed ones included.
     pending: int
+    #: Leased messages. It is None if the service hides them, and they may then count as pending.
     in_progress: int | None
+    #: Messages that are set aside.
     failed: int
 
 
 class Refusal(NamedTuple):
+    """An envelope that `Driver.put` did not store, and the reason."""
+
     envelope: Envelope
     reason: str
-    is_final: bool = False  # the message is at fault, and no retry can help
+    #: True if the message is at fault, so that no retry can help.
+    is_final: bool = False
 
 
 class MarkChange(NamedTuple):
@@ -39,26 +44,43 @@ class MarkChange(NamedTuple):
 
 
 class Sweep(NamedTuple):
-    #: Where the next page of keys begins. It is empty after the last.
+    """The result of one call of `Driver.sweep_keys`."""
+
+    #: Where the next page of keys begins. It is empty after the last page.
     cursor: str
+    #: How many keys the call removed.
     removed: int
 
 
 class Driver(ABC):
-    """Made as `cls(url, **options)`, which checks them and does no I/O.
+    """The base class for the code that makes one kind of service a queue.
 
-    It connects when first used and again after any failure, makes a channel that is missing, and
-    never retries. One event loop uses it, from many tasks. Any call may be cancelled. It raises
-    Unsupported for what its service cannot do safely, and lets other errors pass.
+    `open_queue` makes a driver as `cls(url, **options)`. The constructor checks its arguments, and
+    does no I/O.
+
+    A driver connects when it is first used, and again after any failure. It creates a channel that
+    is missing. It never retries. One event loop uses it, from many tasks, and any call may be
+    cancelled. It raises `Unsupported` for what its service cannot do safely, and lets other errors
+    pass.
+
+    `extend`, `acknowledge`, `release` and `set_aside` take envelopes that `lease` returned. If a
+    lease has since passed to another worker, all but `acknowledge` change nothing. Calling any of
+    the four again after an error loses nothing.
+
+    A driver also stores marks: short named values that every worker of the queue can read.
     """
 
-    max_batch_messages = 1000  # in any one call
+    #: The most messages in any one call.
+    max_batch_messages = 1000
+    #: The most bytes of bodies in one call.
     max_batch_bytes = 16 * MIB
-    #: Of `pack(envelope)` with its longest `last_error`.
+    #: The size limit for `pack(envelope)`, with the longest possible `last_error`.
     max_envelope_bytes = NO_LIMIT
+    #: Whether the service can lease messages by priority.
     has_priority = True
     #: False where `length` can lag behind what has just happened.
     has_exact_length = True
+    #: Whether the driver works on trio, as well as on asyncio.
     runs_on_trio = False
     #: Whether `publish` can write in the caller's transaction. Only the SQL driver can.
     has_outbox = False
@@ -68,135 +90,147 @@ class Driver(ABC):
     poll_seconds = 0.1
     #: The pause between two calls of `glance`, for a driver that has it.
     glance_seconds: float | None = None
-    #: For one that has not, the most polls of idle channels in a second, over all of them.
+    #: For a driver with no `glance`: the most polls in a second, over all idle channels.
     polls_per_second = 100.0
     #: Text that no error may show. The URL's password is known without this.
     secrets: tuple[str, ...] = ()
 
     def for_a_loop(self) -> Self:
-        """A driver of the same queue for one event loop. This one is never used itself."""
+        """Return a copy of the driver for one event loop. Only such copies ever connect."""
         return copy(self)
 
     def check_channel(self, channel: str) -> None:
-        """Raise InvalidMessage, with the rule, for a name that the service does not allow."""
+        """Raise `InvalidMessage`, stating the rule, if the service does not allow this name."""
         return
 
     def check(self, envelope: Envelope) -> None:
-        """Raise InvalidMessage for one that the service could never take. Runs in `enqueue`."""
+        """Raise `InvalidMessage` if the service could never take this. It runs in `enqueue`."""
         return
 
     @abstractmethod
     async def put(self, channel: str, envelopes: list[Envelope], *, failed: bool) -> list[Refusal]:
-        """Store them durably, as pending or as failed. Return those that are not stored."""
+        """Store the envelopes durably, as pending or as failed. Return those not stored."""
 
     # Consuming.
 
     @abstractmethod
     async def lease(self, channel: str, count: int, seconds: float) -> list[Envelope]:
-        """Take up to `count` that are due: by priority, then oldest first. Do not wait for any.
+        """Lease up to `count` due messages for `seconds`: by priority, then oldest first.
 
-        Each has a `receipt`, and one more in `attempts`, which must survive this process's death.
-        Leases that were never settled count in its `deaths`; see `Envelope.record_deaths`. If the
-        service cannot hold a message back until its `due_at`, return it: `Queue` releases it again.
-        Take no more once their bodies have reached `max_batch_bytes`.
+        Do not wait for messages. Take no more once their bodies have reached `max_batch_bytes`.
+
+        Give each envelope a `receipt`, and add one to its `attempts`. That count must survive the
+        death of this process. Record earlier leases that were never settled with
+        `Envelope.record_deaths`.
+
+        If the service cannot hold a message back until its `due_at`, return it anyway: `Queue`
+        releases it again.
         """
 
-    #: Whether it has `lease_in_order`.
+    #: Whether the driver implements `lease_in_order`.
     keeps_order = False
 
     async def lease_in_order(
         self, channel: str, count: int, seconds: float, per_key: int
     ) -> list[Envelope] | None:
-        """As `lease`, but only the first `per_key` of a key, in their order. No key is one key.
+        """Like `lease`, but take only the first `per_key` messages of each key, in their order.
 
-        It takes none of a key that has a message in another lease, or whose first message was
-        released and is not due yet. A message that comes back has its old place in its key.
-        None means that it has found none yet, and is to be called again to look further.
+        Messages with no key count as one key. Skip a key that has a message in another lease, or
+        whose first message was released and is not due yet. A message that comes back keeps its old
+        place in its key.
+
+        Return None if nothing is found yet, and another call should look further.
         """
         raise NotImplementedError
 
     async def glance(self, channels: list[str]) -> list[str]:
-        """Those of them that may have a message due, for far less than a lease of each.
+        """Return the channels that may have a message due, far more cheaply than by leasing.
 
-        A worker asks about all of its idle channels at once, and there may be thousands. A delay
-        or a lease that has ended makes a message due.
+        A worker asks about all of its idle channels at once, and there may be thousands. A delay or
+        a lease that has ended makes a message due.
         """
         raise NotImplementedError
-
-    # The next four take envelopes that `lease` returned. Where a lease has since passed to someone
-    # else, all but `acknowledge` change nothing. Called again after an error, they lose nothing.
 
     @abstractmethod
     async def extend(
         self, channel: str, envelopes: list[Envelope], seconds: float
     ) -> list[Envelope] | None:
-        """Make their leases end no sooner than `seconds` from now.
+        """Make the envelopes' leases end no sooner than `seconds` from now.
 
         Return those whose lease is lost, or None if the service does not say.
         """
 
     @abstractmethod
     async def acknowledge(self, channel: str, envelopes: list[Envelope]) -> None:
-        """Remove them for good. The work is done, so do it after a lost lease too, if possible."""
+        """Remove the messages for good. If possible, do so even after their lease is lost."""
 
     @abstractmethod
     async def release(self, channel: str, envelopes: list[Envelope], delay: float) -> None:
-        """Make them pending after `delay`, with the `attempts` and `last_error` they now have."""
+        """Make the messages pending after `delay`. Store their `attempts` and `last_error`."""
 
     @abstractmethod
     async def set_aside(self, channel: str, envelopes: list[Envelope]) -> None:
-        """Make them failed, with the `attempts`, `last_error` and `failed_at` they now have."""
+        """Make the messages failed. Store their `attempts`, `last_error` and `failed_at`."""
 
     # Groups, which only a service with transactions can keep.
 
+    #: Whether the driver implements `join` and `forget`, which groups of jobs need.
     has_groups = False
 
     async def join(self, group: str, member: int, size: int, result: bytes) -> list[bytes] | None:
-        """Record, atomically, that this member is done; a second time changes nothing.
+        """Record, atomically, that this member of a group is done. A repeat changes nothing.
 
-        If all `size` are then done, return their results in the members' order.
+        If all `size` members are then done, return their results in the members' order.
         """
         raise NotImplementedError
 
     async def forget(self, group: str) -> None:
+        """Delete what `join` has recorded for the group."""
         raise NotImplementedError
 
     # Unique and recurring jobs, which need transactions too.
 
+    #: Whether the driver implements `put_once`, which unique and recurring jobs need.
     has_put_once = False
 
     async def put_once(
         self, channel: str, envelopes: list[Envelope], change: MarkChange | None
     ) -> list[str] | None:
-        """Store them as pending, except those whose `key` is held. All of it is one atomic step.
+        """Store the envelopes as pending, except those whose `key` is held, in one atomic step.
 
-        The last message stored under a key holds it, in any channel, while that is in progress, or
-        is pending and has not expired. A repeat of that very message is never stored.
+        The last message stored under a key holds that key, in any channel, while the message is in
+        progress, or is pending and has not expired. A repeat of that very message is never stored.
 
-        Return each one's id, or the id of the holder of its key. With `change`, also change that
-        mark; if it does not have the old value, do nothing and return None.
+        Return each envelope's id, or the id of the message that holds its key. With `change`, also
+        change that mark. If the mark does not have the old value, do nothing and return None.
         """
         raise NotImplementedError
 
     async def sweep_keys(self, cursor: str, age: float) -> Sweep:
-        """Of one page of keys, remove those whose message is gone and was stored `age` ago or more.
+        """Remove the unused keys in one page of the keys that `put_once` has stored.
 
-        The first page's cursor is empty. This only saves space: such keys are free already.
+        A key is unused if its message is gone, and was stored at least `age` seconds ago. The first
+        page's cursor is empty. This only saves space: such keys are free already.
         """
         raise NotImplementedError
 
     # Looking after it.
 
     async def exists(self) -> bool:
-        """False if the queue needs a file, a folder or tables that are not there. It makes none."""
+        """Return False if a file, folder or table that the queue needs is missing. Create none."""
         return True
 
     @abstractmethod
     async def channels(self) -> list[str]:
-        """All that hold messages, and perhaps some that do not. Never another program's."""
+        """List every channel that holds messages, and perhaps empty ones.
+
+        Never list a queue that belongs to another program.
+        """
 
     @abstractmethod
-    async def length(self, channel: str) -> Length: ...
+    async def length(self, channel: str) -> Length:
+        """Count the channel's messages in each state."""
+        ...
 
     async def waiting_since(self, channel: str) -> float | None:
         """The Unix time at which the next message to be leased was stored, or became due.
@@ -207,10 +241,10 @@ class Driver(ABC):
 
     @abstractmethod
     async def peek(self, channel: str, state: State, start: int, stop: int) -> list[Envelope]:
-        """That slice of the messages in that state, in order. It changes nothing."""
+        """Return the messages in `state` from `start` up to `stop`, in order. Change nothing."""
 
     async def find(self, channel: str, state: State, id: str) -> Envelope | None:
-        """The message of that id, as `peek` would give it. Override it if there is a faster way."""
+        """Return the message with this id, as `peek` would. Override it to be faster."""
         start = 0
         while page := await self.peek(channel, state, start, start + self.max_batch_messages):
             for each in page:
@@ -236,11 +270,17 @@ class Driver(ABC):
 
     @abstractmethod
     async def set_mark(self, name: str, value: str) -> None:
-        """Leave a few letters and digits for every worker. `name` is valid as a channel's."""
+        """Store a short value of letters and digits, for every worker to read.
+
+        `name` is valid as the name of a channel.
+        """
 
     @abstractmethod
     async def get_mark(self, name: str) -> str | None:
-        """At the least, what was set since this driver first asked."""
+        """Return the mark's value, or None.
+
+        The driver may miss a value that was set before it first asked for this mark.
+        """
 
     async def migrate(self) -> None:
         """Create what the service needs, unless it is there."""
@@ -251,11 +291,12 @@ class Driver(ABC):
         return None
 
     def drop_connections(self) -> None:
-        """A call got no answer in time. Have the next use a new connection. It must not wait.
+        """Make the next call use a new connection, because a call has timed out. Do not block.
 
         After a failover or at a NAT, the other connections that are open may be silent too.
         """
         return
 
     async def aclose(self) -> None:
+        """Close the driver's connections."""
         return

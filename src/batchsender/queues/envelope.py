@@ -9,7 +9,8 @@ from .._core.codec import BINARY, TEXT, decode, format_of, unpack_headers
 from .._core.message import MAX_ERROR_LENGTH, Format, printable
 
 VERSION = 1
-ROOM_FOR_AN_ERROR = 6 * MAX_ERROR_LENGTH + 100  # in JSON, with the attempts and two times
+#: The bytes that a packed envelope can grow by, when it gains an error, attempts and two times.
+ROOM_FOR_AN_ERROR = 6 * MAX_ERROR_LENGTH + 100
 
 #: The `last_error` of a message whose last lease ended with no word from its worker.
 ABANDONED = "its worker died, or let the lease run out"
@@ -29,28 +30,34 @@ NEVER_DUE = "its due time is no Unix time within the next 10 years"
 
 
 class Envelope(msgspec.Struct, eq=False, kw_only=True):
-    """Times are Unix times. Envelopes compare by identity."""
+    """A message as a queue stores it. Times are Unix times. Envelopes compare by identity."""
 
     id: str
+    #: The encoded payload. `format` says how it is encoded.
     body: bytes
     format: Format = BINARY
     key: str | None = None
     headers: dict[str, Any] | None = None
-    attempts: int = 0  # its leases so far, the present one included
+    #: How many times the message has been leased, the present lease included.
+    attempts: int = 0
     last_error: str | None = None
+    #: From -100 to 100. Higher goes first.
     priority: int = 0
+    #: When a delayed message becomes due.
     due_at: float | None = None
+    #: When the message's time to live runs out.
     expires_at: float | None = None
     #: When it was set aside, if that is known. A driver stores it, or gives its service's own time.
     failed_at: float | None = None
-    #: Why what is stored could not be read. The body is then all of it, and must be kept as it is.
+    #: Why the stored message could not be read, if so. `body` then holds everything that was
+    #: stored, and a driver must keep it unchanged.
     damage: str | None = None
     #: The driver's own note of the lease. It is never stored.
     receipt: Any = None
 
     @property
     def payload(self) -> Any:
-        """The body, unpacked and decoded. Raises if it cannot be."""
+        """The body, decompressed and decoded. Reading this raises if the body is not valid."""
         return decode(self.body, self.format)
 
     @property
@@ -59,11 +66,11 @@ class Envelope(msgspec.Struct, eq=False, kw_only=True):
         return _DEATHS.get(self.last_error, 0)
 
     def record_deaths(self, count: int = 1) -> None:
-        """For a driver that finds that so many more of its leases were never settled."""
+        """For drivers: record that `count` more leases ended with no word from their worker."""
         self.last_error = ABANDONMENTS[min(self.deaths + count, len(ABANDONMENTS)) - 1]
 
     def check_times(self, now: float) -> None:
-        """Note as `damage` a time that makes no sense, and drop it before a driver meets it."""
+        """For drivers: drop a due time or expiry that makes no sense, and note it as `damage`."""
         due_at, expires_at = self.due_at or 0, self.expires_at or 0
         if not isinstance(due_at, int | float) or not due_at <= now + HORIZON_SECONDS:  # NaN too
             self.due_at, self.damage = None, self.damage or NEVER_DUE
@@ -103,7 +110,10 @@ _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(_Packed).
 
 
 def pack(envelope: Envelope) -> bytes:
-    """One line of JSON, which XML can carry too."""
+    """Encode an envelope as one line of JSON, for a service that stores only a body.
+
+    The result is also safe to carry in XML.
+    """
     body_format, headers = envelope.format, envelope.headers
     packed = _Packed(
         VERSION,
@@ -136,7 +146,11 @@ def pack(envelope: Envelope) -> bytes:
 
 
 def unpack(data: bytes | str, bare_id: str) -> Envelope:
-    """Never raises. Anything that `pack` did not make is a bare message, named `bare_id`."""
+    """Decode what `pack` made. It never raises.
+
+    Data that another program stored becomes the body of an envelope whose id is `bare_id`. A packed
+    envelope that cannot be read comes back with `damage` set.
+    """
     body = printable(data).encode() if isinstance(data, str) else data
     if not body.startswith(_BEGINNING):
         return Envelope(id=bare_id, body=body, format=TEXT if isinstance(data, str) else BINARY)
@@ -170,7 +184,7 @@ def unpack(data: bytes | str, bare_id: str) -> Envelope:
 
 
 def repack(envelope: Envelope) -> bytes:
-    """As `pack`, for one that was leased. One that could not be read goes back untouched."""
+    """Like `pack`, for a leased envelope. A damaged envelope is returned as it was stored."""
     return pack(envelope) if envelope.damage is None else envelope.body
 
 

@@ -82,6 +82,7 @@ class QueuePublisher(MessageHandler):
         self._connection.enter()
 
     async def aclose(self) -> None:
+        """Close the queue's connections. Leaving `async with` does this too."""
         await self._connection.leave()
 
     async def send_batch(self, messages: list[Message], channel: str) -> list[Message]:
@@ -117,9 +118,10 @@ class QueuePublisher(MessageHandler):
         ttl: When | None = None,
         connection: object = None,
     ) -> list[str]:
-        """Store them now, with no sender and so no retry, and return their ids.
+        """Store the payloads in the channel now, and return their ids. Nothing is retried.
 
-        With `connection`, they are written in its open transaction, which the caller commits.
+        `delay`, `priority` and `ttl` are those of `delivery`. With `connection`, the messages are
+        written in that database connection's open transaction, which the caller commits.
         """
         headers = delivery(delay=delay, priority=priority, ttl=ttl, headers=headers)
         messages = self._wrap(payloads, channel, key, headers)

@@ -30,9 +30,13 @@ _RESTART, _CREATED = "restart", "created"  # The names of marks.
 
 
 class Queue(QueuePublisher):
-    """From `open_queue`. It connects when first used; `async with` closes it afterward.
+    """A store of messages that you can publish to, read and inspect. `open_queue` makes it.
 
-    Each call raises QueueError if the service fails it, and Unsupported if it cannot do it.
+    A queue is also a handler, so a sender can publish to it. It connects when it is first used, and
+    `async with` closes it afterward.
+
+    Each call raises `QueueError` if the service fails, and `Unsupported` if the service cannot do
+    what is asked.
     """
 
     def __init__(
@@ -50,7 +54,7 @@ class Queue(QueuePublisher):
         self.keeps_order = self._driver.keeps_order
 
     def with_prefix(self, prefix: str) -> "Queue":
-        """The same service, for another environment."""
+        """Return a queue on the same service with another prefix, as for another environment."""
         return Queue(self._connection, prefix, self.codec, self.max_unpacked_bytes)
 
     async def __aenter__(self) -> Self:
@@ -76,11 +80,12 @@ class Queue(QueuePublisher):
     ) -> list[Envelope]:
         """Take up to `count` messages that are due, and hide them from others for `seconds`.
 
-        It does not wait. Those that have expired or cannot be read are set aside on the way, or
-        added to `unfit`, with the reason, for the caller to set aside.
+        It does not wait for messages. Messages that have expired or cannot be read are set aside.
+        If you pass a list as `unfit`, they are added to that list instead, with the reason, for you
+        to set aside.
 
-        With `per_key` the lease is ordered. It takes up to that many from the front of each key,
-        and none of a key that is in another lease or waits for a retry.
+        With `per_key` the lease is ordered. It takes up to that many messages from the front of
+        each key. It skips a key that is in another lease or waits for a retry.
         """
         name, count = self._name_of(channel), min(count, self.max_batch_messages)
         _check_seconds("seconds", seconds, least=0.001)
@@ -112,14 +117,17 @@ class Queue(QueuePublisher):
             await checkpoint()
 
     async def glance(self, channels: Iterable[str]) -> list[str]:
-        """Those that seem worth a lease. Where the service cannot tell cheaply, that is all."""
+        """Return the channels that may have a message due.
+
+        If the service cannot tell cheaply, return all of them.
+        """
         if self.glance_seconds is None:
             return list(channels)
         named = {self._name_of(channel): channel for channel in channels}
         return [named[name] for name in await self._call(lambda d: d.glance(list(named)))]
 
     def check_order(self) -> None:
-        """Raise Unsupported unless it has ordered leases."""
+        """Raise `Unsupported` unless the queue can keep the order of each key."""
         if not self.keeps_order:
             raise Unsupported(
                 f"a {self._connection.scheme} queue cannot keep the order of each key; "
@@ -155,7 +163,7 @@ class Queue(QueuePublisher):
         *,
         timeout: float | None = None,
     ) -> list[Envelope]:
-        """Keep them for `seconds` from now. Return those whose lease is known to be lost."""
+        """Renew the leases for `seconds` from now. Return the envelopes known to be lost."""
         _check_seconds("seconds", seconds, least=0.001)
         answers = await self._settle(
             channel, envelopes, lambda d: partial(d.extend, seconds=seconds), timeout
@@ -165,7 +173,7 @@ class Queue(QueuePublisher):
     async def acknowledge(
         self, channel: str, envelopes: list[Envelope], *, timeout: float | None = None
     ) -> None:
-        """Remove them for good, even after their lease has ended, where the service allows that."""
+        """Remove leased messages for good, even after the lease has ended if the service can."""
         await self._settle(channel, envelopes, lambda d: d.acknowledge, timeout)
 
     async def release(
@@ -177,7 +185,7 @@ class Queue(QueuePublisher):
         error: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Make them pending again after `delay`. `error` becomes their `last_error`."""
+        """Make leased messages pending again after `delay`. `error` becomes their `last_error`."""
         seconds = seconds_until("delay", delay)
         _check_seconds("delay", seconds, least=0)
         _note(envelopes, error)
@@ -191,7 +199,7 @@ class Queue(QueuePublisher):
         error: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Make them failed, until someone retries or purges them."""
+        """Keep leased messages as failed, until someone retries or purges them."""
         _note(envelopes, error)
         now = time.time()
         for each in envelopes:
@@ -256,7 +264,7 @@ class Queue(QueuePublisher):
     # Looking after it.
 
     async def exists(self) -> bool:
-        """False if its file, folder or tables are not there, or its prefix has never been used.
+        """Return False if the queue's file, folder or tables are missing, or its prefix is unused.
 
         It creates nothing.
         """
@@ -268,18 +276,19 @@ class Queue(QueuePublisher):
             return True
 
     async def create(self) -> None:
-        """Make it exist, as the first message would."""
+        """Create the queue, as publishing the first message would."""
         if not await self.exists():
             await self._prefix.leave_a_mark()
             name = self._name_of(_CREATED)
             await self._call(lambda d: d.set_mark(name, "yes"))
 
     async def channels(self, *, of_longer_prefixes: bool = False) -> list[str]:
-        """Those that hold messages, and on some services those that once did."""
+        """List the channels that hold messages and, on some services, those that once did."""
         names = await self._call(lambda d: d.channels())
         return await self._prefix.channels_among(names, of_longer_prefixes=of_longer_prefixes)
 
     async def length(self, channel: str) -> Length:
+        """Count the channel's messages in each state."""
         name = self._name_of(channel)
         return await self._call(lambda d: d.length(name))
 
@@ -291,7 +300,7 @@ class Queue(QueuePublisher):
     async def peek(
         self, channel: str, state: State = "pending", start: int = 0, stop: int = 10
     ) -> list[Envelope]:
-        """That slice of the channel's messages in that state. It changes nothing."""
+        """Return the messages in `state` from `start` up to `stop`. It changes nothing."""
         name = self._name_of(channel)
         _check_state(state, get_args(State))
         if not 0 <= start <= stop < 2**31:
@@ -300,7 +309,7 @@ class Queue(QueuePublisher):
         return [_as_shown(each, state) for each in found]
 
     async def find(self, channel: str, state: State, id: str) -> Envelope | None:
-        """The message of that id, if it is in that state. It changes nothing."""
+        """Return the message with this id, if it is in `state`. It changes nothing."""
         name = self._name_of(channel)
         _check_state(state, get_args(State))
         found = await self._call(lambda d: d.find(name, state, id))
@@ -315,7 +324,10 @@ class Queue(QueuePublisher):
     async def retry(
         self, channel: str, ids: Iterable[str] | None = None, *, limit: int | None = None
     ) -> list[str]:
-        """Make failed messages pending, with no attempts used. Return the ids of those found."""
+        """Make failed messages pending, with no attempts used. Return the ids of those found.
+
+        With no `ids`, it retries all of the channel's failed messages, up to `limit`.
+        """
         name, limit = self._name_of(channel), ALL if limit is None else min(limit, ALL)
         if ids is None:
             return await self._retry_the_oldest(name, min(limit, await self._most_failed(channel)))
@@ -359,7 +371,7 @@ class Queue(QueuePublisher):
         await self._call(lambda d: d.set_mark(name, mark))
 
     async def restart_mark(self) -> str | None:
-        """It changes with each `request_restart`."""
+        """Return a value that changes with each `request_restart`. Workers watch it."""
         name = self._name_of(_RESTART)
         return await self._call(lambda d: d.get_mark(name))
 

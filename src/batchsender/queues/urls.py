@@ -12,6 +12,7 @@ from .driver import Driver
 from .errors import Unsupported
 from .queue import Queue
 
+#: The queue that is used when none is named: a SQLite file in the working directory.
 DEFAULT_URL = "sqlite:///queue.db"
 ENTRY_POINT_GROUP = "batchsender.drivers"
 
@@ -45,9 +46,17 @@ def open_queue(
     max_unpacked_bytes: int = MAX_UNPACKED_BYTES,
     **options: Any,
 ) -> Queue:
-    """The queue at `url`. This does no I/O. `options` go to its driver.
+    """Return the queue at `url`. This does no I/O: the queue connects when it is first used.
 
-    `prefix` goes before each channel's name in the service, to keep environments apart.
+    Args:
+        url: Its scheme chooses the driver, as in `redis://localhost`.
+        prefix: Goes before each channel's name in the service, to keep environments apart.
+        codec: Encodes the payloads that are published.
+        max_unpacked_bytes: The most that one compressed message may unpack to.
+        **options: For the driver.
+
+    Raises:
+        ConfigurationError: The URL or an option is not valid.
     """
     driver_type = _driver_for(url)
     try:

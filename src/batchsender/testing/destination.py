@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 
 class Received(NamedTuple):
-    """A message as a reader of the destination sees it."""
+    """A message as a reader of the destination sees it, for `HandlerContract`."""
 
     text: str | bytes
     key: str | None = None

@@ -31,10 +31,15 @@ _BORROWED = (
 
 
 class FakeHandler(MessageHandler):
-    """Each call takes `delay` seconds. Calls to `raise_error` and `hang` queue up, in order.
+    """A handler for tests. It records what it is sent, and fails when told to.
 
-    With `like`, it has that handler's codec and limits, and refuses what that one refuses. It never
-    opens or calls that handler.
+    Calls to `raise_error` and `hang` queue up, and take effect in order.
+
+    Args:
+        delay: The seconds that each call takes.
+        codec: Encodes each payload.
+        like: A real handler to imitate. The fake has its codec and limits, and refuses the messages
+            that it refuses. The real handler is never opened, and sends nothing.
 
     Raises:
         ConfigurationError: `like` is no handler, or comes with a `codec`.
@@ -70,10 +75,10 @@ class FakeHandler(MessageHandler):
     def replacing(
         self, sender: QueueMessageSender | BlockingSender, real: MessageHandler | None = None
     ) -> Iterator[Self]:
-        """Within the block, get the calls of the sender's handler `real`, or of all its handlers.
+        """Stand in for the sender's handler `real`, or for all its handlers, in a `with` block.
 
-        Those handlers still encode and check each message, but are not opened or called. Whatever
-        the block leaves pending comes here too.
+        The real handlers still encode and check each message, but are not opened or called.
+        Messages that the block leaves pending come to the fake too.
 
         Raises:
             ConfigurationError: The sender has no such handler.
@@ -84,7 +89,7 @@ class FakeHandler(MessageHandler):
 
     @property
     def values(self) -> list[Any]:
-        """As `payloads`, with what a built-in codec has encoded turned back into plain data."""
+        """Like `payloads`, but what a built-in codec has encoded is decoded again."""
         return list(map(_value_of, self.messages))
 
     @property
@@ -93,15 +98,18 @@ class FakeHandler(MessageHandler):
         return [message.payload for message in self.messages]
 
     def fail(self, *payloads: Any, times: int | None = 1) -> None:
-        """Return each of these as failed, that many times; with None, until `recover()`."""
+        """Fail the messages with these payloads `times` times, or with None until `recover()`."""
         self._failing += [(payload, inf if times is None else times) for payload in payloads]
 
     def reject(self, *payloads: Any) -> None:
-        """Have each of these given up."""
+        """Reject the messages with these payloads, so that they are given up."""
         self._rejected += payloads
 
     def raise_error(self, error: BaseException | None = None, *, times: int | None = 1) -> None:
-        """Raise from that many calls; by default a ConnectionError, as in an outage."""
+        """Raise `error` from the next `times` calls, or with None until `recover()`.
+
+        The default error is a `ConnectionError`, as in an outage.
+        """
 
         async def throw() -> None:
             raise (error or ConnectionError("FakeHandler is down")).with_traceback(None)
@@ -109,7 +117,7 @@ class FakeHandler(MessageHandler):
         self._script.append((throw, inf if times is None else times))
 
     def hang(self, *, times: int | None = 1) -> None:
-        """Make that many calls wait until they are cancelled, or go on after `recover()`."""
+        """Make the next `times` calls wait until they are cancelled, or until `recover()`."""
 
         async def wait() -> None:
             self._hanging.append(anyio.Event())

@@ -7,9 +7,10 @@ from typing import Literal, Self
 
 
 class FaultyProxy:
-    """Forwards its own `port` to a server's, for the length of a `with` block.
+    """A TCP proxy on the loopback interface that can cut or silence its connections.
 
-    It runs in threads of its own, so it serves any event loop and any forked child.
+    Inside a `with` block, it forwards its own `port` to `target_port`. It runs in threads of its
+    own, so it serves any event loop and any forked child.
     """
 
     def __init__(self, target_port: int, target_host: str = "127.0.0.1") -> None:
@@ -38,6 +39,7 @@ class FaultyProxy:
 
     @property
     def open_connections(self) -> int:
+        """How many clients are connected now."""
         return len(self._links)
 
     def go_down(self) -> None:

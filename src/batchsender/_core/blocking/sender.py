@@ -23,10 +23,13 @@ T = TypeVar("T")
 
 
 class BlockingSender:
-    """`QueueMessageSender` in blocking form. It starts on first use, and drains at exit.
+    """A sender for programs with no event loop. It sends from a thread of its own.
 
-    Every method is safe from any thread. In a forked child it is empty and not yet started. If
-    the program drops it, it delivers what it has and then closes.
+    It takes the arguments of `QueueMessageSender`, starts on first use, and sends its pending
+    messages when the program exits. Every method is safe from any thread.
+
+    In a forked child the sender is empty and not yet started. If the program drops its last
+    reference, the sender delivers what it holds and then closes.
 
     Raises:
         ConfigurationError: An argument is of the wrong kind.
@@ -52,10 +55,12 @@ class BlockingSender:
 
     @property
     def name(self) -> str:
+        """The sender's name in logs and metrics."""
         return self._lifecycle.sender.name
 
     @property
     def settings(self) -> SenderSettings:
+        """The settings that the sender was made with."""
         return self._lifecycle.sender.settings
 
     def add_message_handler(
@@ -66,7 +71,10 @@ class BlockingSender:
         ordered: bool = False,
         **options: Unpack[DestinationOptions],
     ) -> None:
-        """Send `channel` to `handler`; with no channel, every one that has none of its own.
+        """Send the messages of `channel` to `handler`.
+
+        With no `channel`, the handler serves every channel that has no handler of its own.
+        `ordered` and the `options` are those of `QueueMessageSender.add_message_handler`.
 
         Raises:
             ConfigurationError: The channel has a handler or pending messages already, `handler` is
@@ -75,7 +83,7 @@ class BlockingSender:
         self._lifecycle.sender.add_message_handler(handler, channel, ordered=ordered, **options)
 
     def set_channel_weight(self, channel: str, weight: float) -> None:
-        """Set the channel's share of worker time among those with a backlog (default 1).
+        """Set the channel's share of the slots' time, among channels with a backlog (default 1).
 
         Raises:
             ConfigurationError: The weight is not a number above 0.
@@ -83,7 +91,9 @@ class BlockingSender:
         self._lifecycle.sender.set_channel_weight(channel, weight)
 
     def channel(self, name: str, payload_type: type[T]) -> BlockingTypedChannel[T]:
-        """A view that sends only this type to the channel. A spool gives it back as this type.
+        """Return a view of the channel that accepts only payloads of `payload_type`.
+
+        Payloads that are read back from a spool are decoded as that type.
 
         Raises:
             ConfigurationError: The channel has another type, or `payload_type` is no type.
@@ -96,7 +106,9 @@ class BlockingSender:
     def enqueue(
         self, payload: Any, channel: str, key: str | None = None, headers: Headers = None
     ) -> None:
-        """Accept the message or raise. Never waits for room; safe from threads and signals.
+        """Accept one message, to be sent in the background, or raise.
+
+        It never waits for room, and is safe in threads and signal handlers.
 
         Raises:
             BufferFull: There is no room now, and `when_full` is "raise".
@@ -113,7 +125,7 @@ class BlockingSender:
                 self._sender.enqueue(payload, channel, key, headers)
 
     def enqueue_many(self, payloads: Iterable[Any], channel: str) -> None:
-        """As `enqueue`, for all of the payloads or none. It raises the same errors."""
+        """Accept all of the payloads, or none of them. It raises the errors of `enqueue`."""
         if self._lifecycle.ready_in == getpid():
             self._sender.enqueue_many(payloads, channel)
         else:
@@ -127,7 +139,7 @@ class BlockingSender:
         key: str | None = None,
         headers: Headers = None,
     ) -> None:
-        """As `enqueue`, on every one of the channels or on none. It raises the same errors."""
+        """Enqueue the payload on all of the channels, or on none. It raises as `enqueue` does."""
         with self._lifecycle.using():
             self._sender.broadcast(payload, channels, key, headers)
 
@@ -144,7 +156,9 @@ class BlockingSender:
         headers: Headers = None,
         timeout: float | None = None,
     ) -> None:
-        """As `enqueue`, but wait up to `timeout` for room. An interrupted wait accepts nothing.
+        """Like `enqueue`, but wait up to `timeout` seconds for room in the buffer.
+
+        If the wait is interrupted, the message was not accepted.
 
         Raises:
             BufferFull: No room came in time.
@@ -160,6 +174,7 @@ class BlockingSender:
                 raise WouldDeadlock("put() would block the sender's own loop; use enqueue()")
             self._sender.put_blocking(payload, channel, key, headers, timeout)
 
+    #: Another name for `put`, so that code in a thread can use either kind of sender.
     put_blocking = put
 
     def send(
@@ -171,9 +186,10 @@ class BlockingSender:
         headers: Headers = None,
         timeout: float | None = None,
     ) -> None:
-        """As `put`, then wait until the destination confirms the message or it is given up.
+        """Like `put`, but also wait until the message is confirmed or given up.
 
-        `timeout` bounds only the wait for room. Interrupting after that leaves delivery as it was.
+        `timeout` limits only the wait for room. Once the message is accepted, interrupting the call
+        does not stop its delivery.
 
         Raises:
             DeliveryFailed: The message was given up.
@@ -186,7 +202,7 @@ class BlockingSender:
     # Waiting.
 
     def wait_for_idle(self, timeout: float | None = None) -> bool:
-        """True once every message is sent or given up; False if `timeout` passes first.
+        """Wait until every message is sent or given up. Return False if `timeout` passes first.
 
         Raises:
             DeliveryStalled: There is no `timeout`, and all that is pending has been failing for
@@ -199,9 +215,10 @@ class BlockingSender:
         )
 
     def flush(self, timeout: float | None = None) -> bool:
-        """As `wait_for_idle`, for the messages accepted before this call. It ends any linger.
+        """Send the messages accepted before this call without lingering, and wait for them.
 
-        It is also False if one of them is lost and no earlier flush has said so.
+        Return False if `timeout` passes first, or if one of those messages is lost and no earlier
+        flush has reported the loss.
 
         Raises:
             DeliveryStalled, SenderClosed, SpoolError, WouldDeadlock: As for `wait_for_idle`.
@@ -211,11 +228,11 @@ class BlockingSender:
     # Counts.
 
     def stats(self) -> Stats:
-        """A frozen snapshot."""
+        """Return a snapshot of the counts, in total and by channel."""
         return self._lifecycle.sender.stats()
 
     def health(self) -> Health:
-        """Whether each channel is flowing, backing off or blocked.
+        """Report whether each channel is flowing. This starts the sender, as any first use does.
 
         Raises:
             SenderClosed, SpoolError: This is the first use, and the sender cannot start.
@@ -226,29 +243,33 @@ class BlockingSender:
 
     @property
     def enqueued_message_count(self) -> int:
+        """How many messages have been accepted. It is 0 if `statistics_enabled` is off."""
         return self._lifecycle.sender.enqueued_message_count
 
     @property
     def sent_message_count(self) -> int:
+        """How many messages have been confirmed. It is 0 if `statistics_enabled` is off."""
         return self._lifecycle.sender.sent_message_count
 
     @property
     def failed_message_count(self) -> int:
+        """How many messages have been given up. It is 0 if `statistics_enabled` is off."""
         return self._lifecycle.sender.failed_message_count
 
     @property
     def pending_message_count(self) -> int:
+        """How many messages are accepted, and neither sent nor given up."""
         return self._lifecycle.sender.pending_message_count
 
     @property
     def undelivered(self) -> list[Message]:
-        """What the latest close could neither send nor pass to `on_failure`."""
+        """The messages that the latest close could neither send nor pass to `on_failure`."""
         return self._lifecycle.sender.undelivered
 
     # Starting and closing.
 
     def start(self) -> None:
-        """Begin now and not on first use, or again after `close`. Does nothing if running.
+        """Start before the first use, or restart after `close`. It does nothing if running.
 
         Raises:
             SpoolError: The spool cannot be opened.
@@ -258,12 +279,13 @@ class BlockingSender:
         self._lifecycle.start()
 
     def close(self, timeout: float | None = None) -> None:
-        """Refuse new messages, and send the rest for up to `timeout` (`shutdown_timeout`).
+        """Refuse new messages, and send the pending ones for up to `timeout` seconds.
 
-        What is left stays in the spool or, without one, goes to `on_failure`.
+        `timeout` defaults to the setting `shutdown_timeout`. Messages that are still unsent stay in
+        the spool or, without a spool, go to `on_failure`.
 
         Raises:
-            UndeliveredError: Messages are left, and neither of those took them.
+            UndeliveredError: Messages are left, and neither a spool nor `on_failure` took them.
             WouldDeadlock: The caller is one of the sender's own handlers, or has interrupted it.
         """
         if leftovers := self._lifecycle.close(timeout):

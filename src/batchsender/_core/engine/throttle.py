@@ -32,9 +32,10 @@ NEEDS_NO_TURN = object()
 class RateLimiter:
     """Paces the messages for one part of a destination that throttles, such as a shard.
 
-    A handler makes one when a part first throttles, and gives it the part's stated limits. The rate
-    starts there, falls to what gets through, and creeps up again. Messages wait for their turns in
-    the sender, where they hold no slot and delay no message for another part.
+    A handler makes a limiter when a part first throttles, and gives it the part's stated limits.
+    The rate starts at those limits, falls to what gets through, and slowly rises again. Messages
+    wait for their turns in the sender, where they hold no slot and delay no message for another
+    part.
 
     Raises:
         ConfigurationError: A limit is not above 0.
@@ -61,7 +62,7 @@ class RateLimiter:
 
     @staticmethod
     def of(message: Message) -> "RateLimiter | None":
-        """The limiter whose turn has brought this message, if any."""
+        """Return the limiter that gave this message its turn, if any."""
         limiter = message._history.limiter if message._history else None
         return limiter if isinstance(limiter, RateLimiter) else None
 

@@ -67,10 +67,16 @@ class FunctionHandler(MessageHandler):
 
 
 class GlobalMessageHandler(FunctionHandler):
-    """Calls `action(messages)` and, if that raises, `on_error(messages, error)`.
+    """A handler made from a function of a batch: `action(messages)`.
+
+    Args:
+        action: A plain or async function. To have messages retried, it raises, or returns the ones
+            that failed.
+        on_error: Called as `on_error(messages, error)` if `action` raises. The batch still fails.
+        codec: Encodes each payload. With None, `action` gets the caller's own objects.
 
     Raises:
-        ConfigurationError: Either is no function, or is a generator.
+        ConfigurationError: `action` or `on_error` is not a function, or is a generator.
     """
 
     _takes_channel = False
@@ -86,10 +92,12 @@ class GlobalMessageHandler(FunctionHandler):
 
 
 class ChannelSpecificMessageHandler(FunctionHandler):
-    """Calls `action(messages, channel)` and, if that raises, `on_error` with the error added.
+    """Like `GlobalMessageHandler`, but its functions also get the channel's name.
+
+    It calls `action(messages, channel)` and, if that raises, `on_error(messages, channel, error)`.
 
     Raises:
-        ConfigurationError: Either is no function, or is a generator.
+        ConfigurationError: `action` or `on_error` is not a function, or is a generator.
     """
 
     def __init__(
@@ -103,7 +111,10 @@ class ChannelSpecificMessageHandler(FunctionHandler):
 
 
 class CustomMessageHandler(ChannelSpecificMessageHandler):
-    """As `ChannelSpecificMessageHandler`, but `action` must return the messages that failed."""
+    """Like `ChannelSpecificMessageHandler`, but `action` must return the messages that failed.
+
+    It returns `[]` if none did. Returning None is an error, and the batch is given up.
+    """
 
     def _read_answer(self, returned: object) -> object:
         return returned

@@ -24,7 +24,9 @@ def _forwarded() -> Any:
 
 
 class HandlerWrapper(MessageHandler):
-    """Forwards the whole handler contract to `inner`. Subclass it, and override what you need.
+    """The base class for a handler that adds something to another handler.
+
+    It forwards every attribute and method of `MessageHandler` to `inner`. Override what you need.
 
     Raises:
         ConfigurationError: `inner` is not a handler.
@@ -60,7 +62,7 @@ class HandlerWrapper(MessageHandler):
         return self.inner.destination_name(channel)
 
     async def send_batch(self, messages: list[Message], channel: str) -> Iterable[Message]:
-        """Return a list of every message that `inner` returned or marked."""
+        """Call `inner`, and return a list of every message that it returned or marked."""
         clear_marks(messages)
         returned = await as_async(self.inner.send_batch)(list(messages), channel)
         return cast("list[Message]", all_undelivered(messages, returned))

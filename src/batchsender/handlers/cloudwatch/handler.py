@@ -30,10 +30,16 @@ _STREAM_RULE = "use 1 to 512 characters, with no ':' or '*'"
 
 
 class CloudWatchLogsHandler(AwsHandler[LogsClient]):
-    """Sends batches with PutLogEvents, to `stream` or to the channel's name, in `log_group`.
+    """Sends batches to Amazon CloudWatch Logs, with PutLogEvents.
 
-    It creates a stream that is missing and, with `create_group=True`, the group too.
-    `client_options` are botocore's, such as `region_name` and `endpoint_url`.
+    Args:
+        log_group: The log group's name.
+        stream: The log stream, which is created if it is missing. By default each channel names its
+            stream.
+        create_group: Create the log group too, if it is missing.
+        codec: Encodes each payload.
+        session: An aiobotocore session to make clients from.
+        **client_options: For botocore, such as `region_name` and `endpoint_url`.
     """
 
     messaging_system = "aws.cloudwatch_logs"

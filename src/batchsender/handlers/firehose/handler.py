@@ -28,11 +28,15 @@ _NEWLINE = ord("\n")  # Bytes are searched much faster for a number than for oth
 
 
 class FirehoseHandler(AwsHandler[FirehoseClient]):
-    """Sends batches with PutRecordBatch, to `stream` or to the channel's name.
+    """Sends batches to Amazon Data Firehose, with PutRecordBatch.
 
-    Each message becomes one line, unless `newline=False` leaves its bytes as they are.
-    `pack=True` puts many lines in a record, since Firehose bills each record in steps of 5 KB.
-    `client_options` are botocore's, such as `region_name` and `endpoint_url`.
+    Args:
+        stream: The Firehose stream. By default each channel names its stream.
+        newline: Make each message one line. False leaves its bytes as they are.
+        pack: Put many lines in one record, since Firehose bills each record in steps of 5 KB.
+        codec: Encodes each payload.
+        session: An aiobotocore session to make clients from.
+        **client_options: For botocore, such as `region_name` and `endpoint_url`.
     """
 
     messaging_system = "aws.firehose"

@@ -16,16 +16,29 @@ from .results import ReadReply
 
 
 class HttpHandler(MessageHandler):
-    """POSTs each batch as one JSON array or as JSON Lines, and counts any 2xx but 207 as sent.
+    """POSTs each batch to a URL. Any 2xx status but 207 counts the batch as sent.
 
-    `{channel}` in the URL stands for the channel's name. `headers` go with every request.
-    `envelope=True` wraps each payload in an object that has its id, channel, key and headers.
-
-    `auth()` returns more headers. They are kept until a 401, and then it is asked again.
-    `read_reply(reply, messages)` gives a result for each message of a 2xx: True if it was stored,
-    and otherwise False or the message with a mark. `action_line(message)` gives the line that a
-    bulk API wants before each document. `proxy` is a URL, or False to ignore `HTTPS_PROXY` and the
-    like. `quote_replies=True` puts the receiver's words in errors, though they may quote a payload.
+    Args:
+        url: Where to post. `{channel}` in it stands for the channel's name.
+        format: "json" for one JSON array, or "jsonl" for JSON Lines.
+        envelope: Wrap each payload in an object that has its id, channel, key and headers.
+        headers: HTTP headers for every request.
+        auth: A function that returns more headers. They are kept until a 401, and then the function
+            is called again.
+        action_line: A function of a message. It returns the line that a bulk API wants before each
+            document.
+        read_reply: Called as `read_reply(reply, messages)` for a 2xx. It returns a result for each
+            message: True if it was stored, and otherwise False or the message with a mark.
+        quote_replies: Put the receiver's words in errors, although they may quote a payload.
+        proxy: A proxy's URL, or False to ignore `HTTPS_PROXY` and the like.
+        compression: "gzip" or "zstd", for the whole body.
+        codec: Encodes each payload.
+        max_batch_messages: The most messages in one request.
+        max_batch_bytes: The size limit for one batch.
+        max_message_bytes: `enqueue` refuses a larger payload.
+        max_reply_bytes: The size limit for the body that `read_reply` gets.
+        max_retry_after: The most seconds that one `Retry-After` can ask for. 0 ignores the header.
+        ssl_context: For a private authority or a client certificate.
     """
 
     _body_type = Body

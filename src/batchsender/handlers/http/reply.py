@@ -35,19 +35,22 @@ class Reply(msgspec.Struct):
     is_truncated: bool = False
 
     def json(self) -> Any:
+        """Return the body, decoded as JSON."""
         return msgspec.json.decode(self.body)
 
     @property
     def is_success(self) -> bool:
+        """Whether the status is 2xx."""
         return 200 <= self.status < 300
 
     @property
     def confirms_all(self) -> bool:
+        """Whether the status is 2xx, and not 207 Multi-Status."""
         return 200 <= self.status < 300 and self.status != MULTI_STATUS
 
     @property
     def retry_after(self) -> float:
-        """In seconds. It is 0 or less if the server asks for no wait."""
+        """The seconds that the server asks to wait. It is 0 or less if it asks for no wait."""
         text = self.headers.get("Retry-After", "").strip()
         if _SECONDS.fullmatch(text):
             return float(text)

@@ -16,12 +16,17 @@ from .topic import ANY_PARTITION, WAIT_SECONDS, Topic
 
 
 class KafkaHandler(MessageHandler):
-    """Produces each message as a record, and counts it as sent when all in-sync replicas have it.
+    """Produces each message as a Kafka record. It is sent once all in-sync replicas have it.
 
-    `topic` is by default the channel's name. `max_message_bytes` bounds a message's payload, key
-    and headers together. Other options go to librdkafka, with `_` for each `.` in their names.
     The handler owns one idempotent producer, which it replaces after a fatal error, a cancelled
     call or a fork.
+
+    Args:
+        bootstrap_servers: The brokers to contact first, each as `host:port`.
+        topic: The topic. By default each channel names its topic.
+        codec: Encodes each payload.
+        max_message_bytes: The limit for a message's payload, key and headers together.
+        **options: For librdkafka, with `_` in place of each `.` in their names.
 
     Raises:
         ConfigurationError: An option is not valid, would have no effect, or could lose messages.

@@ -34,12 +34,16 @@ _STREAM_RULE = "use a stream's ARN, or its name of 1 to 128 letters, digits, '_'
 
 
 class KinesisHandler(AwsHandler[KinesisClient]):
-    """Sends batches with PutRecords, to `stream` or to the channel's name.
+    """Sends batches to Amazon Kinesis Data Streams, with PutRecords.
 
-    `aggregate=True` packs messages by shard in the KPL's format, which readers must unpack.
-    `client_options` are botocore's, such as `region_name` and `endpoint_url`. Raise
-    `max_record_bytes` only for a stream whose own limit has been raised.
-    The handler owns a client for each region, and the state of each stream that it has sent to.
+    Args:
+        stream: A stream's name or ARN. By default each channel names its stream.
+        aggregate: Pack the messages for one shard into one record, in the format of the Kinesis
+            Producer Library. Readers must unpack such records.
+        codec: Encodes each payload.
+        max_record_bytes: Raise this only for a stream whose own limit has been raised.
+        session: An aiobotocore session to make clients from.
+        **client_options: For botocore, such as `region_name` and `endpoint_url`.
     """
 
     messaging_system = "aws.kinesis"

@@ -26,13 +26,20 @@ LONGEST_WAIT_SECONDS = 5.0
 
 
 class RabbitMQHandler(MessageHandler):
-    """Publishes persistent messages, and counts one as sent when the broker confirms it.
+    """Publishes persistent messages to RabbitMQ. A message is sent once the broker confirms it.
 
-    `url` may be a list, with one for each node of a cluster. `routing_key` is text, or a function
-    of a message, and by default the channel's name. With `mandatory=False`, a message that no queue
-    takes counts as sent. `declare=True` makes the durable queue or, if an exchange is named, the
-    durable topic exchange. `queue_type` makes the queue too. `max_message_bytes` is the broker's
-    limit. The handler owns one connection, and replaces it when it breaks or brings only errors.
+    The handler owns one connection, and replaces it when it breaks or brings only errors.
+
+    Args:
+        url: The broker's URL, or a list with one URL for each node of a cluster.
+        exchange: The exchange to publish to. The default exchange routes by queue name.
+        routing_key: Text, or a function of a message. By default it is the channel's name.
+        mandatory: With False, a message that no queue takes counts as sent.
+        declare: Declare the durable queue or, if `exchange` is named, the durable topic exchange.
+        queue_type: Declare the queue, with this type.
+        codec: Encodes each payload.
+        max_message_bytes: The broker's own limit for a message.
+        ssl_context: For an `amqps://` URL that needs a private authority or a client certificate.
 
     Raises:
         ConfigurationError: An option is not valid, or would have no effect.

@@ -35,7 +35,7 @@ def properties(
     message_id: str | None = None,
     headers: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Headers for `enqueue` that set these AMQP properties, beside the `headers` of your own.
+    """Return headers for `enqueue` that set these AMQP properties, added to your own `headers`.
 
     `expiration` is in seconds, and runs from the message's arrival in its RabbitMQ queue.
 

@@ -24,11 +24,17 @@ _DESTINATION_TROUBLE = re.compile(r"throttl|kms|internal|unavailable|authoriz", 
 
 
 class SnsHandler(AwsHandler[SnsClient]):
-    """Publishes batches to one topic with PublishBatch. Headers become message attributes.
+    """Publishes batches to one Amazon SNS topic, with PublishBatch.
 
-    On a FIFO topic, a message's key is its group and its id is its deduplication id.
-    Set `max_message_bytes` for a topic whose own `MaximumMessageSize` has been changed.
-    `client_options` are botocore's, such as `endpoint_url`. The region is the ARN's.
+    Headers become message attributes. On a FIFO topic, a message's key is its group, and its id is
+    its deduplication id.
+
+    Args:
+        topic_arn: The topic's ARN, which also gives the region.
+        codec: Encodes each payload.
+        max_message_bytes: Set this for a topic whose own `MaximumMessageSize` has been changed.
+        session: An aiobotocore session to make clients from.
+        **client_options: For botocore, such as `endpoint_url`.
     """
 
     messaging_system = "aws.sns"

@@ -15,7 +15,10 @@ from .when import Limited, When
 
 
 def write_output(path: str | os.PathLike[str], *, when: When = "always") -> Hook:
-    """Replace the file with the output. A reader sees the old text or the new, never a part."""
+    """Return a hook that replaces a file with the job's output.
+
+    A reader sees the old text or the new, never a part.
+    """
     file = _checked(path)
 
     def write(job: RunningJob) -> None:
@@ -39,7 +42,7 @@ def write_output(path: str | os.PathLike[str], *, when: When = "always") -> Hook
 
 
 def append_output(path: str | os.PathLike[str], *, when: When = "always") -> Hook:
-    """Add the output to the file in one piece, which ends with a line break."""
+    """Return a hook that appends the job's output to a file, whole and ending in a line break."""
     file = _checked(path)
 
     def append(job: RunningJob) -> None:

@@ -25,10 +25,12 @@ _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 
 
 class MailServer:
-    """`smtp://user:password@host:587` for STARTTLS, or `smtps://` for TLS from the start.
+    """An SMTP server, for `email_output`. The constructor does no I/O.
+
+    Use `smtp://user:password@host:587` for STARTTLS, or `smtps://` for TLS from the start.
 
     TLS with a valid certificate is required, except for a server on this machine with no login.
-    `tls` overrides that, but a password is never sent without it. Making one does no I/O.
+    `tls` overrides that rule, but a password is never sent without TLS.
     """
 
     def __init__(
@@ -59,7 +61,11 @@ class MailServer:
         self._ssl_context = ssl_context
 
     def send(self, *, sender: str, to: str | Sequence[str], subject: str, text: str) -> None:
-        """Blocks. Raises DestinationError unless the server takes it for every recipient."""
+        """Send one mail, and block until the server has taken it.
+
+        Raises:
+            DestinationError: The server did not take the mail for every recipient.
+        """
         mail, author, recipients = EmailMessage(SMTP), _address(sender), _recipients(to)
         mail["From"], mail["To"], mail["Subject"] = author, recipients, subject
         mail["Date"], mail["Message-ID"] = formatdate(), make_msgid(domain=author.domain)
@@ -94,7 +100,10 @@ class MailServer:
 def email_output(
     to: str | Sequence[str], *, sender: str, server: MailServer, when: When = "always"
 ) -> Hook:
-    """Mail the output and any error, with a subject such as "Job shop.backup failed"."""
+    """Return a hook that mails the job's output and any error.
+
+    The subject reads like "Job shop.backup failed".
+    """
     recipients = [str(each) for each in _recipients(to)]
     _address(sender)
     if not isinstance(server, MailServer):

@@ -20,7 +20,10 @@ def ping(
     ssl_context: SSLContext | None = None,
     proxy: str | Literal[False] | None = None,
 ) -> Hook:
-    """POST the job's name, id, attempt and type of error, once. Needs the `http` extra."""
+    """Return a hook that POSTs the job's name, id, attempt and type of error to `url`.
+
+    The request is not retried. It needs the `http` extra.
+    """
     from ...handlers.http.address import PLACEHOLDER, HttpAddress, checked_headers
     from ...handlers.http.client import HttpClient
     from ...handlers.http.proxy import choose_proxy

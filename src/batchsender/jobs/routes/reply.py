@@ -14,7 +14,7 @@ _LEFT_OUT = {"set-cookie"}
 
 
 class RoutedMessage(msgspec.Struct, frozen=True):
-    """The message that a request carried. `payload` is the bytes that were posted."""
+    """The message that a route posted to a service. `payload` is the bytes that were posted."""
 
     id: str
     channel: str
@@ -23,6 +23,7 @@ class RoutedMessage(msgspec.Struct, frozen=True):
     headers: dict[str, Any] = {}
 
     def json(self) -> Any:
+        """Return the payload, decoded as JSON."""
         return msgspec.json.decode(self.payload)
 
     def __repr__(self) -> str:
@@ -30,7 +31,10 @@ class RoutedMessage(msgspec.Struct, frozen=True):
 
 
 class RouteReply(msgspec.Struct, frozen=True):
-    """A service's answer to `message`. The names of its `headers` are in lower case."""
+    """A service's answer to `message`, as a route's `reply_job` gets it.
+
+    The names of its `headers` are in lower case.
+    """
 
     status: int
     headers: dict[str, str]
@@ -40,7 +44,7 @@ class RouteReply(msgspec.Struct, frozen=True):
     is_truncated: bool = False
 
     def json(self) -> Any:
-        """Raises ValueError unless the body is whole JSON."""
+        """Return the body, decoded as JSON. Raises `ValueError` if it is truncated or not JSON."""
         if self.is_truncated:
             raise ValueError("the reply is truncated; raise the route's max_reply_bytes or timeout")
         return msgspec.json.decode(self.body)

@@ -44,9 +44,10 @@ Sorted = dict[Message, Parcel]  # each of the worker's messages, and what it has
 
 
 class Router(MessageHandler):
-    """Hands each message to the first of `routes` that matches, and rejects one that none does.
+    """A worker's handler that passes each message to the first of `routes` that matches.
 
-    A pattern is matched with the message's `destination` header or, if it has none, its channel.
+    A pattern is matched against the message's `destination` header or, without that, its channel. A
+    message that matches no route is rejected.
     """
 
     codec = DEFAULT_CODEC  # so that payloads pass through as the bytes that they are

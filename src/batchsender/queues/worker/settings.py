@@ -13,17 +13,28 @@ LONGEST_LEASE = 43_200
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings:
-    """Limits and timing for one worker; docs/how-to/workers.md describes each."""
+    """Limits and timing for one worker. Times are in seconds."""
 
+    #: The number of slots: handler calls at once.
     concurrency: Count = 3
+    #: The most messages in one call. None means 100, rising to 1,000 while calls stay short.
     batch_size: Count | None = None
+    #: The tries that a message gets before it is set aside. None means 25, or five deaths of its
+    #: worker in a row.
     tries: Count | None = None
+    #: How long a lease lasts unless it is renewed. The worker renews it while a handler runs.
     lease: PositiveSeconds = 30
+    #: The time limit for each handler call.
     handler_timeout: PositiveSeconds | None = 600
+    #: The backoff between tries, by default from 0.1 s to 15 minutes. Set only its delays.
     retry: RetryPolicy = USUAL_RETRY
+    #: Keep the order of each key, on every channel.
     ordered: bool = False
+    #: Stop after this many messages.
     max_messages: Count | None = None
-    max_memory: Count | None = None  # In bytes.
+    #: Stop once the process has more resident bytes than this. It needs the `cli` extra.
+    max_memory: Count | None = None
+    #: Stop after this long with nothing to do.
     max_idle: Seconds | None = None
 
     def __post_init__(self) -> None:

@@ -25,10 +25,17 @@ from .subscriptions import Subscriptions
 
 
 class Worker:
-    """Leases messages from `queue`, hands them to handlers, and acknowledges those that succeed.
+    """Leases messages from a queue, hands them to handlers, and acknowledges those that succeed.
 
-    `channels` limits it to those. Making one does no I/O. Every method but `run` is safe from any
-    thread.
+    Add a handler, and await `run`. The constructor does no I/O. Every method but `run` is safe from
+    any thread. The attributes `queue`, `settings` and `channels` may be replaced before `run`.
+
+    Args:
+        queue: From `open_queue`.
+        settings: Limits and timing. The default is `WorkerSettings()`.
+        channels: Serve only these channels.
+        name: The worker's name in logs and metrics.
+        logger: Replaces the logger `batchsender.<name>`.
     """
 
     def __init__(
@@ -45,7 +52,6 @@ class Worker:
         if not isinstance(settings, WorkerSettings | None):
             raise ConfigurationError("settings must be a WorkerSettings")
         self._subscriptions = Subscriptions()
-        #: These three may be replaced before `run`.
         self.queue = queue
         self.settings = settings or WorkerSettings()
         self.channels = channels
@@ -57,6 +63,7 @@ class Worker:
 
     @property
     def channels(self) -> list[str] | None:
+        """The channels that the worker is limited to, or None if it has no such limit."""
         return self._subscriptions.only or None
 
     @channels.setter
@@ -65,7 +72,7 @@ class Worker:
 
     @property
     def serves_every_channel(self) -> bool:
-        """Whether it asks the queue which channels there are."""
+        """Whether the worker asks the queue which channels there are, and serves them all."""
         return self._subscriptions.has_every_channel
 
     def add_message_handler(
@@ -76,11 +83,13 @@ class Worker:
         ordered: bool = False,
         **options: Unpack[DestinationOptions],
     ) -> None:
-        """Hand `channel` to `handler`; with no channel, every one that has none of its own.
+        """Hand the messages of `channel` to `handler`.
 
-        `ordered` keeps the order of each key, if every worker of the channel asks for it. The
-        `options` are a sender's, but for `linger` and `min_batch_interval`. They hold for this
-        handler, on all of its channels.
+        With no `channel`, the handler serves every channel that has no handler of its own.
+        `ordered` keeps the order of each key, if every worker of the channel asks for it.
+
+        The `options` are those of a sender, except `linger` and `min_batch_interval`. They hold for
+        this handler, on all of its channels.
 
         Raises:
             ConfigurationError: The channel has a handler already, `handler` is no handler, or an
@@ -109,7 +118,7 @@ class Worker:
         self._subscriptions.chores.append(chore)
 
     def channel(self, name: str, payload_type: type) -> None:
-        """Have the channel's payloads decoded as this type. One that does not fit is set aside.
+        """Decode the channel's payloads as `payload_type`, and set aside any that does not fit.
 
         Raises:
             ConfigurationError: The channel has another type, or `payload_type` is no type.
@@ -117,7 +126,7 @@ class Worker:
         declare(self._subscriptions.payload_types, name, payload_type)
 
     def set_channel_weight(self, channel: str, weight: float) -> None:
-        """Set the channel's share of worker time among those with a backlog (default 1).
+        """Set the channel's share of the slots' time, among channels with a backlog (default 1).
 
         Raises:
             ConfigurationError: The weight is not a number above 0.
@@ -128,6 +137,7 @@ class Worker:
 
     @property
     def concurrency(self) -> int:
+        """The most handler calls at once. `resize` changes it."""
         return self.settings.concurrency
 
     def resize(self, concurrency: int) -> None:
@@ -140,7 +150,9 @@ class Worker:
         self._tell(WorkerSession.wake)
 
     async def run(self) -> Reason:
-        """Work until there is a reason to stop, and return it. If cancelled, release the work.
+        """Handle messages until the worker stops, and return the reason, such as "signal".
+
+        If the call is cancelled, the messages in progress are released.
 
         Raises:
             ConfigurationError: It is running already.
@@ -172,7 +184,7 @@ class Worker:
         return reason
 
     def stop(self, *, release: bool = False) -> None:
-        """Take no more messages, and finish the work in hand or, with `release`, give it back."""
+        """Take no more messages, and finish those in progress or, with `release`, release them."""
         self._stop_first = True
         self._tell(lambda session: session.stop("stopped", release=release))
 
@@ -187,9 +199,11 @@ class Worker:
             session.context.loop.call_soon(partial(change, session))
 
     def stats(self) -> WorkerStats:
-        """Its counts, and the latest backlog, which is read only while someone calls this.
+        """Return the worker's counts, and the latest reading of the queue's backlog.
 
-        `enqueued` is what it took, `sent` what it handled, and `retried` what it gave back.
+        `enqueued` counts the messages that it took, `sent` those that it handled, and `retried`
+        those that it released. The worker reads the backlog only while something keeps calling
+        this.
         """
         return stats_of(self._session, self._subscriptions, self.concurrency)
 

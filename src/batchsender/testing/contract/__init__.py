@@ -12,4 +12,8 @@ from .unique import UniqueTests
 class QueueContract(
     MessageTests, LeaseTests, OrderTests, UniqueTests, LookingTests, AdminTests, FaultTests
 ):
-    """Subclass it as `TestSomething`, with a `url` fixture. `Base` has what else can be set."""
+    """A pytest suite that checks everything a driver must do.
+
+    Subclass it as `TestSomething`, and define a `url` fixture that returns the queue's URL. The
+    other fixtures and the attributes have defaults, which a subclass may override.
+    """

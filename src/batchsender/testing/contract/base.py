@@ -32,17 +32,17 @@ class Base:
 
     @pytest.fixture
     def options(self) -> dict[str, Any]:
-        """For `open_queue`. They must be JSON data, to reach other processes."""
+        """Options for `open_queue`. They must be JSON data, to reach other processes."""
         return {}
 
     @pytest.fixture
     def restart_server(self) -> Callable[[], object]:
-        """Blocks while it stops the server, as harshly as it allows, and starts it again."""
+        """A blocking function that stops the server, as harshly as it allows, and restarts it."""
         return lambda: None
 
     @pytest.fixture
     def publish_bare(self) -> Callable[[str, str], Awaitable[object]] | None:
-        """Takes a name in the service, and text that it adds there as another program would."""
+        """An async function of a queue's name and a text, to add it as another program would."""
         return None
 
     @pytest.fixture

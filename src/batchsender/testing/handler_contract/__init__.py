@@ -7,7 +7,8 @@ from .limits import LimitTests
 
 
 class HandlerContract(DeliveryTests, LimitTests, LifecycleTests, FaultTests):
-    """Subclass it as `TestSomething`, with the fixtures `handler`, `received` and `faults`.
+    """A pytest suite that checks everything a handler must do.
 
-    `Base` describes those, and what else can be set.
+    Subclass it as `TestSomething`, and define the fixtures `handler`, `received` and `faults`. The
+    other fixtures and the attributes have defaults, which a subclass may override.
     """

@@ -25,7 +25,9 @@ FEATURES = {
 class Base:
     pytestmark = pytest.mark.anyio
 
-    #: Names from `FEATURES`. The tests that need one of them are skipped.
+    #: What the handler or its destination lacks: "keys", "headers", "checks", "order",
+    #: "connections", "silence", "prompt failure" or "processes". The tests that need it are
+    #: skipped.
     lacks: frozenset[str] = frozenset()
     #: How long a test waits to see that nothing happens, in seconds.
     moment = 0.05
@@ -67,6 +69,7 @@ class Base:
 
     @pytest.fixture
     def channel(self) -> str:
+        """The channel that the tests send on."""
         return "events"
 
     @pytest.fixture

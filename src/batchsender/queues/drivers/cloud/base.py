@@ -23,8 +23,11 @@ from .messages import Outgoing, Received
 
 T = TypeVar("T")
 
-# Each goes before a name. A queue is one of our channels if it has a companion for its failed.
-FAILED, MARK = "batchsender-failed-", "batchsender-mark-"
+#: The prefix of the queue that holds the failed messages of a channel. A queue counts as one of
+#: our channels only if it has such a companion.
+FAILED = "batchsender-failed-"
+#: The prefix of a queue that holds a mark; see `Driver.set_mark`.
+MARK = "batchsender-mark-"
 
 REQUESTS_AT_ONCE = 16  # for one call
 
@@ -40,12 +43,19 @@ class CloudBase(Driver):
     has_priority = has_exact_length = False
     poll_seconds = 1.0  # each look is billed
 
+    #: The names that the service allows for a queue.
     name_pattern: re.Pattern[str]
-    name_rule: str  # the pattern in words, for an error
-    per_request: int  # messages that one request can send, hide or delete
+    #: `name_pattern` in words, for an error.
+    name_rule: str
+    #: The most messages that one request can send, hide or delete.
+    per_request: int
+    #: The most messages that one request can receive.
     per_receive: int
-    longest_delay: int  # in seconds; a longer delay is kept in stages
-    longest_lease: int  # in seconds
+    #: The service's longest delay, in seconds. A longer delay is kept in stages.
+    longest_delay: int
+    #: The service's longest lease, in seconds.
+    longest_lease: int
+    #: Whether the service counts leased messages apart from pending ones.
     counts_in_progress: bool
 
     def __init__(self) -> None:
@@ -63,7 +73,7 @@ class CloudBase(Driver):
 
     @abstractmethod
     async def create_queue(self, name: str) -> None:
-        """Create it. Another process may be doing the same."""
+        """Create the queue. Another process may be doing the same."""
 
     @abstractmethod
     async def list_queues(self, prefix: str) -> list[str]:
@@ -71,30 +81,37 @@ class CloudBase(Driver):
 
     @abstractmethod
     async def size_limit(self, name: str) -> int:
-        """The size of the largest message that it takes. This is also the test that it exists."""
+        """Return the size of the largest message that the queue takes.
+
+        This call is also the test that the queue exists.
+        """
 
     @abstractmethod
     async def count_messages(self, name: str) -> tuple[int, int | None]:
-        """Those pending, and those in progress if the service counts them apart."""
+        """Count the pending messages, and those in progress if the service counts them apart."""
 
     @abstractmethod
     async def send(self, name: str, page: Sequence[Outgoing]) -> list[Refusal]:
-        """Store them, and return those that are not stored. They fit in `max_envelope_bytes`."""
+        """Store the messages, and return those not stored. The page fits `max_envelope_bytes`."""
 
     @abstractmethod
     async def receive(self, name: str, count: int, seconds: int, is_first: bool) -> list[Received]:
-        """Take up to `count`, and hide them for `seconds`.
+        """Take up to `count` messages, and hide them for `seconds`.
 
-        `is_first` if the caller has nothing yet, and will take no answer to mean no message.
+        `is_first` is True if the caller has no messages yet, and will take an empty answer to mean
+        that the queue is empty.
         """
 
     @abstractmethod
     async def hide(self, name: str, page: Sequence[Received]) -> list[Received]:
-        """Hide each for its `seconds`, or show it if that is 0. Return those that were ours."""
+        """Hide each message for its `seconds`, or show it if that is 0.
+
+        Return the messages whose lease this driver still held.
+        """
 
     @abstractmethod
     async def delete_messages(self, name: str, page: Sequence[Received]) -> None:
-        """Delete them. One whose lease has passed to another is no error."""
+        """Delete the messages. It is no error if a lease has passed to another worker."""
 
     def size_of(self, data: bytes) -> int:
         """What a packed envelope counts for against the service's size limit."""

@@ -18,10 +18,14 @@ HOLD_SECONDS = ceil(CALL_SECONDS)  # so that no call meets a failed message twic
 
 
 class CloudDriver(CloudBase):
-    """A driver for a service that can send a text, receive it, hide it and delete it.
+    """The base class for a service like SQS, which can send, receive, hide and delete a text.
 
-    It owns attempts, long delays and failed messages. A subclass provides the service's limits and
-    requests, which `CloudBase` lists, and `peek`, `set_mark` and `get_mark`.
+    It implements attempts, long delays and failed messages. A subclass sets the service's limits,
+    and implements the requests from `create_queue` to `delete_messages`, and also `peek`,
+    `set_mark` and `get_mark`.
+
+    Each request but `create_queue` and `list_queues` raises `MissingQueue` if its queue is missing.
+    A `page` has from one to `per_request` messages.
     """
 
     async def _check_searchable(self, name: str) -> None:

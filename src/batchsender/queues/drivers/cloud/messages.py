@@ -9,21 +9,28 @@ from ...envelope import Envelope, unpack
 
 @dataclass(eq=False, repr=False)
 class Received:
-    """A message as the service gave it, and so the receipt of its envelope."""
+    """A message as the service returned it. It serves as the `receipt` of its envelope."""
 
     id: str
     text: str
-    receives: int  # the present one included
-    sent_at: float  # by the service's clock, or 0 if it does not say
-    token: str = ""  # the service's name for this lease
-    seconds: int = 0  # for which it was last hidden
-    headers: dict[str, Any] | None = None  # that the service keeps beside the text
-    extras: dict[str, Any] = field(default_factory=dict)  # what a copy needs, to keep those
+    #: How many times the service has given the message out, this time included.
+    receives: int
+    #: The Unix time at which it was sent, by the service's clock, or 0 if the service does not say.
+    sent_at: float
+    #: The service's name for this lease.
+    token: str = ""
+    #: How long the message was last hidden for.
+    seconds: int = 0
+    #: Headers that the service keeps beside the text.
+    headers: dict[str, Any] | None = None
+    #: What a copy of the message needs, to keep those headers.
+    extras: dict[str, Any] = field(default_factory=dict)
     received_at: float = field(default_factory=time.monotonic)
-    is_copied: bool = False  # so that a second try at moving it sends no second copy
+    #: Whether a copy has been sent, so that a second try at moving the message sends no other.
+    is_copied: bool = False
 
     def opened(self, *, is_failed: bool) -> Envelope:
-        """Its envelope. To receive a failed message counts as no attempt."""
+        """Return the message's envelope. Receiving a failed message counts as no attempt."""
         envelope = unpack(self.text, self.id)
         envelope.receipt = self
         if envelope.id == self.id:  # it is bare
