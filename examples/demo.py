@@ -1,4 +1,4 @@
-"""Ship events from tasks and threads on two weighted channels, then print counts and metrics.
+"""Ship events from tasks and threads on two weighted channels, then print a summary.
 
 With no destination, it ships to an embedded Kinesis on loopback and reads the events back.
 """
@@ -90,14 +90,17 @@ async def wait_while_it_flows(sender):
             return
 
 
-def report(sender):
+def print_metrics(sender):
     registry = CollectorRegistry()
     register(sender, registry)
     for line in generate_latest(registry).decode().splitlines():
         if not line.startswith("#") and "_bucket{" not in line:
             print(line)
-    stats = sender.stats()
     print()
+
+
+def print_summary(sender):
+    stats = sender.stats()
     for name, counts in [*sorted(stats.channels.items()), ("total", stats)]:
         print(f"{name:>12}: {counts.enqueued} enqueued, {counts.sent} sent, {counts.failed} failed")
 
@@ -129,10 +132,13 @@ def read_back(client):
             position = page["NextShardIterator"]
 
 
-def run(events, handler):
+def run(events, handler, with_metrics):
     refuse_oversize(events, handler)
     bodies = [body for _, body in events]
-    report(asyncio.run(ship([msgspec.Raw(body) for body in bodies], handler)))  # JSON already
+    sender = asyncio.run(ship([msgspec.Raw(body) for body in bodies], handler))  # JSON already
+    if with_metrics:
+        print_metrics(sender)
+    print_summary(sender)
     return bodies
 
 
@@ -146,19 +152,22 @@ def main():
         metavar="DESTINATION",
         help=f"an amqp:// or amqps:// URL (to the queue {NAME}), or a Kinesis stream's name or ARN",
     )
+    parser.add_argument("--metrics", action="store_true", help="print the Prometheus metrics too")
     arguments = parser.parse_args()
     logging.basicConfig(format="%(levelname)s %(message)s")
     events = read_events(arguments.file) if arguments.file else invent_events()
 
     if arguments.to and "://" in arguments.to:
-        run(events, RabbitMQHandler(arguments.to, routing_key=NAME, declare=True))
+        run(
+            events, RabbitMQHandler(arguments.to, routing_key=NAME, declare=True), arguments.metrics
+        )
     elif arguments.to:
-        run(events, KinesisHandler(arguments.to))
+        run(events, KinesisHandler(arguments.to), arguments.metrics)
     else:
         with embedded_kinesis() as options:
             client = botocore.session.Session().create_client("kinesis", **options)
             client.create_stream(StreamName=NAME, ShardCount=2)
-            shipped = Counter(run(events, KinesisHandler(NAME, **options)))
+            shipped = Counter(run(events, KinesisHandler(NAME, **options), arguments.metrics))
             stored = Counter(read_back(client))
         missing, extra = (shipped - stored).total(), (stored - shipped).total()
         print(f"   read back: {stored.total()} events, {missing} missing, {extra} extra")

@@ -30,11 +30,12 @@ def demo(*arguments, **environment):
 def test_the_demo_needs_no_account_and_no_server():
     result = demo()
     assert (result.returncode, result.stderr) == (0, "")
-    assert "read back: 2000 events, 0 missing, 0 extra" in result.stdout
-    assert (
-        'batchsender_messages_sent_total{channel="from-threads",sender="demo"} 1000'
-        in result.stdout
-    )
+    assert result.stdout.splitlines() == [
+        "  from-tasks: 1000 enqueued, 1000 sent, 0 failed",
+        "from-threads: 1000 enqueued, 1000 sent, 0 failed",
+        "       total: 2000 enqueued, 2000 sent, 0 failed",
+        "   read back: 2000 events, 0 missing, 0 extra",
+    ]
 
 
 def test_the_bulk_insert_stores_every_good_row_and_names_the_bad_ones(tmp_path):
@@ -60,11 +61,14 @@ def test_the_demo_ships_a_file_as_windows_saves_it_to_rabbitmq(rabbitmq, tmp_pat
     assert bodies == ["null", '{"n": 1.10}', '{"text": "é\u2028"}']
 
 
-def test_the_demo_ships_to_a_named_stream(kinesalite):
+def test_the_demo_ships_to_a_named_stream_and_prints_metrics_on_request(kinesalite):
     stream = kinesalite.create_stream()
-    result = demo("--to", stream, **kinesalite.environment)
+    result = demo("--to", stream, "--metrics", **kinesalite.environment)
     assert result.returncode == 0, result.stderr
     assert len(set(kinesalite.bodies(stream))) == 2000
+    sent = 'batchsender_messages_sent_total{channel="from-threads",sender="demo"} 1000'
+    assert sent in result.stdout
+    assert result.stdout.endswith("total: 2000 enqueued, 2000 sent, 0 failed\n")
 
 
 @pytest.mark.parametrize(
