@@ -16,11 +16,11 @@ PYTHON = VENV / environment.PYTHON.relative_to(environment.VENV)
 
 TESTS = [
     "examples/ironmq/tests/test_ironmq_driver.py",
-    "tests/handlers",
     *(
         f"tests/queues/test_{name}.py"
-        for name in ("amqp", "azure", "beanstalk", "healing", "redis", "sql", "sqs")
+        for name in ("sqs", "sql", "amqp", "azure", "beanstalk", "healing", "redis")
     ),
+    "tests/handlers",
     *(f"tests/cli/test_{name}.py" for name in ("admin", "config", "look", "send", "work")),
     "tests/core/test_codecs.py",
     "tests/test_opentelemetry.py",
@@ -30,11 +30,11 @@ TESTS = [
 LEFT_OUT = [
     # These are slow, and depend on our own logic more than on a library.
     "TestThrottling",
-    "test_random_faults_and_resharding",
+    "test_kinesis_shards",
+    "test_rabbitmq_faults",
     "test_competing_workers",
     "test_a_message_that_kills_its_worker",
     "across_a_restart_of_the_server",
-    "test_killing_the_broker",
     # In these, older asyncpg and aiohttp log "Future exception was never retrieved".
     "test_calls_cancelled_at_any_moment_lose_nothing_and_log_nothing",
     "test_a_refusal_from_a_peer_that_reads_no_more",

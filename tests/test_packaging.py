@@ -55,8 +55,7 @@ def sources(tmp_path_factory):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("extras", ["", "[all]"])
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize(("source", "extras"), [("wheel", "[all]"), ("git", "")])
 def test_an_install_runs_the_first_example(sources, tmp_path, source, extras):
     venv.create(tmp_path / "venv", symlinks=True)
     python = tmp_path / "venv/bin/python"

@@ -1,4 +1,4 @@
-"""Ship events to Kinesis, RabbitMQ or your own function in batches, from tasks and threads."""
+"""Ship events in batches to Kinesis, Kafka, RabbitMQ, HTTP or your own function."""
 
 from ._core.blocking.sender import BlockingSender
 from ._core.codec import Codec, GzipCodec, JsonCodec, ZstdCodec

@@ -136,7 +136,7 @@ class _TracedCodec(Codec):
 
 @lru_cache(maxsize=16)
 def _fields_of(propagator: TextMapPropagator) -> frozenset[str]:
-    """Its header names in lower case. HandlerInvoker with no headers learn to leave them out."""
+    """Its header names in lower case. A destination with no headers leaves them out."""
     names = frozenset(name.lower() for name in propagator.fields)
     ADDED_HEADERS.update(propagator.fields, names)
     return names

@@ -128,7 +128,8 @@ class CloudContract(QueueContract):
 
         async def show_soon():
             await anyio.sleep(0.2)
-            show()
+            # The server may be waiting for the rest of a request from this very loop.
+            await anyio.to_thread.run_sync(show)
 
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(show_soon)

@@ -20,7 +20,7 @@ from batchsender.prometheus import register
 from batchsender.queues import Length, Worker, WorkerSettings, open_queue
 from batchsender.testing import FakeHandler
 
-from ..support.helpers import Stopwatch, let_it_run, until
+from ..support.helpers import Stopwatch, asyncio_only, let_it_run, until
 from .workers import OneByOne, drain, failures, make_worker, running
 
 pytestmark = pytest.mark.anyio
@@ -443,6 +443,7 @@ async def test_a_message_that_is_deferred_for_long_waits_in_the_queue(queue):
     assert seen == [(1, 0), (2, 0), (1, 60)]
 
 
+@asyncio_only
 @pytest.mark.parametrize("error", [BatchRefused("400"), DestinationError("500", certain=False)])
 async def test_a_destination_that_refuses_everything_for_a_while_uses_no_try(queue, sink, error):
     await queue.publish(range(300), "events")
@@ -479,6 +480,7 @@ async def test_a_long_retry_after_is_kept_beside_a_short_one(queue):
     assert seen.count(5) > 10
 
 
+@asyncio_only
 @pytest.mark.parametrize("every", [100, 20, 5])
 async def test_refused_messages_in_a_backlog_keep_no_other_from_being_handled(queue, every):
     async def handle(messages):

@@ -1,5 +1,6 @@
 """The other end of the pipe: queues that keep messages, and workers that consume them."""
 
+from .._core.stats import WorkerStats
 from .delivery import delivery
 from .driver import Driver, Length, Refusal, State
 from .envelope import ABANDONED, Envelope
@@ -21,6 +22,7 @@ __all__ = [
     "Unsupported",
     "Worker",
     "WorkerSettings",
+    "WorkerStats",
     "delivery",
     "open_queue",
 ]
