@@ -11,6 +11,8 @@ from ... import ConfigurationError
 _TLS_OPTIONS = ("cafile", "capath", "cadata", "certfile", "keyfile", "no_verify_ssl")
 #: A node that falls silent shows only by its missing heartbeats, and the broker's default is 60 s.
 CLUSTER_HEARTBEAT_SECONDS = 5
+#: For a publisher with one node. A worker waits long for a call, so this must notice silence first.
+PUBLISHER_HEARTBEAT_SECONDS = 10
 
 
 def parse_urls(given: str | Sequence[str], ssl_context: SSLContext | None) -> list[URL]:
@@ -18,11 +20,13 @@ def parse_urls(given: str | Sequence[str], ssl_context: SSLContext | None) -> li
     urls = [_parse_url(text, ssl_context) for text in texts]
     if not urls:
         raise ConfigurationError("the list of URLs is empty; give one for each node")
-    if len(urls) == 1:
-        return urls
+    return urls if len(urls) == 1 else with_a_heartbeat(urls, CLUSTER_HEARTBEAT_SECONDS)
+
+
+def with_a_heartbeat(urls: list[URL], seconds: int) -> list[URL]:
+    """A URL that names its own interval keeps it."""
     return [
-        url if "heartbeat" in url.query else url.update_query(heartbeat=CLUSTER_HEARTBEAT_SECONDS)
-        for url in urls
+        url if "heartbeat" in url.query else url.update_query(heartbeat=seconds) for url in urls
     ]
 
 

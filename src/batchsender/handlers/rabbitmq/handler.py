@@ -10,7 +10,7 @@ from aiormq.exceptions import AMQPChannelError
 
 from ... import Codec, ConfigurationError, InvalidMessage, Message, MessageHandler
 from ...toolkit import DEFAULT_CODEC, MIB, clear_marks, marked
-from .address import node_of, parse_urls
+from .address import PUBLISHER_HEARTBEAT_SECONDS, node_of, parse_urls, with_a_heartbeat
 from .connection import BrokerConnection
 from .connector import Connector
 from .content import DEFAULT_FRAME_MAX, check_headers, encode_properties
@@ -82,7 +82,8 @@ class RabbitMQHandler(MessageHandler):
         self._queue_type = queue_type
         # Only a return shows that a declared queue has been deleted, and must be made again.
         self._mandatory = mandatory or (self._declares and not exchange)
-        self._connector = Connector(BrokerConnection, self._urls, ssl_context)
+        urls = with_a_heartbeat(self._urls, PUBLISHER_HEARTBEAT_SECONDS)
+        self._connector = Connector(BrokerConnection, urls, ssl_context)
         self._last_valid_channel: str | None = None
         # When the latest run of keys that the broker turned away began, and when it last grew.
         self._turning_away_since = -inf

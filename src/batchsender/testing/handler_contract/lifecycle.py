@@ -77,6 +77,9 @@ class LifecycleTests(Base):
 
         with _collecting_only_new_objects():
             async with rig.connected():
+                at_first = connections()
+                with rig.on_time("the second call"):
+                    assert await rig.call(await rig.messages(["second"])) == []
                 before_the_child = connections()
                 exit_code = await anyio.to_thread.run_sync(fork_and_wait)
                 assert exit_code == 0, "the child failed or hung"
@@ -85,8 +88,10 @@ class LifecycleTests(Base):
                     assert await rig.call(await rig.messages(["parent"])) == []
         if "connections" not in self.lacks:
             assert after_the_child > before_the_child, "the child made no connection of its own"
-            assert connections() == after_the_child, "the parent had to connect again"
-        await rig.has_exactly(["first", "child", "parent"])
+            for_each_call = before_the_child - at_first  # Some handlers keep no connection.
+            made = connections() - after_the_child
+            assert made <= for_each_call, "the parent had to connect again"
+        await rig.has_exactly(["first", "second", "child", "parent"])
 
     async def test_it_closes_on_time_after_a_call_that_got_no_answer(self, rig: Rig) -> None:
         self.needs("silence")
