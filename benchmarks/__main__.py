@@ -58,7 +58,7 @@ parser = argparse.ArgumentParser(prog="scripts/benchmark.py", description=__doc_
 parser.add_argument(
     "suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)"
 )
-parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--rounds", type=int, default=3)
 parser.add_argument(
     "--drivers",
     nargs="+",

@@ -79,6 +79,19 @@ async def test_two_copies_of_a_retried_message_do_not_share_a_call(queue, sink):
     assert sink.batches == [["a"], ["a"]]
 
 
+async def test_leases_that_were_lost_while_the_queue_failed_set_nothing_aside(queue, sink):
+    async def fail(*args):
+        raise ConnectionError("refused")
+
+    await queue.publish(["a"], "events")
+    await die_with(queue, 1, 5)
+    async with running(make_worker(queue, sink)):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(MemoryDriver, "lease", fail)
+            await anyio.sleep(1)
+        await until(lambda: sink.payloads == ["a"])
+
+
 async def test_one_death_after_many_failures_sets_nothing_aside(queue, sink):
     await queue.publish(["unlucky"], "events")
     for _ in range(12):

@@ -47,6 +47,8 @@ class WorkerContext:
         self.renewals_ran_at = self.clock()
         #: About the longest that the queue has lately taken to renew a lease.
         self.renewal_seconds = 0.0
+        #: When a request to the queue last failed.
+        self.troubled_at = -inf
         self._changed = anyio.Event()
 
     def wake(self) -> None:
@@ -61,4 +63,5 @@ class WorkerContext:
         return max(moment - self.clock(), SHORTEST_SLEEP)
 
     def note_trouble(self, error: QueueError) -> None:
+        self.troubled_at = self.clock()
         self.log.count(topics.QUEUE_FAILING, self, 1, str(error))

@@ -13,6 +13,8 @@ from .poller import ChannelPoller
 
 #: With no `tries`, a message is set aside once so many of its workers have died in a row.
 MOST_DEATHS = len(ABANDONMENTS)
+#: So many deaths take about this many times `lease`, since each makes the next lease longer.
+DEATHS_TAKE_LEASES = 15
 SUSPECT_AFTER_ATTEMPTS = 2
 LONGEST_WAIT_FOR_A_SUSPECT = 30.0
 
@@ -89,6 +91,9 @@ class Selection:
         lease = self._lease
         waiting, lease.waiting = lease.waiting, []
         at_the_limit = [each for each in waiting if each.deaths >= MOST_DEATHS]
+        context = self._context
+        if self._now < context.troubled_at + DEATHS_TAKE_LEASES * context.settings.lease:
+            at_the_limit = []  # Its leases may have been lost to the queue's trouble instead.
         for each in waiting:
             # Several that reach it together were not run alone, so each still gets that chance.
             is_deadly = at_the_limit == [each] and lease.chosen_tries_of(each) is None
