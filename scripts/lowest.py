@@ -20,6 +20,7 @@ TESTS = [
         f"tests/queues/test_{name}.py"
         for name in ("sqs", "sql", "amqp", "azure", "beanstalk", "healing", "redis")
     ),
+    "tests/queues/test_sql_on_sqlite.py",
     "tests/handlers",
     *(f"tests/cli/test_{name}.py" for name in ("admin", "config", "look", "send", "work")),
     "tests/core/test_codecs.py",

@@ -11,6 +11,7 @@ from ...._core.errors import ConfigurationError, needs_extra
 from .client_options import ClientOptions
 from .libpq import AsyncpgOptions
 from .mysql_tls import AsyncmyOptions
+from .sqlite_connection import CursorClosingConnection
 
 MOST_CONNECTIONS = 10
 #: An older connection is replaced before use, since a firewall may have dropped it unannounced.
@@ -112,4 +113,6 @@ def _client_options(scheme: str, location: str, options: dict[str, str]) -> Clie
         return AsyncmyOptions(options)
     if client.startswith("psycopg"):
         return ClientOptions(prepare_threshold=None)  # A pooler would lose what it prepares.
+    if client == "aiosqlite":
+        return ClientOptions(factory=CursorClosingConnection)
     return ClientOptions()
