@@ -382,13 +382,3 @@ def test_a_bad_url_is_refused_without_being_quoted(rest):
     with pytest.raises(ConfigurationError) as caught:
         open_queue(f"file://{rest}")
     assert "hunter2" not in str(caught.value)
-
-
-async def test_a_delayed_message_has_waited_only_since_it_became_due(queue):
-    before = time.time()
-    await queue.publish(range(2), "events", delay=0.1)
-    await anyio.sleep(0.15)
-    due_at = await queue.waiting_since("events")
-    assert due_at >= before + 0.09
-    await queue.lease("events")
-    assert await queue.waiting_since("events") >= before + 0.09

@@ -437,13 +437,3 @@ async def test_a_lease_or_a_peek_of_large_messages_stops_at_sixteen_mebibytes(qu
     assert len(await queue.peek("events")) == 2
     assert len(await queue.lease("events", 9)) == 2
     assert await queue.length("events") == Length(1, 2, 0)
-
-
-async def test_a_delayed_message_has_waited_only_since_it_became_due(queue):
-    before = time.time()
-    await queue.publish(range(2), "events", delay=0.1)
-    await anyio.sleep(0.15)
-    due_at = await queue.waiting_since("events")
-    assert due_at >= before + 0.09
-    await queue.lease("events")
-    assert await queue.waiting_since("events") >= before + 0.09

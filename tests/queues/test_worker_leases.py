@@ -8,8 +8,8 @@ import pytest
 from batchsender import GlobalMessageHandler, QueueMessageSender
 from batchsender.jobs import JobRejected, Jobs
 from batchsender.queues import Length, WorkerSettings
-from batchsender.queues.drivers import memory
 from batchsender.queues.drivers.memory import MemoryDriver
+from batchsender.queues.drivers.memory.channel import StoredChannel
 from batchsender.testing import FakeHandler
 
 from ..support.helpers import asyncio_only, until
@@ -168,7 +168,7 @@ def lose_renewals(monkeypatch):
 
 def ignore_late_acknowledgements(monkeypatch):
     """As RabbitMQ and SQS do."""
-    monkeypatch.setattr(memory._Channel, "remove_from_anywhere", lambda *_: None)
+    monkeypatch.setattr(StoredChannel, "remove_from_anywhere", lambda *_: None)
 
 
 async def test_a_renewal_that_gets_no_answer_is_repeated_on_a_new_connection(queue, monkeypatch):

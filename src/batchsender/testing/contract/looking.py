@@ -48,6 +48,20 @@ class LookingTests(Base):
         assert since is not None
         assert before - self.moment <= since <= after + self.moment
 
+    async def test_a_delayed_message_has_waited_only_since_it_became_due(
+        self, queue: Queue
+    ) -> None:
+        if "age" in self.lacks:
+            with pytest.raises(Unsupported):
+                await queue.waiting_since("events")
+            return
+        due_at = time.time() + 2 * self.moment
+        await queue.publish(range(2), "events", delay=2 * self.moment)
+        await self.take(queue, 1)
+        since = await queue.waiting_since("events")
+        assert since is not None
+        assert since >= due_at - self.moment
+
     @pytest.mark.parametrize("state", ["pending", "failed"])
     async def test_one_message_is_found_and_deleted_by_its_id(
         self, queue: Queue, state: State

@@ -1,179 +1,15 @@
-"""`memory://` is a new queue each time; `memory://name` is one for the whole process."""
+"""The queue's operations. Each holds one lock, and none waits."""
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from copy import copy, deepcopy
-from heapq import heapify, heappop, heappush
+from heapq import heappop
 from itertools import count, islice
-from math import inf
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
-from ..driver import Driver, Length, MarkChange, Refusal, State, Sweep
-from ..envelope import Envelope
-from .ordering import Head, OrderedLease, Row, line_of
-
-#: Minus its priority, its sequence number, and itself.
-_Entry = tuple[int, int, Envelope]
-
-
-class _Receipt:
-    """Stands for one lease of one message. An ordered one goes back to its key's line."""
-
-    __slots__ = ("is_ordered", "number")
-
-    def __init__(self, number: int, *, is_ordered: bool) -> None:
-        self.number = number
-        self.is_ordered = is_ordered
-
-
-class _Channel:
-    """Owns a channel's stored envelopes. The `receipt` of each is the time that it became due."""
-
-    def __init__(self) -> None:
-        self.ready: list[_Entry] = []  # two heaps
-        self.delayed: list[tuple[float, int, Envelope]] = []
-        self.leased: dict[_Receipt, tuple[float, int, Envelope]] = {}  # by receipt, with its end
-        self.failed: dict[int, Envelope] = {}
-        self.lines: dict[float, list[_Entry]] = {}  # heaps, of what ordered leases have parked
-        self.unique: dict[int, Envelope] = {}  # by number, those with a unique key, in any state
-
-    def add(self, number: int, envelope: Envelope, *, parked: bool = False) -> None:
-        if parked:
-            line = self.lines.setdefault(line_of(envelope.key), [])
-            heappush(line, (-envelope.priority, number, envelope))
-        elif envelope.due_at is None:
-            heappush(self.ready, (-envelope.priority, number, envelope))
-        else:
-            heappush(self.delayed, (envelope.due_at, number, envelope))
-
-    def catch_up(self) -> None:
-        now = time.time()
-        for receipt, (ends_at, number, envelope) in list(self.leased.items()):
-            if ends_at <= now:
-                del self.leased[receipt]
-                envelope.record_deaths()
-                self.add(number, envelope, parked=receipt.is_ordered)
-        while self.delayed and self.delayed[0][0] <= now:
-            due_at, number, envelope = heappop(self.delayed)
-            envelope.receipt = due_at
-            envelope.due_at = None
-            self.add(number, envelope)
-
-    def parked(self) -> list[_Entry]:
-        return [entry for line in self.lines.values() for entry in line]
-
-    def first_due(self) -> Envelope | None:
-        now = time.time()
-        firsts = [heap[0] for heap in (self.ready, *self.lines.values()) if heap]
-        due = [entry for entry in firsts if (entry[2].due_at or 0) <= now]
-        return min(due)[2] if due else None
-
-    def remove_pending(self, is_doomed: Callable[[int, Envelope], bool]) -> int:
-        """It reads every pending message, so it is only for what is rare."""
-        removed = 0
-        heaps: list[list[Any]] = [self.ready, self.delayed, *self.lines.values()]
-        for heap in heaps:
-            kept = [entry for entry in heap if not is_doomed(*entry[1:])]
-            removed += len(heap) - len(kept)
-            self.forget(entry[1] for entry in heap if is_doomed(*entry[1:]))
-            heap[:] = kept
-            heapify(heap)
-        self.lines = {line: heap for line, heap in self.lines.items() if heap}
-        return removed
-
-    def forget(self, numbers: Iterable[int]) -> None:
-        """They are being deleted, which frees their unique keys."""
-        for number in numbers if self.unique else ():
-            self.unique.pop(number, None)
-
-    def holds_its_key(self, number: int) -> bool:
-        if number not in self.unique or number in self.failed:
-            return False
-        has_expired = (self.unique[number].expires_at or inf) <= time.time()
-        return not has_expired or any(receipt.number == number for receipt in self.leased)
-
-    def remove_from_anywhere(self, numbers: set[int]) -> None:
-        self.remove_pending(lambda number, _: number in numbers)
-        self.leased = {r: entry for r, entry in self.leased.items() if r.number not in numbers}
-        for number in numbers:
-            self.failed.pop(number, None)
-
-    def hold(self, number: int, stored: Envelope, seconds: float, *, is_ordered: bool) -> Envelope:
-        receipt = _Receipt(number, is_ordered=is_ordered)
-        stored.attempts += 1
-        stored.due_at = None
-        self.leased[receipt] = time.time() + seconds, number, stored
-        return _copy_of(stored, receipt)
-
-    def take_back(self, envelopes: list[Envelope]) -> list[tuple[int, Envelope]]:
-        """The stored copy of each that is still leased, brought up to date."""
-        taken = []
-        for each in envelopes:
-            if each.receipt in self.leased:
-                _, number, stored = self.leased.pop(each.receipt)
-                stored.attempts, stored.last_error = each.attempts, each.last_error
-                stored.failed_at = each.failed_at
-                taken.append((number, stored))
-        return taken
-
-
-class _OrderedLease(OrderedLease):
-    """Owns the messages that it has read, and so taken off their heaps, until they are placed."""
-
-    def __init__(
-        self, channel: _Channel, count: int, per_key: int, most_bytes: int, seconds: float
-    ) -> None:
-        super().__init__(count, per_key, most_bytes)
-        self._channel = channel
-        self._seconds = seconds
-        self._read: dict[int, Envelope] = {}
-        self._envelopes: list[Envelope] = []
-
-    def run(self) -> list[Envelope] | None:
-        is_complete = self.fill()
-        for number, envelope in self._read.items():
-            self._channel.add(number, envelope)
-        return self._envelopes if is_complete else None
-
-    def busy_lines(self) -> set[float]:
-        now, channel = time.time(), self._channel
-        waiting = {line for line, heap in channel.lines.items() if (heap[0][2].due_at or 0) > now}
-        return waiting.union(map(line_of, {entry[2].key for entry in channel.leased.values()}))
-
-    def heads(self) -> list[Head]:
-        return [(line, -heap[0][0], heap[0][1]) for line, heap in self._channel.lines.items()]
-
-    def parked(self, lines: list[float], per_line: int, most: int) -> list[Row]:
-        rows: list[Row] = []
-        for line in lines:
-            heap = self._channel.lines[line]
-            rows += [self._pop(heap) for _ in range(min(len(heap), per_line, most - len(rows)))]
-            if not heap:
-                del self._channel.lines[line]
-        return rows
-
-    def arrivals(self, most: int, above_priority: int) -> list[Row]:
-        rows: list[Row] = []
-        ready = self._channel.ready
-        while ready and len(rows) < most and -ready[0][0] > above_priority:
-            rows.append(self._pop(ready))
-        return rows
-
-    def _pop(self, heap: list[_Entry]) -> Row:
-        _, number, envelope = heappop(heap)
-        self._read[number] = envelope
-        return number, line_of(envelope.key), len(envelope.body)
-
-    def hold(self, numbers: list[int]) -> None:
-        for number in numbers:
-            stored = self._read.pop(number)
-            leased = self._channel.hold(number, stored, self._seconds, is_ordered=True)
-            self._envelopes.append(leased)
-
-    def park(self, rows: Sequence[Row]) -> None:
-        for number, _, _ in rows:
-            self._channel.add(number, self._read.pop(number), parked=True)
+from ...driver import Driver, Length, MarkChange, Refusal, State, Sweep
+from ...envelope import Envelope
+from .channel import StoredChannel, copy_of
+from .ordering import OrderedMemoryLease
 
 
 class _Pointer(NamedTuple):
@@ -188,7 +24,7 @@ class _Pointer(NamedTuple):
 class _Store:
     def __init__(self) -> None:
         self.lock = threading.Lock()  # no method waits while it holds this
-        self.channels: dict[str, _Channel] = {}
+        self.channels: dict[str, StoredChannel] = {}
         self.marks: dict[str, str] = {}
         self.groups: dict[str, dict[int, bytes]] = {}
         self.unique_keys: dict[str, _Pointer] = {}
@@ -210,21 +46,21 @@ class MemoryDriver(Driver):
     def for_a_loop(self) -> Self:
         return self
 
-    def _as_it_was(self, name: str) -> _Channel:
+    def _as_it_was(self, name: str) -> StoredChannel:
         """With any leases that have run out still in place. One that is empty is not kept."""
-        return self._store.channels.get(name) or _Channel()
+        return self._store.channels.get(name) or StoredChannel()
 
-    def _channel(self, name: str) -> _Channel:
+    def _channel(self, name: str) -> StoredChannel:
         channel = self._as_it_was(name)
         channel.catch_up()
         return channel
 
     async def put(self, channel: str, envelopes: list[Envelope], *, failed: bool) -> list[Refusal]:
         with self._lock:
-            target = self._store.channels.setdefault(channel, _Channel())
+            target = self._store.channels.setdefault(channel, StoredChannel())
             now = time.time()
             for number, each in zip(self._store.numbers, envelopes, strict=False):
-                envelope = _copy_of(each, now)
+                envelope = copy_of(each, now)
                 if failed:
                     target.failed[number] = envelope
                 else:
@@ -252,7 +88,7 @@ class MemoryDriver(Driver):
     ) -> list[Envelope] | None:
         with self._lock:
             source = self._channel(channel)
-            leased = _OrderedLease(source, count, per_key, self.max_batch_bytes, seconds).run()
+            leased = OrderedMemoryLease(source, count, per_key, self.max_batch_bytes, seconds).run()
             self._drop_if_empty(channel, source)
         return leased
 
@@ -261,7 +97,7 @@ class MemoryDriver(Driver):
             known = [name for name in channels if name in self._store.channels]
             return [name for name in known if self._channel(name).first_due()]
 
-    def _drop_if_empty(self, name: str, channel: _Channel) -> None:
+    def _drop_if_empty(self, name: str, channel: StoredChannel) -> None:
         if not any((channel.ready, channel.leased, channel.delayed, channel.failed, channel.lines)):
             self._store.channels.pop(name, None)
 
@@ -321,8 +157,8 @@ class MemoryDriver(Driver):
             last.id == envelope.id or self._as_it_was(last.channel).holds_its_key(last.number)
         ):
             return last.id
-        target = store.channels.setdefault(channel, _Channel())
-        number, stored = next(store.numbers), _copy_of(envelope, now)
+        target = store.channels.setdefault(channel, StoredChannel())
+        number, stored = next(store.numbers), copy_of(envelope, now)
         target.add(number, stored)
         if envelope.key is not None:
             target.unique[number] = stored
@@ -373,7 +209,7 @@ class MemoryDriver(Driver):
             else:
                 ready = sorted(found.ready + found.parked())
                 envelopes = [entry[-1] for entry in (*ready, *sorted(found.delayed))]
-            return [_copy_of(each) for each in envelopes[start:stop]]
+            return [copy_of(each) for each in envelopes[start:stop]]
 
     async def retry(self, channel: str, ids: list[str] | None, limit: int) -> list[str]:
         with self._lock:
@@ -401,10 +237,3 @@ class MemoryDriver(Driver):
 
     async def get_mark(self, name: str) -> str | None:
         return self._store.marks.get(name)
-
-
-def _copy_of(envelope: Envelope, receipt: object = None) -> Envelope:
-    """As any other queue would give, so that a handler's changes do not reach what is stored."""
-    twin = copy(envelope)
-    twin.headers, twin.receipt = twin.headers and deepcopy(twin.headers), receipt
-    return twin
