@@ -28,10 +28,10 @@ class RowTests(Base):
         assert await queue.extend("events", [taken, left]) == [taken]
         assert await queue.length("events") == Length(0, 2, 0)
 
-    async def test_deaths_are_counted_up_to_five(self, queue):
+    async def test_deaths_are_counted_up_to_four(self, queue):
         await queue.publish(["a"], "events")
         deaths = [(await self.take(queue, 1, seconds=0.001))[0].deaths for _ in range(7)]
-        assert deaths == [0, 1, 2, 3, 4, 5, 5]
+        assert deaths == [0, 1, 2, 3, 4, 4, 4]
 
     async def test_ordered_leases_count_deaths_and_take_late_acknowledgements(self, queue):
         await queue.publish(["a", "b", "c"], "events", key="k")

@@ -48,21 +48,54 @@ class Overlaps(FakeHandler):
 # Messages that may kill the process.
 
 
+async def die_in_workers(queue, times, **settings):
+    """Each worker dies in its first call of the handler. Return what those calls had."""
+    calls = []
+
+    async def die(messages):
+        calls.append([message.payload for message in messages])
+        # The queue hears no more from it.
+        patch.setattr(MemoryDriver, "release", do_nothing)
+        worker.stop(release=True)
+        await anyio.sleep_forever()
+
+    for _ in range(times):
+        with pytest.MonkeyPatch.context() as patch:
+            worker = make_worker(queue, die, lease=1, max_idle=10, concurrency=1, **settings)
+            await worker.run()
+        await anyio.sleep(5)
+    return calls
+
+
+async def do_nothing(*_):
+    pass
+
+
+@pytest.mark.parametrize("ordered", [False, True])
 @pytest.mark.parametrize(("tries", "deaths"), [(None, 5), (8, 8)])
-async def test_a_few_deaths_set_a_message_aside_unless_tries_are_given(queue, sink, tries, deaths):
-    await queue.publish(["killer", "survivor"], "events")
-    await die_with(queue, 2, deaths - 1)
-    await die_with(queue, 1, 1)
-    await drain(queue, sink, tries=tries)
-    assert sink.payloads == ["survivor"]
+async def test_a_few_deaths_set_a_message_aside_unless_tries_are_given(
+    queue, tries, deaths, ordered
+):
+    await queue.publish(["killer"], "events")
+    assert await die_in_workers(queue, 10, tries=tries, ordered=ordered) == [["killer"]] * deaths
     assert [payload for payload, _ in await failures(queue)] == ["killer"]
 
 
-async def test_messages_that_only_shared_their_deaths_are_not_set_aside(queue, sink):
-    await queue.publish(range(10), "events")
-    await die_with(queue, 10, 5)
+@pytest.mark.parametrize("count", [1, 10])
+async def test_leases_that_no_worker_saw_set_nothing_aside(queue, sink, count):
+    await queue.publish(range(count), "events")
+    await die_with(queue, count, 20)
     await drain(queue, sink)
-    assert sorted(sink.payloads) == list(range(10))
+    assert sorted(sink.payloads) == list(range(count))
+
+
+async def test_one_death_does_not_make_retried_messages_go_one_by_one(queue, sink):
+    await queue.publish(range(100), "events")
+    for _ in range(3):
+        await queue.release("events", await queue.lease("events", 100), error="down")
+    await die_with(queue, 100, 1)
+    await drain(queue, sink)
+    assert [len(batch) for batch in sink.batches] == [25] * 4
 
 
 async def test_two_copies_of_a_retried_message_do_not_share_a_call(queue, sink):
@@ -84,7 +117,7 @@ async def test_leases_that_were_lost_while_the_queue_failed_set_nothing_aside(qu
         raise ConnectionError("refused")
 
     await queue.publish(["a"], "events")
-    await die_with(queue, 1, 5)
+    await die_in_workers(queue, 5)
     async with running(make_worker(queue, sink)):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(MemoryDriver, "lease", fail)

@@ -14,12 +14,25 @@ ROOM_FOR_AN_ERROR = 6 * MAX_ERROR_LENGTH + 100
 
 #: The `last_error` of a message whose last lease ended with no word from its worker.
 ABANDONED = "its worker died, or let the lease run out"
-#: The same for one such lease in a row, for two, and so on. This is how every queue stores that
-#: count, so the words are part of the stored formats.
-ABANDONMENTS = (ABANDONED, *(f"{ABANDONED}, {count} times in a row" for count in range(2, 6)))
-#: From each of those to the one that follows it, for drivers that count in their service.
-NEXT_ABANDONMENT = dict(zip(ABANDONMENTS, (*ABANDONMENTS[1:], ABANDONMENTS[-1]), strict=True))
-_DEATHS: dict[str | None, int] = {text: count for count, text in enumerate(ABANDONMENTS, 1)}
+# Every queue counts such leases in `last_error`, so these words are part of the stored formats.
+DIED_TWICE = f"{ABANDONED}, 2 times in a row"
+_DIED_3_TIMES = f"{ABANDONED}, 3 times in a row"
+_DIED_4_TIMES = f"{ABANDONED}, 4 or more times in a row"
+#: A worker writes this when it finds four deaths. Only the lease after that can add the fifth, so
+#: leases that a broken network loses before any worker sees them cannot set a message aside.
+LAST_CHANCE = f"{_DIED_4_TIMES}; one more time will set it aside"
+_DIED_5_TIMES = f"{ABANDONED}, 5 or more times in a row"
+#: What another death makes of each. It makes `ABANDONED` of any other `last_error`.
+NEXT_ABANDONMENT = {
+    ABANDONED: DIED_TWICE,
+    DIED_TWICE: _DIED_3_TIMES,
+    _DIED_3_TIMES: _DIED_4_TIMES,
+    _DIED_4_TIMES: _DIED_4_TIMES,
+    LAST_CHANCE: _DIED_5_TIMES,
+    _DIED_5_TIMES: _DIED_5_TIMES,
+}
+MOST_DEATHS = 5
+_DEATHS: dict[str | None, int] = dict(zip(NEXT_ABANDONMENT, (1, 2, 3, 4, 4, 5), strict=True))
 
 # The bounds on numbers that another program may have stored. Every service can hold these.
 MOST_ATTEMPTS = 10**9
@@ -62,12 +75,16 @@ class Envelope(msgspec.Struct, eq=False, kw_only=True):
 
     @property
     def deaths(self) -> int:
-        """How many of its latest leases ended with no word from their worker, up to five."""
+        """How many of its latest leases ended with no word from their worker.
+
+        The count stops at four until a worker gives the message its last chance, and then at five.
+        """
         return _DEATHS.get(self.last_error, 0)
 
     def record_deaths(self, count: int = 1) -> None:
         """For drivers: record that `count` more leases ended with no word from their worker."""
-        self.last_error = ABANDONMENTS[min(self.deaths + count, len(ABANDONMENTS)) - 1]
+        for _ in range(min(count, MOST_DEATHS)):
+            self.last_error = NEXT_ABANDONMENT.get(self.last_error or "", ABANDONED)
 
     def check_times(self, now: float) -> None:
         """For drivers: drop a due time or expiry that makes no sense, and note it as `damage`."""

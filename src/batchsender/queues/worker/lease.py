@@ -7,16 +7,13 @@ from math import ceil
 from ..._core.handler import Outcome
 from ..._core.message import Message, as_last_error, explain_giving_up, history_of
 from ..delivery import LONGEST_SECONDS
-from ..envelope import ABANDONMENTS, Envelope
+from ..envelope import DIED_TWICE, LAST_CHANCE, Envelope
 from .advice import NO_ADVICE, Advice
 from .decoding import message_of, why_undecodable
 from .poller import ChannelPoller
 from .settings import USUAL_TRIES, WorkerSettings
 
 SCATTERED_PARTS = 4
-#: A worker can die while it holds a message only to give it back. So one that is given back keeps
-#: no more deaths than this, and only a message that runs each time can reach the limit.
-SHARED_DEATHS = 2
 #: Time does not cure a message that its receiver refuses, so by default it gets a few quick tries.
 TRIES_IF_REFUSED = 10
 
@@ -92,9 +89,17 @@ class Lease:
         """Release them, with this attempt not counted."""
         for envelope in envelopes:
             envelope.attempts -= 1
-            if envelope.deaths > SHARED_DEATHS:
-                envelope.last_error = ABANDONMENTS[SHARED_DEATHS - 1]
+            # The workers that died may also have held it only to give it back. So it loses those
+            # deaths, and only a message that runs each time can reach the limit.
+            if envelope.deaths > 2:
+                envelope.last_error = DIED_TWICE
             self.released[delay].append(envelope)
+
+    def give_a_last_chance(self, envelope: Envelope) -> None:
+        """Give it back, with a note that lets its next death count."""
+        self.waiting.remove(envelope)
+        self.give_back([envelope])
+        envelope.last_error = LAST_CHANCE
 
     def give_back_the_waiting(self) -> None:
         self.give_back(self.waiting)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import groupby
 
-from ..envelope import ABANDONMENTS, Envelope
+from ..envelope import LAST_CHANCE, MOST_DEATHS, Envelope
 from . import topics
 from .context import WorkerContext
 from .decoding import is_a_job
@@ -11,11 +11,10 @@ from .lease import Lease
 from .outage import SHORTEST_PUT_OFF_SECONDS, Breaker
 from .poller import ChannelPoller
 
-#: With no `tries`, a message is set aside once so many of its workers have died in a row.
-MOST_DEATHS = len(ABANDONMENTS)
-#: So many deaths take about this many times `lease`, since each makes the next lease longer.
+#: With no `tries`, a message is set aside after MOST_DEATHS deaths in a row.
+#: They take about this many times `lease`, since each makes the next lease longer.
 DEATHS_TAKE_LEASES = 15
-SUSPECT_AFTER_ATTEMPTS = 2
+SUSPECT_FROM_DEATHS = 2
 LONGEST_WAIT_FOR_A_SUSPECT = 30.0
 
 
@@ -67,6 +66,9 @@ class Selection:
             lease.waiting = envelopes[:count]
             lease.give_back(envelopes[count:])
             self.surplus = len(envelopes) - count
+            if self._is_due_a_last_chance(envelopes[0]):
+                lease.give_a_last_chance(envelopes[0])
+                return []
             return [lease.waiting]
         batches: list[list[Envelope]] = []
         for size, group in groupby(envelopes, self._largest_batch_for):
@@ -90,14 +92,8 @@ class Selection:
     def _set_aside_the_exhausted(self) -> None:
         lease = self._lease
         waiting, lease.waiting = lease.waiting, []
-        at_the_limit = [each for each in waiting if each.deaths >= MOST_DEATHS]
-        context = self._context
-        if self._now < context.troubled_at + DEATHS_TAKE_LEASES * context.settings.lease:
-            at_the_limit = []  # Its leases may have been lost to the queue's trouble instead.
         for each in waiting:
-            # Several that reach it together were not run alone, so each still gets that chance.
-            is_deadly = at_the_limit == [each] and lease.chosen_tries_of(each) is None
-            if is_deadly or each.attempts > lease.tries_of(each):
+            if self._is_deadly(each) or each.attempts > lease.tries_of(each):
                 why = f"failed {each.attempts - 1} attempt(s); last error: {each.last_error}"
                 lease.set_aside_untried(each, why)
             else:
@@ -107,9 +103,21 @@ class Selection:
 
     def is_suspect(self, envelope: Envelope) -> bool:
         """No two run at once in a process, so the one that kills it cannot doom the other."""
-        if not envelope.deaths:
+        deaths = envelope.deaths
+        return deaths >= SUSPECT_FROM_DEATHS or (
+            deaths > 0 and self._lease.is_on_last_try(envelope)
+        )
+
+    def _is_due_a_last_chance(self, envelope: Envelope) -> bool:
+        is_one_short = envelope.deaths == MOST_DEATHS - 1 and envelope.last_error != LAST_CHANCE
+        return is_one_short and self._lease.chosen_tries_of(envelope) is None
+
+    def _is_deadly(self, envelope: Envelope) -> bool:
+        if envelope.deaths < MOST_DEATHS or self._lease.chosen_tries_of(envelope) is not None:
             return False
-        return envelope.attempts > SUSPECT_AFTER_ATTEMPTS or self._lease.is_on_last_try(envelope)
+        # If the queue has failed since the first of those deaths, it may have lost the leases.
+        context = self._context
+        return self._now >= context.troubled_at + DEATHS_TAKE_LEASES * context.settings.lease
 
     def _put_off_further_suspects(self) -> None:
         if (since := self._context.suspect_since) is not None:
@@ -161,6 +169,6 @@ class Selection:
         # Those with a single try may share a call, but must not wait where another can kill them.
         if self._lease.is_on_last_try(envelope) and (attempts > 1 or poller.is_one_by_one):
             return 1
-        if attempts > 1 and (envelope.deaths or self._now < poller.fails_whole_batches_until):
+        if attempts > 1 and self._now < poller.fails_whole_batches_until:
             return max(1, poller.usual >> 2 * min(attempts - 1, 16))
-        return poller.most
+        return max(1, poller.usual // 4) if envelope.deaths else poller.most

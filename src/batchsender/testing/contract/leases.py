@@ -7,6 +7,7 @@ from collections.abc import Callable
 import anyio
 
 from ...queues import ABANDONED, Envelope, Queue
+from ...queues.envelope import LAST_CHANCE
 from .base import Base
 
 
@@ -68,6 +69,16 @@ class LeaseTests(Base):
         await queue.release("events", [twice], error="it failed, and its worker lives")
         [failed] = await self.take(queue, 1)
         assert (failed.attempts, failed.deaths) == (5, 0)
+
+    async def test_a_death_after_a_last_chance_is_the_fifth(
+        self, queue: Queue, connect: Callable[..., Queue]
+    ) -> None:
+        await queue.publish(["a"], "events")
+        await queue.release("events", await self.take(queue, 1), error=LAST_CHANCE)
+        async with connect() as dying:
+            [warned] = await self.abandon(dying, 1)
+        [killer] = await self.take(queue, 1)
+        assert (warned.deaths, killer.deaths) == (4, 5)
 
     async def test_an_extended_lease_outlasts_its_first_end(
         self, queue: Queue, connect: Callable[..., Queue]

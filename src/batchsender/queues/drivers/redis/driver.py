@@ -11,12 +11,15 @@ from ...._core.errors import ConfigurationError
 from ...._core.message import printable
 from ...delivery import HIGHEST_PRIORITY
 from ...driver import Driver, Length, MarkChange, Refusal, State, Sweep
-from ...envelope import ABANDONMENTS, Envelope, pack, unpack
+from ...envelope import ABANDONED, NEXT_ABANDONMENT, Envelope, pack, unpack
 from ...unique import KEYS_PER_SWEEP
 from .address import read_url
 from .server import Server
 
 BODY_IS_GONE = "its body is gone from the server, which evicted it or was told to delete it"
+
+#: For the script, which looks up "" for any other last error.
+_AFTER_A_DEATH = {**NEXT_ABANDONMENT, "": ABANDONED}
 
 # In the order in which messages move, so that a search misses none that becomes ready meanwhile.
 _KEYS_TO_SEARCH = {
@@ -86,7 +89,7 @@ class RedisDriver(Driver):
 
     async def lease(self, channel: str, count: int, seconds: float) -> list[Envelope]:
         token = f":{os.urandom(8).hex()}"
-        arguments = (count, self.max_batch_bytes, seconds, token, ABANDONMENTS)
+        arguments = (count, self.max_batch_bytes, seconds, token, _AFTER_A_DEATH)
         return _envelopes_of(await self._server.run("lease", channel, *arguments), token)
 
     async def glance(self, channels: list[str]) -> list[str]:

@@ -23,11 +23,8 @@ local function adopt_bare_messages(count, room)
 end
 
 local function record_death(ticket, abandonments)
-  local last_error, deaths = call('HGET', errors, ticket), 0
-  for count, text in ipairs(abandonments) do
-    if text == last_error then deaths = count end
-  end
-  call('HSET', errors, ticket, abandonments[math.min(deaths + 1, #abandonments)])
+  local last_error = call('HGET', errors, ticket)
+  call('HSET', errors, ticket, abandonments[last_error] or abandonments[''])
 end
 
 local function make_ready(source, abandonments)
