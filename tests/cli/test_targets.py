@@ -128,6 +128,12 @@ def test_a_queue_that_does_not_exist_is_named_and_not_made(cli, command):
         assert f"{file} does not exist" in result.err
 
 
+def test_a_mistyped_channel_gets_a_suggestion(cli):
+    publish([1], "orders")
+    assert "Did you mean 'orders'?" in cli("length", "--channel", "ordrs").err
+    assert cli("length", "--channel", "orders").err == cli("length", "--channel", "mail").err == ""
+
+
 def test_another_programs_database_is_not_taken_for_a_queue(cli):
     with closing(sqlite3.connect("queue.db")) as database:
         database.execute("CREATE TABLE users (name)")

@@ -264,6 +264,23 @@ async def test_a_lease_outlasts_the_replacement_of_its_connection(soon, rabbitmq
     assert rabbitmq.bodies(queue) == []
 
 
+async def test_a_peer_that_has_closed_before_the_first_read_is_described(rabbitmq, monkeypatch):
+    async def connect_and_hear_the_end(*arguments, **options):
+        reader, writer = await connect(*arguments, **options)
+        writer.transport.pause_reading()
+        reader.feed_eof()
+        return reader, writer
+
+    connect = asyncio.open_connection
+    monkeypatch.setattr(asyncio, "open_connection", connect_and_hear_the_end)
+    sender = make_sender(RabbitMQHandler(rabbitmq.url), retry=QUICK, on_failure=len)
+    await sender.start()
+    sender.enqueue(1, "events")
+    await until(lambda: sender.stats().retried)
+    assert "closed" in sender.health().channels["events"].last_error
+    await sender.aclose(0)
+
+
 async def test_a_virtual_host_that_is_refused_is_named(rabbitmq):
     sender = make_sender(RabbitMQHandler(rabbitmq.url + "missing"), retry=QUICK, on_failure=len)
     await sender.start()

@@ -5,7 +5,7 @@ import sys
 import time
 from contextlib import AsyncExitStack
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 import anyio
 import asyncpg
@@ -182,6 +182,11 @@ async def test_looking_makes_no_table(server, url, name, tmp_path, database):
         assert os.listdir(tmp_path) == []
         await queue.glance([])
         assert await queue.exists()
+
+
+async def test_a_queue_in_a_missing_database_does_not_exist(url):
+    async with open_queue(urlsplit(url)._replace(path="/missing").geturl()) as queue:
+        assert not await queue.exists()
 
 
 async def test_tables_that_were_dropped_are_made_again(server, name, queue):

@@ -1,12 +1,13 @@
 """The queue and the channels that a command looks at or changes."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from difflib import get_close_matches
 
 import click
 
 from .._core.errors import ConfigurationError, InvalidMessage
-from ..queues import Queue, Unsupported
+from ..queues import Queue, QueueError, Unsupported
 from .commands import without_a_list_of_channels
 from .config import Config
 from .target import load
@@ -23,7 +24,7 @@ class Subject:
     """
 
     def __init__(self, config: Config, target: str | None) -> None:
-        self._named = config.channels
+        self._named = self._typed = config.channels
         self._skipped: set[str] = set()
         if target is None:
             self.queue = config.open_queue()
@@ -51,7 +52,16 @@ class Subject:
                 )
             if scheme == "memory":
                 complain("Each process has a memory queue of its own, so this reaches no other.")
+            await self._point_out_typos()
             yield queue
+
+    async def _point_out_typos(self) -> None:
+        """Most services forget an empty channel, so a name that is not listed is no error."""
+        with suppress(Unsupported, QueueError):
+            listed = await self.queue.channels(of_longer_prefixes=True) if self._typed else []
+            for name in (each for each in self._typed if each not in listed):
+                for similar in get_close_matches(name, listed, n=1, cutoff=0.8):
+                    complain(f"Channel {name!r} has no messages. Did you mean {similar!r}?")
 
     async def channels(self, *, only_looks: bool = False) -> list[str]:
         """Those that were named, or else all. Other environments' may be seen, but not changed."""

@@ -264,9 +264,9 @@ class Queue(QueuePublisher):
     # Looking after it.
 
     async def exists(self) -> bool:
-        """Return False if the queue's file, folder or tables are missing, or its prefix is unused.
+        """Return False if the queue's file, folder, database or tables are missing.
 
-        It creates nothing.
+        It is also False if its prefix is unused. It creates nothing.
         """
         if not await self._call(lambda d: d.exists()):
             return False

@@ -83,6 +83,10 @@ class BrokerConnection:
             self.has_connected = True
         except TimeoutError:
             raise TimeoutError(f"not connected within {seconds} s") from None
+        except StopAsyncIteration:  # This is how aiormq reports the end of the stream.
+            raise ConnectionError(
+                "the connection was closed with no answer, as by a proxy whose broker is down"
+            ) from None
         except Exception as error:
             # aiormq drops the broker's reason, and says only which answer it had expected.
             if "Connection.OpenOk" not in str(error):

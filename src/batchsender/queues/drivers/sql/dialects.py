@@ -30,6 +30,8 @@ from ...._core.settings import MIB
 from ..ordering import line_of
 
 _PAGE_ROWS = 1000
+_INVALID_CATALOG_NAME = "3D000"
+_MYSQL_UNKNOWN_DATABASE = 1049
 
 
 class AnyDatabase:
@@ -47,6 +49,10 @@ class AnyDatabase:
 
     def check_server(self, connection: Connection) -> None:
         return
+
+    def is_a_missing_database(self, error: BaseException) -> bool:
+        """Whether the client's error says that the server has no database of that name."""
+        return getattr(error, "sqlstate", None) == _INVALID_CATALOG_NAME
 
     def begin(self, connection: Connection) -> float:
         """Start a transaction, and return the Unix time by which leases are kept."""
@@ -150,6 +156,9 @@ class MySQL(AnyDatabase):
                 "the server lacks SKIP LOCKED or descending indexes; "
                 "use MySQL 8 or MariaDB 10.8, or later"
             )
+
+    def is_a_missing_database(self, error: BaseException) -> bool:
+        return error.args[:1] == (_MYSQL_UNKNOWN_DATABASE,)
 
     def begin(self, connection: Connection) -> float:
         return float(connection.execute(select(self.clock())).scalar_one())

@@ -201,7 +201,12 @@ class SqlDriver(Driver):
 
     async def exists(self) -> bool:
         self._database.forget_the_tables()
-        return await self._if_there(lambda connection, now: True, False)
+        try:
+            return await self._if_there(lambda connection, now: True, False)
+        except Exception as error:
+            if self._kind.is_a_missing_database(getattr(error, "orig", error)):
+                return False
+            raise
 
     async def channels(self) -> list[str]:
         column = self._tables.messages.c.channel
