@@ -20,6 +20,7 @@ from .harness import (
 
 COUNT = 100_000
 PARTITIONS = 64  # The mock keeps only 5 MB of each.
+MOST_RUNS = 3  # A run that cannot be read back whole is repeated.
 
 
 async def ours(servers, topic, chunks):
@@ -78,22 +79,22 @@ async def aiokafka_send(servers, topic, chunks):
     return figures
 
 
-def check(records, sent):
-    """The mock forgets the start of a partition that passes 5 MB. Its first offset counts those."""
+def has_forgotten_some(records):
+    """The mock drops the start of a partition that passes 5 MB, as sticky partitioning can cause."""
     first_offsets = {record.partition(): record.offset() for record in reversed(records)}
-    forgotten = sum(first_offsets.values())
-    values = {record.value() for record in records}
-    assert values <= sent and len(values) == len(records) == len(sent) - forgotten
-    if forgotten:
-        print(f"The mock had forgotten {forgotten:,} records, which were counted and not compared.")
+    return any(first_offsets.values())
 
 
 def kafka(rounds):
     def run(contestant):
-        with MockKafka() as cluster:
-            topic, bodies = cluster.create_topic(PARTITIONS), numbered_bytes(COUNT)
-            figures = in_a_new_process(contestant, cluster.servers, topic, batches(bodies))
-            check(cluster.records(topic), {b"warm-up", *bodies})
+        for _ in range(MOST_RUNS):
+            with MockKafka() as cluster:
+                topic, bodies = cluster.create_topic(PARTITIONS), numbered_bytes(COUNT)
+                figures = in_a_new_process(contestant, cluster.servers, topic, batches(bodies))
+                records = cluster.records(topic)
+            if not has_forgotten_some(records):
+                break
+        assert sorted(record.value() for record in records) == sorted([b"warm-up", *bodies])
         return figures
 
     contestants = {
