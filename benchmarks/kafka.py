@@ -80,7 +80,7 @@ async def aiokafka_send(servers, topic, chunks):
 
 
 def has_forgotten_some(records):
-    """The mock drops the start of a partition that passes 5 MB, as sticky partitioning can cause."""
+    """Sticky partitioning can take a partition past 5 MB, and the mock then drops its start."""
     first_offsets = {record.partition(): record.offset() for record in reversed(records)}
     return any(first_offsets.values())
 

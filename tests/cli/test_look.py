@@ -37,7 +37,8 @@ def test_what_a_service_hides_is_not_made_up(cli, monkeypatch):
     for name, method in {"channels": refuse, "peek": refuse, "length": length}.items():
         monkeypatch.setattr(SQLiteDriver, name, method)
     publish([1])
-    assert cli("length") == (4, "", "Error: it cannot; pass --channel for each channel\n")
+    advice = "On the command line, pass --channel for each"
+    assert cli("length") == (4, "", f"Error: it cannot. {advice}\n")
     assert cli("peek", "--channel", "a") == (4, "", "Error: it cannot\n")
     assert cli("length", "--channel", "a").out.split()[-3:] == ["1", "?", "0"]
     assert cli("length", "--channel", "a", "--json").json["a"]["in_progress"] is None

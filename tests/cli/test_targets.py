@@ -42,6 +42,8 @@ class Handler:
     def send_batch(self, messages, channel): return []
 def make(): pass
 def make_worker(settings=None): pass
+def make_typed(url) -> Worker: pass
+def make_quietly(url): return Worker(queue)
 def two(messages, channel): pass
 def one(message: Message): pass
 def number(n: "int | None"): pass
@@ -97,10 +99,11 @@ def fail_in(url, *channels):
         *[(name, "is a sender") for name in ("sender", "blocking", "typed")],
         ("Handler", "is a class; make an instance"),
         ("json", "is a module"),
-        ("numbers", "is a list"),
+        ("numbers", "is of type list"),
         ("make", "must take one argument"),
         ("two", "must take one argument"),
         ("make_worker", "call it in its module"),
+        ("make_typed", "call it in its module"),
         *[(name, "take a list[Message]") for name in ("one", "number", "order", "payloads")],
         ("lazy", "yields"),
     ],
@@ -110,6 +113,13 @@ def test_work_refuses_what_is_no_handler_before_it_leases(cli, name, complaint):
     result = cli("work", f"app:{name}", "--max-idle", 0)
     assert result.code == 2
     assert complaint in result.err
+    assert [each.attempts for each in stored()] == [0]
+
+
+def test_a_factory_that_looks_like_a_handler_removes_no_message(cli):
+    publish([1])
+    result = cli("work", "app:make_quietly", "--once")
+    assert "app:make_quietly is no handler, but makes a Worker" in result.err
     assert [each.attempts for each in stored()] == [0]
 
 

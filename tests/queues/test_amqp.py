@@ -380,6 +380,11 @@ class TestTheRest(OnRabbitMQ):
                 await queue.request_restart()
                 assert await cut_off.restart_mark() is not None
 
+    async def test_a_prefix_that_only_a_worker_has_used_exists(self, queue):
+        assert [await queue.exists(), await queue.exists()] == [False, False]
+        await queue.restart_mark()
+        assert await queue.exists()
+
     async def test_looking_makes_no_queue(self, queue, rabbitmq, name):
         assert await queue.length("events") == Length(0, None, 0)
         assert await queue.peek("events", "failed") == []

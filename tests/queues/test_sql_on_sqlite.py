@@ -70,3 +70,12 @@ async def test_a_cancelled_call_leaves_the_file_unlocked(queue, application, no_
     await asyncio.sleep(0.5)
     await queue.publish(["a"], "events")
     assert (await queue.length("events")).pending == 1
+
+
+async def test_concurrent_publishers_are_served_in_their_order(queue, application):
+    application.execute("BEGIN IMMEDIATE")
+    calls = [asyncio.create_task(queue.publish([number], "events")) for number in range(20)]
+    await asyncio.sleep(0.2)
+    application.execute("COMMIT")
+    await asyncio.gather(*calls)
+    assert [each.payload for each in await queue.lease("events", 20)] == list(range(20))

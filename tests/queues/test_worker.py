@@ -335,7 +335,8 @@ async def test_an_expired_message_is_logged_and_counted(queue, sink, caplog):
     await queue.publish(["a"], "events", ttl=1)
     await anyio.sleep(2)
     assert (await drain(queue, sink)).stats().failed == 1
-    assert "set 1 message(s) aside as failed; the latest: its time to live ran out" in caplog.text
+    assert "set 1 message(s) aside as failed; the latest is message" in caplog.text
+    assert "its time to live ran out" in caplog.text
 
 
 async def test_a_route_that_is_down_starves_no_other(queue):

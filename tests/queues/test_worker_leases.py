@@ -89,6 +89,35 @@ async def test_leases_that_no_worker_saw_set_nothing_aside(queue, sink, count):
     assert sorted(sink.payloads) == list(range(count))
 
 
+async def test_many_lost_leases_use_up_no_tries(queue):
+    await queue.publish(["a"], "events")
+    await die_with(queue, 1, 40)
+    handler = FakeHandler()
+    handler.fail("a", times=3)
+    await drain(queue, handler)
+    assert handler.payloads == ["a"]
+
+
+async def test_a_killer_keeps_its_deaths_while_it_waits_for_another_suspect(queue):
+    await queue.publish(["slow"], "events")
+    await die_with(queue, 1, 2)
+    await queue.release("events", await queue.lease("events"), delay=1)
+    await queue.publish(["killer"], "events")
+    await die_with(queue, 1, 3)
+    await queue.release("events", await queue.lease("events"), delay=3)
+    async with running(make_worker(queue, FakeHandler(delay=100))):
+        await anyio.sleep(20)
+        [killer] = await queue.peek("events")
+    assert (killer.payload, killer.deaths) == ("killer", 3)
+
+
+async def test_the_log_names_a_killer_before_each_lone_run_and_when_it_is_set_aside(queue, caplog):
+    [killer] = await queue.publish(["killer"], "events")
+    await die_in_workers(queue, 6)
+    assert caplog.text.count(f"running message {killer!r} alone") == 3
+    assert f"aside as failed; the latest is message {killer!r}" in caplog.text
+
+
 async def test_one_death_does_not_make_retried_messages_go_one_by_one(queue, sink):
     await queue.publish(range(100), "events")
     for _ in range(3):

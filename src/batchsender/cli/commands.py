@@ -72,4 +72,4 @@ class Seconds(click.FloatRange):
 
 
 def without_a_list_of_channels(error: Unsupported) -> Unsupported:
-    return Unsupported(f"{error}; pass --channel for each channel")
+    return Unsupported(f"{error}. On the command line, pass --channel for each")

@@ -11,7 +11,7 @@ from types import ModuleType, UnionType
 from typing import Annotated, Any, Union, cast, get_args, get_origin, is_typeddict
 
 from .._core.blocking.sender import BlockingSender
-from .._core.errors import ConfigurationError
+from .._core.errors import ConfigurationError, DestinationError
 from .._core.handler import MessageHandler
 from .._core.message import Message
 from .._core.runtime.adapters import GlobalMessageHandler
@@ -22,6 +22,7 @@ from ..jobs.job import Dispatchable
 from ..queues import Queue, Worker
 
 _CHOICES = "name a Jobs, a Worker, a handler, or a function of a list of messages"
+_CALL_IT = "call it in its module and name the result"
 _SENDERS = (QueueMessageSender, BlockingSender, ChannelView)
 _OUR_OWN = (Jobs, Job, Dispatchable, Worker, Queue, *_SENDERS)
 
@@ -33,7 +34,21 @@ def as_handler(found: Any, target: str) -> MessageHandler:
         return cast(MessageHandler, found)
     if fault := fault or _fault_of_its_signature(found):
         raise ConfigurationError(f"{target} {fault}")
-    return GlobalMessageHandler(found)
+    return _NamedFunction(found, target)
+
+
+class _NamedFunction(GlobalMessageHandler):
+    """Keeps the messages if the function turns out to be a factory, which its signature hid."""
+
+    def __init__(self, action: Any, target: str) -> None:
+        super().__init__(action)
+        self._target = target
+
+    def _read_answer(self, returned: object) -> object:
+        if isinstance(returned, Jobs | Worker):
+            kind = type(returned).__name__
+            raise DestinationError(f"{self._target} is no handler, but makes a {kind}; {_CALL_IT}")
+        return super()._read_answer(returned)
 
 
 def _fault_of_its_kind(found: Any, module: str) -> str | None:
@@ -72,7 +87,9 @@ def _is_in(jobs: Jobs, thing: object) -> bool:
 
 def _fault_of_its_signature(found: Any) -> str | None:
     if not callable(found):
-        return f"is a {type(found).__name__}; {_CHOICES}"
+        return f"is of type {type(found).__name__}; {_CHOICES}"
+    if inspect.isgeneratorfunction(found) or inspect.isasyncgenfunction(found):
+        return "yields, so calling it would do nothing; have it return the messages that failed"
     try:
         signature = inspect.signature(found)
     except ValueError:
@@ -80,10 +97,9 @@ def _fault_of_its_signature(found: Any) -> str | None:
     try:
         [name] = signature.bind([]).arguments
     except TypeError:
-        return (
-            "must take one argument, a list of messages; "
-            "if it makes a Jobs or a Worker, call it in its module and name the result"
-        )
+        return f"must take one argument, a list of messages; if it makes a worker, {_CALL_IT}"
+    if signature.return_annotation in (Jobs, Worker, "Jobs", "Worker"):
+        return f"makes a worker, and handles no messages; {_CALL_IT}"
     parameter = signature.parameters[name]
     hint = _resolved(parameter.annotation, found)
     if not _admits_a_batch(hint):
@@ -95,7 +111,7 @@ def _fault_of_its_signature(found: Any) -> str | None:
     if parameter.default is not parameter.empty and not is_known_to_want_them:
         return (
             f"does not need its argument {name!r}, so it may not be a handler; remove the default, "
-            "or if it makes a Jobs or a Worker, call it in its module and name the result"
+            f"or if it makes a worker, {_CALL_IT}"
         )
     return None
 

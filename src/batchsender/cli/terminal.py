@@ -109,6 +109,8 @@ class _Log(logging.Handler):
 @contextmanager
 def logging_to_stderr(line_format: str, *, tracebacks: bool = False) -> Iterator[None]:
     handler = _Log(line_format, tracebacks)
+    # aiormq logs a traceback for each lost connection, which our own lines report already.
+    handler.addFilter(lambda record: not record.name.startswith("aiormq."))
     logging.root.addHandler(handler)
     try:
         yield

@@ -121,7 +121,9 @@ def work(
 
 def _run(worker: Worker, target: str, config: Config) -> None:
     place = worker.queue.sqlite_file or worker.queue
-    logger.info("%s is working on %s", target, place)
+    served = worker._subscriptions.named_channels()
+    channels = "every channel" if worker.serves_every_channel else ", ".join(map(repr, served))
+    logger.info("%s is working on %s, and serves %s", target, place, channels)
     for route in config.routes:
         logger.info("route %r takes %s  %s", route.id, route.pattern, route.description)
     try:

@@ -282,6 +282,10 @@ class Driver(ABC):
         The driver may miss a value that was set before it first asked for this mark.
         """
 
+    async def has_mark(self, name: str) -> bool:
+        """Return whether the mark is in use. Override it if `get_mark` can miss a value."""
+        return await self.get_mark(name) is not None
+
     async def migrate(self) -> None:
         """Create what the service needs, unless it is there."""
         return

@@ -17,17 +17,17 @@ ABANDONED = "its worker died, or let the lease run out"
 # Every queue counts such leases in `last_error`, so these words are part of the stored formats.
 DIED_TWICE = f"{ABANDONED}, 2 times in a row"
 _DIED_3_TIMES = f"{ABANDONED}, 3 times in a row"
-_DIED_4_TIMES = f"{ABANDONED}, 4 or more times in a row"
+DIED_4_TIMES = f"{ABANDONED}, 4 or more times in a row"
 #: A worker writes this when it finds four deaths. Only the lease after that can add the fifth, so
 #: leases that a broken network loses before any worker sees them cannot set a message aside.
-LAST_CHANCE = f"{_DIED_4_TIMES}; one more time will set it aside"
+LAST_CHANCE = f"{DIED_4_TIMES}; one more time will set it aside"
 _DIED_5_TIMES = f"{ABANDONED}, 5 or more times in a row"
 #: What another death makes of each. It makes `ABANDONED` of any other `last_error`.
 NEXT_ABANDONMENT = {
     ABANDONED: DIED_TWICE,
     DIED_TWICE: _DIED_3_TIMES,
-    _DIED_3_TIMES: _DIED_4_TIMES,
-    _DIED_4_TIMES: _DIED_4_TIMES,
+    _DIED_3_TIMES: DIED_4_TIMES,
+    DIED_4_TIMES: DIED_4_TIMES,
     LAST_CHANCE: _DIED_5_TIMES,
     _DIED_5_TIMES: _DIED_5_TIMES,
 }

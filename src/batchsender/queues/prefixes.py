@@ -59,5 +59,5 @@ class Prefix:
     async def _is_there(self, mark: str) -> bool:
         with suppress(InvalidMessage):  # then nobody could have left it
             self._connection.model.check_channel(mark)
-            return await self._connection.call(lambda driver: driver.get_mark(mark)) is not None
+            return await self._connection.call(lambda driver: driver.has_mark(mark))
         return False

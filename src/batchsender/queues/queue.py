@@ -17,6 +17,7 @@ from .delivery import When, envelope_of, seconds_until
 from .driver import Driver, Length, MarkChange, State, Sweep
 from .envelope import MOST_ATTEMPTS, Envelope
 from .errors import Unsupported
+from .prefixes import MARK_VALUE
 from .publishing import QueuePublisher
 
 T = TypeVar("T")
@@ -272,15 +273,14 @@ class Queue(QueuePublisher):
             return False
         try:
             return await self._prefix.has_a_mark() or bool(await self.channels())
-        except Unsupported:  # Such a service cannot tell.
-            return True
+        except Unsupported:  # It cannot list its channels, but each worker uses this mark.
+            return await self._call(lambda d: d.has_mark(self._name_of(_RESTART)))
 
     async def create(self) -> None:
         """Create the queue, as publishing the first message would."""
         if not await self.exists():
-            await self._prefix.leave_a_mark()
-            name = self._name_of(_CREATED)
-            await self._call(lambda d: d.set_mark(name, "yes"))
+            mark = self._prefix.mark or _CREATED
+            await self._call(lambda d: d.set_mark(mark, MARK_VALUE))
 
     async def channels(self, *, of_longer_prefixes: bool = False) -> list[str]:
         """List the channels that hold messages and, on some services, those that once did."""

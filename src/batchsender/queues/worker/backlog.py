@@ -4,7 +4,6 @@ Reading goes in rounds. A round reads a fixed number of channels, so its cost do
 many there are, or on how often the figures are asked for. Channels with work go first.
 """
 
-import logging
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -66,13 +65,12 @@ class BacklogReader:
         context: WorkerContext,
         pollers: Mapping[str, ChannelPoller],
         interest: Interest,
-        logger: logging.Logger,
     ) -> None:
         self._queue = context.queue
         self._clock = context.clock
         self._pollers = pollers
         self._interest = interest
-        self._logger = logger
+        self._logger = context.logger
         # A service that is polled seldom is costly to ask, or bills each request.
         poll_seconds = self._queue.poll_seconds
         self._round_seconds = min(

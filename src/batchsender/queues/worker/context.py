@@ -32,6 +32,7 @@ class WorkerContext:
         self.jitter = random.Random().random
         self.tasks = Tasks(self.loop)
         self.invoker = HandlerInvoker(self.tasks, logger)
+        self.logger = logger
         self.log = LogThrottle()
         # With these two, the worker as a whole can be the subject of a log line.
         self.name = name

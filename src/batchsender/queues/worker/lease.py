@@ -7,7 +7,7 @@ from math import ceil
 from ..._core.handler import Outcome
 from ..._core.message import Message, as_last_error, explain_giving_up, history_of
 from ..delivery import LONGEST_SECONDS
-from ..envelope import DIED_TWICE, LAST_CHANCE, Envelope
+from ..envelope import DIED_4_TIMES, LAST_CHANCE, Envelope
 from .advice import NO_ADVICE, Advice
 from .decoding import message_of, why_undecodable
 from .poller import ChannelPoller
@@ -52,6 +52,11 @@ class Lease:
     def advice_of(self, envelope: Envelope) -> Advice:
         return self._advice.get(envelope, NO_ADVICE)
 
+    def name_of(self, envelope: Envelope) -> str:
+        """For a log line."""
+        kind = self.advice_of(envelope).kind
+        return f"job {kind} {envelope.id!r}" if kind else f"message {envelope.id!r}"
+
     def chosen_tries_of(self, envelope: Envelope) -> int | None:
         return self.advice_of(envelope).tries or self._tries
 
@@ -89,10 +94,8 @@ class Lease:
         """Release them, with this attempt not counted."""
         for envelope in envelopes:
             envelope.attempts -= 1
-            # The workers that died may also have held it only to give it back. So it loses those
-            # deaths, and only a message that runs each time can reach the limit.
-            if envelope.deaths > 2:
-                envelope.last_error = DIED_TWICE
+            if envelope.deaths >= 4:  # It has not run, so it is owed another last chance.
+                envelope.last_error = DIED_4_TIMES
             self.released[delay].append(envelope)
 
     def give_a_last_chance(self, envelope: Envelope) -> None:

@@ -7,6 +7,7 @@ import anyio
 
 from ..._core.engine.slots import Call
 from ..._core.handler import Outcome, clear_marks
+from ..._core.log_throttle import log_safely
 from ..._core.message import Message, total_size
 from ..._core.stats import Load
 from ..envelope import Envelope
@@ -157,18 +158,21 @@ class LeaseTask:
         self._may_be_larger = not (lease.waiting and lease.is_on_last_try(lease.waiting[0]))
         if selection.surplus or not (poller.is_one_by_one and lease.waiting):
             poller.record_use(count - selection.surplus, count)
+        if abandoned := lease.has_failed_before and sum(e.deaths > 0 for e in lease.waiting):
+            context.log.count(topics.ABANDONED, poller, abandoned, "their worker may have died")
         if batches and selection.is_suspect(batches[0][0]):
             self.has_the_suspect = True
-            context.log.count(topics.SUSPECT, poller, 1, f"the latest is {batches[0][0].id!r}")
             context.suspect_since, context.quiet_until = now, inf
         return batches
 
     def _note_untried_failures(self) -> None:
         if failed := self.lease.failed:
             self._count(enqueued=len(failed), failed=len(failed))
-            self._context.log.count(
-                topics.SET_ASIDE, self.poller, len(failed), failed[0].last_error
-            )
+            self._log_set_aside(failed)
+
+    def _log_set_aside(self, envelopes: list[Envelope]) -> None:
+        latest = f"{self.lease.name_of(envelopes[-1])}: {envelopes[-1].last_error}"
+        self._context.log.count(topics.SET_ASIDE, self.poller, len(envelopes), latest)
 
     # Handling.
 
@@ -184,6 +188,9 @@ class LeaseTask:
                     return
             if context.is_stopping or lease.running or not lease.waiting:
                 return
+            if self.has_the_suspect:
+                subject = poller.name, lease.name_of(batch[0]), batch[0].last_error
+                log_safely(context.logger, *topics.SUSPECT, *subject)
             lease.start(batch, self._queue.max_unpacked_bytes, self._clock())
             if lease.released:  # They did not fit, so it asks for fewer next time.
                 poller.record_use(len(lease.running) + len(lease.failed), len(batch))
@@ -274,7 +281,7 @@ class LeaseTask:
         before = len(self.lease.running)
         given_up = self.lease.judge(outcome, plan.unacceptable, self._context.jitter())
         if given_up:
-            self._context.log.note(topics.SET_ASIDE, self.poller, given_up)
+            self._log_set_aside(self.lease.failed[-len(given_up) :])
         if outcome.sent:
             self.poller.series.delivery_seconds.observe(self._clock() - self.call.started_at)
         sent, failed = len(outcome.sent), len(given_up)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import groupby
 
-from ..envelope import LAST_CHANCE, MOST_DEATHS, Envelope
+from ..envelope import DIED_TWICE, LAST_CHANCE, MOST_DEATHS, Envelope
 from . import topics
 from .context import WorkerContext
 from .decoding import is_a_job
@@ -50,6 +50,7 @@ class Selection:
         has_single_tries = poller.is_one_by_one and any(map(lease.is_on_last_try, lease.waiting))
         is_retry = any(each.attempts > 1 for each in lease.waiting)
         if is_retry:
+            self._discount_lost_leases()
             self._set_aside_the_exhausted()
             self._put_off_further_suspects()
         if poller.open_breakers:
@@ -59,7 +60,7 @@ class Selection:
 
         envelopes = lease.waiting
         if not poller.is_ordered:
-            envelopes = sorted(envelopes, key=lambda e: (self._largest_batch_for(e), -e.deaths))
+            envelopes = sorted(envelopes, key=self._most_suspect_first)
         if poller.is_ordered or poller.is_one_by_one or any(each.deaths for each in envelopes):
             # There is one batch, so that nothing waits in a process that may be about to die.
             count = max(1, self._longest_start_of(envelopes))
@@ -107,6 +108,21 @@ class Selection:
         return deaths >= SUSPECT_FROM_DEATHS or (
             deaths > 0 and self._lease.is_on_last_try(envelope)
         )
+
+    def _most_suspect_first(self, envelope: Envelope) -> tuple[int, int, bool]:
+        has_no_last_chance = envelope.last_error != LAST_CHANCE
+        return self._largest_batch_for(envelope), -envelope.deaths, has_no_last_chance
+
+    def _discount_lost_leases(self) -> None:
+        """A lease that the network loses counts as an attempt and a death, but is neither."""
+        seen = set[str | None]()
+        for each in self._lease.waiting:
+            if each.deaths >= MOST_DEATHS - 1 and self._lease.chosen_tries_of(each) is None:
+                # The count has stopped, so any number of its attempts may have been such leases.
+                each.attempts = min(each.attempts, each.deaths + 1)
+            if each.deaths > SUSPECT_FROM_DEATHS and each.last_error in seen:
+                each.last_error = DIED_TWICE  # Suspects run alone, so these did not die together.
+            seen.add(each.last_error)
 
     def _is_due_a_last_chance(self, envelope: Envelope) -> bool:
         is_one_short = envelope.deaths == MOST_DEATHS - 1 and envelope.last_error != LAST_CHANCE

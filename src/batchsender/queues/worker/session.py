@@ -1,6 +1,5 @@
 """One session of a worker: which channel gets each free slot, and when the session is over."""
 
-import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -55,17 +54,15 @@ class WorkerSession:
         context: WorkerContext,
         subscriptions: Subscriptions,
         concurrency: Callable[[], int],
-        logger: logging.Logger,
     ) -> None:
         self.context = context
         self._queue = context.queue
         self._settings = context.settings
         self._subscriptions = subscriptions
         self._concurrency = concurrency
-        self._logger = logger
         self._is_past_its_memory = _memory_alarm(context.settings.max_memory)
         self.pollers: dict[str, ChannelPoller] = {}
-        self.backlog = BacklogReader(context, self.pollers, subscriptions.interest, logger)
+        self.backlog = BacklogReader(context, self.pollers, subscriptions.interest)
         self.tasks: dict[LeaseTask, None] = {}
         self._holdings: dict[str, Holdings] = {}
         self._idle_watcher = IdleWatcher(context, self._expect_work, self._busy_slots)
@@ -142,7 +139,7 @@ class WorkerSession:
             while self._has_a_free_slot and (share := self._fairness.pick(now, self._access_of)):
                 self._begin_task(share.owner, now)
             if not context.log.is_quiet:
-                log_throttle.write(self._logger, context.log.take_lines(now))
+                log_throttle.write(context.logger, context.log.take_lines(now))
             if self.tasks or not context.is_stopping:
                 due_at = min(self._timers[0][0] if self._timers else inf, self._unblocked_at)
                 with anyio.move_on_after(context.seconds_until(due_at)):
@@ -358,7 +355,7 @@ class WorkerSession:
         await context.invoker.close_all(5 * GRACE_SECONDS)
         context.tasks.watchdog.stop()
         await self._queue.aclose()
-        log_throttle.write(self._logger, context.log.take_lines(inf, everything=True))
+        log_throttle.write(context.logger, context.log.take_lines(inf, everything=True))
 
 
 def _memory_alarm(limit: int | None) -> Callable[[], bool]:

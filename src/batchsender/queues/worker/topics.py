@@ -7,9 +7,11 @@ from ..._core.log_throttle import Topic
 FAILING = Topic(WARNING, "channel %r: %d failed attempt(s) to handle a message: %s")
 PAUSED = Topic(WARNING, "channel %r: paused %d time(s), since many messages fail in a row: %s")
 RESUMED = Topic(WARNING, "channel %r: ended %d pause(s): %s")
-SET_ASIDE = Topic(ERROR, "channel %r: set %d message(s) aside as failed; the latest: %s")
+SET_ASIDE = Topic(ERROR, "channel %r: set %d message(s) aside as failed; the latest is %s")
 JOBS_LEFT_ALONE = Topic(WARNING, "channel %r: left its jobs for their own worker %d time(s); %s")
-SUSPECT = Topic(WARNING, "channel %r: ran %d message(s) alone, since their worker had died: %s")
+ABANDONED = Topic(WARNING, "channel %r: %d message(s) came back after their lease had ended: %s")
+#: It is never throttled, since the last such line before a crash names the likely cause.
+SUSPECT = Topic(WARNING, "channel %r: running %s alone, since %s")
 LEASE_LOST = Topic(WARNING, "channel %r: lost the lease of %d message(s), which may run twice: %s")
 UNREPORTED = Topic(WARNING, "channel %r: %d message(s) will be given out again: %s")
 OVERDUE = Topic(WARNING, "channel %r: %d renewal(s) of a call past its timeout: %s")

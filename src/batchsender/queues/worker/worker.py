@@ -169,9 +169,7 @@ class Worker:
             self.queue.check_channel(name)
         context = WorkerContext(self.name, self.queue, self.settings, self._logger)
         self._signals = 0
-        self._session = WorkerSession(
-            context, self._subscriptions, lambda: self.concurrency, self._logger
-        )
+        self._session = WorkerSession(context, self._subscriptions, lambda: self.concurrency)
         try:
             if self._stop_first:
                 self._session.stop("stopped")

@@ -87,7 +87,7 @@ class LookingTests(Base):
         assert sorted(each.payload for each in await self.take(queue, 11)) == list(range(11))
 
     async def test_a_prefix_exists_once_it_is_used(self, queue: Queue) -> None:
-        assert await queue.exists() is ("channels" in self.lacks)
+        assert not await queue.exists()
         await queue.create()
         assert await queue.exists()
 

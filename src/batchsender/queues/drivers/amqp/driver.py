@@ -135,7 +135,7 @@ class AmqpDriver(Driver):
     async def channels(self) -> list[str]:
         raise Unsupported(
             "RabbitMQ cannot list its queues over AMQP; name the channels, "
-            "as in add_message_handler(handler, 'orders') or --channel orders"
+            "as in add_message_handler(handler, 'orders')"
         )
 
     async def length(self, channel: str) -> Length:
@@ -232,6 +232,9 @@ class AmqpDriver(Driver):
         if name not in self._inboxes:
             self._inboxes[name] = marks.Inbox(name)
         return await self._inboxes[name].latest(await self._reading[0].connection())
+
+    async def has_mark(self, name: str) -> bool:
+        return await marks.has_an_exchange(await self._declaring.connection(), name)
 
     def drop_connections(self) -> None:
         """Leases die with their connection, so that one stays open until they are settled."""

@@ -5,6 +5,7 @@ import os
 
 from aiormq.exceptions import ChannelNotFoundEntity
 
+from ....handlers.rabbitmq.connection import BrokerConnection
 from ....handlers.rabbitmq.declaring import declare_exchange
 from .layout import INFIX
 from .reader import Reader, ReadingLink
@@ -14,6 +15,16 @@ HOLD_SECONDS = 30
 ANSWER_SECONDS = 5
 
 _ARGUMENTS = {"x-queue-type": "classic", "x-max-length": 1, "x-expires": 10 * 60 * 1000}
+
+
+async def has_an_exchange(link: BrokerConnection, name: str) -> bool:
+    """Whether anyone has ever set this mark, or asked for it."""
+    async with link.borrow_channel() as publisher:
+        try:
+            await publisher.channel.exchange_declare(name + EXCHANGE, passive=True)
+        except ChannelNotFoundEntity:
+            return False
+    return True
 
 
 class Inbox:

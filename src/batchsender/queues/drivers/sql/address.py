@@ -8,6 +8,7 @@ from sqlalchemy.exc import ArgumentError, InvalidRequestError, NoSuchModuleError
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from ...._core.errors import ConfigurationError, needs_extra
+from ...connection import CALL_SECONDS
 from .client_options import ClientOptions
 from .libpq import AsyncpgOptions
 from .mysql_tls import AsyncmyOptions
@@ -16,6 +17,8 @@ from .sqlite_connection import CursorClosingConnection
 MOST_CONNECTIONS = 10
 #: An older connection is replaced before use, since a firewall may have dropped it unannounced.
 CONNECTION_SECONDS = 60
+#: A call waits so long for SQLite's lock. It is less than the call's limit, so the error names it.
+SQLITE_LOCK_SECONDS = CALL_SECONDS - 5
 
 _ASYNCPG = "postgresql+asyncpg"
 _FULL_SCHEMES = {
@@ -96,7 +99,8 @@ class SqlAddress:
             # At stricter levels, workers that compete fail or block each other.
             isolation_level="SERIALIZABLE" if is_sqlite else "READ COMMITTED",
             hide_parameters=True,
-            pool_size=MOST_CONNECTIONS,
+            # SQLite has one writer, and its connections take the lock in no order. A pool is fair.
+            pool_size=1 if is_sqlite else MOST_CONNECTIONS,
             max_overflow=0,
             pool_use_lifo=True,
             pool_recycle=CONNECTION_SECONDS,
@@ -114,5 +118,6 @@ def _client_options(scheme: str, location: str, options: dict[str, str]) -> Clie
     if client.startswith("psycopg"):
         return ClientOptions(prepare_threshold=None)  # A pooler would lose what it prepares.
     if client == "aiosqlite":
+        options.setdefault("timeout", str(SQLITE_LOCK_SECONDS))
         return ClientOptions(factory=CursorClosingConnection)
     return ClientOptions()
