@@ -44,6 +44,7 @@ def make(): pass
 def make_worker(settings=None): pass
 def make_typed(url) -> Worker: pass
 def make_quietly(url): return Worker(queue)
+def make_handler(url): return GlobalMessageHandler(print)
 def two(messages, channel): pass
 def one(message: Message): pass
 def number(n: "int | None"): pass
@@ -116,10 +117,11 @@ def test_work_refuses_what_is_no_handler_before_it_leases(cli, name, complaint):
     assert [each.attempts for each in stored()] == [0]
 
 
-def test_a_factory_that_looks_like_a_handler_removes_no_message(cli):
+@pytest.mark.parametrize("name", ["make_quietly", "make_handler"])
+def test_a_factory_that_looks_like_a_handler_removes_no_message(cli, name):
     publish([1])
-    result = cli("work", "app:make_quietly", "--once")
-    assert "app:make_quietly is no handler, but makes a Worker" in result.err
+    result = cli("work", f"app:{name}", "--once")
+    assert f"app:{name} is no handler, but makes a" in result.err
     assert [each.attempts for each in stored()] == [0]
 
 

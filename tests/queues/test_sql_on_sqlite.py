@@ -79,3 +79,13 @@ async def test_concurrent_publishers_are_served_in_their_order(queue, applicatio
     application.execute("COMMIT")
     await asyncio.gather(*calls)
     assert [each.payload for each in await queue.lease("events", 20)] == list(range(20))
+
+
+async def test_a_read_does_not_wait_behind_a_write_that_waits_for_the_lock(queue, application):
+    application.execute("BEGIN IMMEDIATE")
+    publishing = asyncio.create_task(queue.publish(["a"], "events"))
+    await asyncio.sleep(0.1)
+    assert (await queue.length("events")).pending == 0
+    assert not publishing.done()
+    application.execute("COMMIT")
+    await publishing

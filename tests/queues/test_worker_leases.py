@@ -13,7 +13,7 @@ from batchsender.queues.drivers.memory.channel import StoredChannel
 from batchsender.testing import FakeHandler
 
 from ..support.helpers import asyncio_only, until
-from .workers import drain, failures, make_worker, running
+from .workers import drain, failures, make_worker, running, seldom_looking
 
 pytestmark = pytest.mark.anyio
 
@@ -114,8 +114,38 @@ async def test_a_killer_keeps_its_deaths_while_it_waits_for_another_suspect(queu
 async def test_the_log_names_a_killer_before_each_lone_run_and_when_it_is_set_aside(queue, caplog):
     [killer] = await queue.publish(["killer"], "events")
     await die_in_workers(queue, 6)
-    assert caplog.text.count(f"running message {killer!r} alone") == 3
+    assert caplog.text.count(f"running message {killer!r} as a suspect") == 3
     assert f"aside as failed; the latest is message {killer!r}" in caplog.text
+
+
+async def test_a_last_chance_does_not_use_up_every_probe_of_an_outage(queue):
+    await queue.publish(["unlucky"], "events")
+    await die_with(queue, 1, 4)
+    await queue.release("events", await queue.lease("events"), delay=600)
+    await queue.publish(range(12), "events")
+    handler = FakeHandler()
+    handler.raise_error(ValueError(), times=None)
+    async with running(make_worker(seldom_looking(queue), handler)):
+        await anyio.sleep(660)
+        handler.recover()
+        await anyio.sleep(120)
+    assert "unlucky" in handler.payloads
+
+
+async def test_a_message_runs_even_if_the_queue_cannot_store_its_last_chance(
+    queue, sink, monkeypatch
+):
+    async def release_unchanged(driver, channel, envelopes, delay):
+        for each in envelopes:
+            each.last_error = as_it_was.last_error
+        await release(driver, channel, envelopes, delay)
+
+    await queue.publish(["a"], "events")
+    await die_with(queue, 1, 4)
+    [as_it_was], release = await queue.peek("events"), MemoryDriver.release
+    monkeypatch.setattr(MemoryDriver, "release", release_unchanged)
+    await drain(queue, sink)
+    assert sink.payloads == ["a"]
 
 
 async def test_one_death_does_not_make_retried_messages_go_one_by_one(queue, sink):

@@ -45,7 +45,7 @@ class _NamedFunction(GlobalMessageHandler):
         self._target = target
 
     def _read_answer(self, returned: object) -> object:
-        if isinstance(returned, Jobs | Worker):
+        if isinstance(returned, Jobs | Worker) or hasattr(returned, "send_batch"):
             kind = type(returned).__name__
             raise DestinationError(f"{self._target} is no handler, but makes a {kind}; {_CALL_IT}")
         return super()._read_answer(returned)

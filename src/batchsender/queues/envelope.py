@@ -17,22 +17,29 @@ ABANDONED = "its worker died, or let the lease run out"
 # Every queue counts such leases in `last_error`, so these words are part of the stored formats.
 DIED_TWICE = f"{ABANDONED}, 2 times in a row"
 _DIED_3_TIMES = f"{ABANDONED}, 3 times in a row"
-DIED_4_TIMES = f"{ABANDONED}, 4 or more times in a row"
-#: A worker writes this when it finds four deaths. Only the lease after that can add the fifth, so
-#: leases that a broken network loses before any worker sees them cannot set a message aside.
-LAST_CHANCE = f"{DIED_4_TIMES}; one more time will set it aside"
+_DIED_4_TIMES = f"{ABANDONED}, 4 or more times in a row"
+#: A worker writes this when it finds four deaths, and only then can a fifth be counted. So a run of
+#: leases that the network loses is not enough to set a message aside.
+LAST_CHANCE = f"{_DIED_4_TIMES}; one more time will set it aside"
 _DIED_5_TIMES = f"{ABANDONED}, 5 or more times in a row"
-#: What another death makes of each. It makes `ABANDONED` of any other `last_error`.
+#: From a `last_error` to the one that follows another death. Any other becomes `ABANDONED`.
 NEXT_ABANDONMENT = {
     ABANDONED: DIED_TWICE,
     DIED_TWICE: _DIED_3_TIMES,
-    _DIED_3_TIMES: DIED_4_TIMES,
-    DIED_4_TIMES: DIED_4_TIMES,
+    _DIED_3_TIMES: _DIED_4_TIMES,
+    _DIED_4_TIMES: _DIED_4_TIMES,
     LAST_CHANCE: _DIED_5_TIMES,
     _DIED_5_TIMES: _DIED_5_TIMES,
 }
+_DEATHS: dict[str | None, int] = {
+    ABANDONED: 1,
+    DIED_TWICE: 2,
+    _DIED_3_TIMES: 3,
+    _DIED_4_TIMES: 4,
+    LAST_CHANCE: 4,
+    _DIED_5_TIMES: 5,
+}
 MOST_DEATHS = 5
-_DEATHS: dict[str | None, int] = dict(zip(NEXT_ABANDONMENT, (1, 2, 3, 4, 4, 5), strict=True))
 
 # The bounds on numbers that another program may have stored. Every service can hold these.
 MOST_ATTEMPTS = 10**9
@@ -198,6 +205,11 @@ def unpack(data: bytes | str, bare_id: str) -> Envelope:
         if envelope.damage:
             return Envelope(id=bare_id, body=body, damage=envelope.damage)
     return envelope
+
+
+def with_its_longest_deaths(envelope: Envelope) -> Envelope:
+    """A copy, for a driver to learn whether the service has room for the count of its deaths."""
+    return msgspec.structs.replace(envelope, last_error=LAST_CHANCE)
 
 
 def repack(envelope: Envelope) -> bytes:

@@ -273,7 +273,7 @@ class Queue(QueuePublisher):
             return False
         try:
             return await self._prefix.has_a_mark() or bool(await self.channels())
-        except Unsupported:  # It cannot list its channels, but each worker uses this mark.
+        except Unsupported:  # On such a service, a worker's look for a restart leaves this mark.
             return await self._call(lambda d: d.has_mark(self._name_of(_RESTART)))
 
     async def create(self) -> None:

@@ -7,7 +7,7 @@ from math import ceil
 from ..._core.handler import Outcome
 from ..._core.message import Message, as_last_error, explain_giving_up, history_of
 from ..delivery import LONGEST_SECONDS
-from ..envelope import DIED_4_TIMES, LAST_CHANCE, Envelope
+from ..envelope import LAST_CHANCE, MOST_DEATHS, Envelope
 from .advice import NO_ADVICE, Advice
 from .decoding import message_of, why_undecodable
 from .poller import ChannelPoller
@@ -94,8 +94,8 @@ class Lease:
         """Release them, with this attempt not counted."""
         for envelope in envelopes:
             envelope.attempts -= 1
-            if envelope.deaths >= 4:  # It has not run, so it is owed another last chance.
-                envelope.last_error = DIED_4_TIMES
+            if envelope.deaths == MOST_DEATHS:  # This worker has spared it, so the next must too.
+                envelope.last_error = LAST_CHANCE
             self.released[delay].append(envelope)
 
     def give_a_last_chance(self, envelope: Envelope) -> None:
@@ -103,6 +103,7 @@ class Lease:
         self.waiting.remove(envelope)
         self.give_back([envelope])
         envelope.last_error = LAST_CHANCE
+        self._poller.last_chances.append(envelope.id)
 
     def give_back_the_waiting(self) -> None:
         self.give_back(self.waiting)

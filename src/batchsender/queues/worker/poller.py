@@ -1,5 +1,6 @@
 """What a worker knows of one channel: when to look at it next, and how much to take."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from math import inf
@@ -113,6 +114,8 @@ class ChannelPoller:
         self.has_worked_since_a_doubt = False
         #: The ids of the messages that were refused since the last delivery, up to a dozen or so.
         self.refused: set[str] = set()
+        #: The ids of the latest messages that this worker has given a last chance.
+        self.last_chances: deque[str] = deque(maxlen=100)
         #: By the kind of message. None stands for the whole channel.
         self._breakers: dict[str | None, Breaker] = {}
         self.open_breakers: dict[str | None, Breaker] = {}

@@ -50,7 +50,8 @@ class Selection:
         has_single_tries = poller.is_one_by_one and any(map(lease.is_on_last_try, lease.waiting))
         is_retry = any(each.attempts > 1 for each in lease.waiting)
         if is_retry:
-            self._discount_lost_leases()
+            self._return_lost_tries()
+            self._doubt_shared_deaths()
             self._set_aside_the_exhausted()
             self._put_off_further_suspects()
         if poller.open_breakers:
@@ -113,20 +114,25 @@ class Selection:
         has_no_last_chance = envelope.last_error != LAST_CHANCE
         return self._largest_batch_for(envelope), -envelope.deaths, has_no_last_chance
 
-    def _discount_lost_leases(self) -> None:
-        """A lease that the network loses counts as an attempt and a death, but is neither."""
+    def _doubt_shared_deaths(self) -> None:
+        """Suspects run alone, so several with one count probably lost their leases together."""
         seen = set[str | None]()
         for each in self._lease.waiting:
-            if each.deaths >= MOST_DEATHS - 1 and self._lease.chosen_tries_of(each) is None:
-                # The count has stopped, so any number of its attempts may have been such leases.
-                each.attempts = min(each.attempts, each.deaths + 1)
             if each.deaths > SUSPECT_FROM_DEATHS and each.last_error in seen:
-                each.last_error = DIED_TWICE  # Suspects run alone, so these did not die together.
+                each.last_error = DIED_TWICE
             seen.add(each.last_error)
 
+    def _return_lost_tries(self) -> None:
+        """Deaths are counted only to four, so any number of attempts may have been lost leases."""
+        for each in self._lease.waiting:
+            if each.deaths >= MOST_DEATHS - 1 and self._lease.chosen_tries_of(each) is None:
+                each.attempts = min(each.attempts, each.deaths + 1)
+
     def _is_due_a_last_chance(self, envelope: Envelope) -> bool:
-        is_one_short = envelope.deaths == MOST_DEATHS - 1 and envelope.last_error != LAST_CHANCE
-        return is_one_short and self._lease.chosen_tries_of(envelope) is None
+        if envelope.deaths != MOST_DEATHS - 1 or self._lease.chosen_tries_of(envelope) is not None:
+            return False
+        # A queue that is full may fail to store the note, and the message must then run without it.
+        return envelope.last_error != LAST_CHANCE and envelope.id not in self._poller.last_chances
 
     def _is_deadly(self, envelope: Envelope) -> bool:
         if envelope.deaths < MOST_DEATHS or self._lease.chosen_tries_of(envelope) is not None:

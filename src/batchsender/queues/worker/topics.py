@@ -11,7 +11,7 @@ SET_ASIDE = Topic(ERROR, "channel %r: set %d message(s) aside as failed; the lat
 JOBS_LEFT_ALONE = Topic(WARNING, "channel %r: left its jobs for their own worker %d time(s); %s")
 ABANDONED = Topic(WARNING, "channel %r: %d message(s) came back after their lease had ended: %s")
 #: It is never throttled, since the last such line before a crash names the likely cause.
-SUSPECT = Topic(WARNING, "channel %r: running %s alone, since %s")
+SUSPECT = Topic(WARNING, "channel %r: running %s as a suspect, since %s")
 LEASE_LOST = Topic(WARNING, "channel %r: lost the lease of %d message(s), which may run twice: %s")
 UNREPORTED = Topic(WARNING, "channel %r: %d message(s) will be given out again: %s")
 OVERDUE = Topic(WARNING, "channel %r: %d renewal(s) of a call past its timeout: %s")

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from ...._core.errors import needs_extra
-from ...envelope import Envelope, pack, repack, unpack
+from ...envelope import Envelope, pack, repack, unpack, with_its_longest_deaths
 from ...errors import QueueError
 from .link import REFUSALS, BeanstalkLink, Hold, Job
 from .tubes import Tubes, envelope_of, whole_seconds
@@ -54,7 +54,8 @@ class Leases(Tubes):
             envelope.attempts += stats["reserves"]
             if deaths := _deaths_in(stats):
                 # One with no room for an envelope is released in place, which blurs the count.
-                envelope.record_deaths(deaths if len(pack(envelope)) <= max_job_bytes else 1)
+                has_room = len(pack(with_its_longest_deaths(envelope))) <= max_job_bytes
+                envelope.record_deaths(deaths if has_room else 1)
             envelope.receipt = Hold(
                 job=job,
                 link=link,

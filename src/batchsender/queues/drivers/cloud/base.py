@@ -17,7 +17,7 @@ import anyio
 
 from ...._core.errors import DestinationError, InvalidMessage
 from ...driver import Driver, Length, Refusal
-from ...envelope import Envelope, pack
+from ...envelope import Envelope, pack, with_its_longest_deaths
 from ...errors import Unsupported
 from .messages import Outgoing, Received
 
@@ -174,7 +174,8 @@ class CloudBase(Driver):
         for each in leased:
             if earlier := each.receipt.receives - 1:
                 # One with no room for an envelope is released in place, which looks like a death.
-                each.record_deaths(earlier if self._wrapped(each, limit) else 1)
+                has_room = self._wrapped(with_its_longest_deaths(each), limit)
+                each.record_deaths(earlier if has_room else 1)
         return leased
 
     async def _open_and_take(self, channel: str, count: int, seconds: int) -> list[Envelope]:

@@ -17,7 +17,7 @@ from .sqlite_connection import CursorClosingConnection
 MOST_CONNECTIONS = 10
 #: An older connection is replaced before use, since a firewall may have dropped it unannounced.
 CONNECTION_SECONDS = 60
-#: A call waits so long for SQLite's lock. It is less than the call's limit, so the error names it.
+#: A call waits so long for SQLite's lock, which is a little less than the limit of a whole call.
 SQLITE_LOCK_SECONDS = CALL_SECONDS - 5
 
 _ASYNCPG = "postgresql+asyncpg"
@@ -99,8 +99,7 @@ class SqlAddress:
             # At stricter levels, workers that compete fail or block each other.
             isolation_level="SERIALIZABLE" if is_sqlite else "READ COMMITTED",
             hide_parameters=True,
-            # SQLite has one writer, and its connections take the lock in no order. A pool is fair.
-            pool_size=1 if is_sqlite else MOST_CONNECTIONS,
+            pool_size=MOST_CONNECTIONS,
             max_overflow=0,
             pool_use_lifo=True,
             pool_recycle=CONNECTION_SECONDS,

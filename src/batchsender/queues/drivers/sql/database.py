@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Table
@@ -27,6 +28,8 @@ class SqlDatabase:
         self._engine, self._kind, self._tables = engine, kind, tables
         kind.equip(engine.sync_engine)
         self._pool = PoolWatch(engine)
+        # SQLite's writers poll for its lock, so one could be passed over until it times out.
+        self._turn_to_write = asyncio.Lock() if kind.has_one_writer else nullcontext()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._is_prepared = False
         self._seen: set[Table] = set()
@@ -44,7 +47,8 @@ class SqlDatabase:
             self._prepare(connection)
             return self._transact(connection, work)
 
-        return await self._in_a_task(prepare_and_work)
+        async with self._turn_to_write:
+            return await self._in_a_task(prepare_and_work)
 
     async def run_if_there(self, table: Table, work: Work[T], otherwise: T) -> T:
         """As `run`, but it makes nothing. A mistyped name should leave no tables behind."""

@@ -38,6 +38,7 @@ class AnyDatabase:
     max_envelope_bytes = 128 * MIB
     keeps_order = False
     has_lateral_joins = False
+    has_one_writer = False
     glance_seconds: float | None = None
 
     def equip(self, engine: Engine) -> None:
@@ -86,7 +87,7 @@ class AnyDatabase:
 
 
 class SQLite(AnyDatabase):
-    keeps_order = True
+    keeps_order = has_one_writer = True
     glance_seconds = 0.25
 
     def equip(self, engine: Engine) -> None:
