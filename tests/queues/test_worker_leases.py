@@ -362,3 +362,20 @@ async def test_a_lease_is_renewed_during_a_slow_report(queue, monkeypatch):
         assert await queue.length("default") == Length(0, 1, 0)
         await anyio.sleep(3)
     assert (runs, await queue.length("default")) == ([1], Length(0, 0, 1))
+
+
+@asyncio_only
+async def test_quick_calls_that_never_wait_still_give_the_loop_a_turn(queue):
+    class Computing(FakeHandler):
+        max_batch_messages = 1
+
+        async def send_batch(self, messages, channel):
+            block_the_loop(0.001)
+            unbroken.append(unbroken[-1] + 1)
+            asyncio.get_running_loop().call_soon(unbroken.append, 0)
+            return []
+
+    unbroken = [0]
+    await queue.publish(range(200), "events")
+    await drain(queue, Computing(), concurrency=1)
+    assert 2 <= max(unbroken) <= 5

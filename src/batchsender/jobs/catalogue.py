@@ -26,7 +26,7 @@ class Catalogue:
         if (known := self.jobs.get(stored.job)) is None:
             raise NotDeployed(f"no job is named {stored.job[:100]!r} in this worker")
         parameters = known._arguments.names
-        if not stored.args.keys() <= parameters:
+        if not parameters.issuperset(stored.args):
             name = min(stored.args.keys() - parameters)[:100]
             raise NotDeployed(f"job {known.name!r} has no parameter {name!r} in this worker")
         for name in stored.hooks:

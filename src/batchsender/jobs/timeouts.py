@@ -19,6 +19,8 @@ class SharedTimer:
         self._time = loop.time
         self._alarm = Alarm(loop, loop.time, self._cancel_the_overdue)
         self._deadlines: dict[anyio.CancelScope, float] = {}
+        #: This loop's own kind of cancel scope. anyio would detect the loop again for each job.
+        self.new_scope = type(anyio.CancelScope())
 
     def watch(self, scope: anyio.CancelScope, seconds: float) -> None:
         deadline = self._deadlines[scope] = self._time() + seconds
@@ -45,7 +47,7 @@ async def within(
     if seconds is None:
         return await work()
     waiting_at = None  # It stays so if the cancellation comes inside a group.
-    with anyio.move_on_after(seconds) if timer is None else anyio.CancelScope() as scope:
+    with anyio.move_on_after(seconds) if timer is None else timer.new_scope() as scope:
         if timer is not None:
             timer.watch(scope, seconds)
         try:

@@ -1,7 +1,8 @@
 """What a handler may tell the worker about a message before it is handled. Jobs use this."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+
+import msgspec
 
 from ..._core.handler import MessageHandler
 from ..._core.message import Message
@@ -11,7 +12,7 @@ from ..envelope import Envelope
 from .job_counts import JobCounts
 
 
-class Advice(NamedTuple):
+class Advice(msgspec.Struct, frozen=True):
     #: Messages of one kind, such as the calls of one job, are paused together in an outage.
     kind: str | None = None
     #: None leaves it to the worker's settings.

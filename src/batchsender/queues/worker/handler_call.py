@@ -9,6 +9,7 @@ from contextvars import copy_context
 from typing import Any
 
 import anyio
+from anyio.lowlevel import checkpoint
 
 from ..._core.handler import Outcome, read_outcome
 from ..._core.message import Message
@@ -20,6 +21,9 @@ from .poller import ChannelPoller
 
 #: How long messages that a handler takes one by one may wait behind each other.
 SLICE_SECONDS = 0.05
+#: Calls that never wait would keep the other slots from sending their requests to the queue. So the
+#: loop gets a turn this often.
+YIELD_SECONDS = 0.004
 
 #: Such a call ends after so many failures, which may be an outage.
 MOST_FAILURES = 10
@@ -55,7 +59,7 @@ class HandlerCall:
     async def _work(self) -> object:
         context, destination, channel = self._context, self._poller.destination, self._poller.name
         send = context.invoker.send
-        ends_at = self.began_at + SLICE_SECONDS
+        ends_at, yields_at = self.began_at + SLICE_SECONDS, self.began_at + YIELD_SECONDS
         while self._current:
             if self._is_blocking():
                 await as_async(self._work_in_a_thread)(ends_at - context.loop.time())
@@ -68,7 +72,11 @@ class HandlerCall:
                 outcome = read_outcome(self._current, None, error)
             else:
                 outcome = read_outcome(self._current, returned, None)
-            self._move_on(outcome, has_time=context.loop.time() < ends_at)
+            now = context.loop.time()
+            self._move_on(outcome, has_time=now < ends_at)
+            if now > yields_at and self._current:
+                await checkpoint()
+                yields_at = context.loop.time() + YIELD_SECONDS
         return []
 
     def _work_in_a_thread(self, seconds: float) -> None:
