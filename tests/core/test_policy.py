@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 from functools import partial, wraps
 from urllib.error import HTTPError
 
@@ -352,6 +353,22 @@ async def test_a_destination_that_hangs_leaves_a_busy_one_half_of_the_slots():
         )
         await asyncio.sleep(1)
         assert p99_delay(trial.producer.events) < 0.5
+
+
+@repeatable
+async def test_calls_that_hang_at_random_do_not_shrink_the_batches():
+    async def handle(messages):
+        await asyncio.sleep(1000 if chance.random() < 0.01 else 0.1)
+
+    chance, most_pending = random.Random(1), 0
+    async with make_sender(GlobalMessageHandler(handle)) as sender:
+        for _ in range(2000):
+            for channel in names(8):
+                sender.enqueue_many([b"x"] * 100, channel)
+            await asyncio.sleep(0.5)
+            most_pending = max(most_pending, sender.stats().pending)
+        await sender.wait_for_idle(1000)
+    assert most_pending < 48_000  # That is the load of one handler_timeout.
 
 
 # Concurrency.

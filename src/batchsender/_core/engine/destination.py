@@ -220,9 +220,18 @@ class Destination:
             fitting = running * self.settings.handler_timeout / 2 / max(seconds, 1e-6)
             self.concurrency.lower_to(max(1, int(min(fitting, self.slots.cap))), now)
         self._crowded_timeouts = 0
+        if running > 1 and 2 * delivered > call.count:
+            self._mark_the_overtaken(call)
         if delivered == call.count:
             crowding = max(1, self.concurrency.value / running)
             self.batch_size.delivered(call.count, call.size, seconds * crowding, now)
+
+    def _mark_the_overtaken(self, answered: Call) -> None:
+        for call in self.slots.running:
+            if call.started_at >= answered.started_at:
+                return  # They are in the order of their starts.
+            if call.count <= answered.count and call.size <= answered.size:
+                call.is_overtaken = True
 
     def record_failure(
         self, call: Call, channel: object, failure: CallFailure, now: float, jitter: float
@@ -247,6 +256,8 @@ class Destination:
 
     def record_timeout(self, call: Call, now: float) -> None:
         """The call was cancelled at its timeout, so it may have been too large."""
+        if call.is_overtaken:
+            return
         if call.count > 1:
             self.batch_size.timed_out(call.count, call.size, now)
         elif call.pool in LIMITED_POOLS and len(self.slots.running) > 1:

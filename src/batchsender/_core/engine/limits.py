@@ -21,18 +21,23 @@ class BatchSizeLimit:
         self._most_bytes = most_bytes
         self._timeout = timeout
         self._is_cut = False
+        #: Until then, it grows only to this count and this size.
         self._held_until = -inf
+        self._ceiling = most_messages, most_bytes
         self._next_hold = timeout
         #: The count and the size of the largest recent batch that was delivered.
         self._proven_messages = 0
         self._proven_bytes = 0
 
     def timed_out(self, count: int, size: int, now: float) -> None:
-        if self._was_size_the_cause(count, size) and now >= self._held_until:
+        self._cut(ceil(count / 3), ceil(size / 3) or self.bytes)
+        if not self._was_size_the_cause(count, size):
+            return
+        self._ceiling = self.messages, self.bytes
+        if now >= self._held_until:
             # Some destinations are quick up to a size and hang above it, so trials grow rarer.
             self._held_until = now + self._next_hold
             self._next_hold = min(2 * self._next_hold, 20 * self._timeout)
-        self._cut(ceil(count / 3), ceil(size / 3) or self.bytes)
 
     def too_large(self, count: int, size: int, now: float) -> None:
         if self._was_size_the_cause(count, size):
@@ -41,6 +46,7 @@ class BatchSizeLimit:
             self._cut(self.messages, ceil(size / 2))
         else:
             self._cut(ceil(count / 2), self.bytes)
+        self._ceiling = self.messages, self.bytes
 
     def allow_growth(self) -> None:
         """A single message has failed in the same way, so the size may not have been the cause."""
@@ -52,12 +58,14 @@ class BatchSizeLimit:
             self._proven_messages = count
         if size > self._proven_bytes:
             self._proven_bytes = size
-        if not self._is_cut or now < self._held_until or seconds > 0.6 * self._timeout:
+        if not self._is_cut or seconds > 0.6 * self._timeout:
             return
+        is_held = now < self._held_until
+        most, most_bytes = self._ceiling if is_held else (self._most_messages, self._most_bytes)
         # A destination that is slow for any size would never grow by proportion alone.
         growth = max(1.1, min(self._timeout / 3 / max(seconds, 1e-6), 1e9))
-        self.messages = min(max(self.messages, ceil(count * growth)), self._most_messages)
-        self.bytes = min(max(self.bytes, ceil(size * growth)), self._most_bytes)
+        self.messages = min(max(self.messages, ceil(count * growth)), most)
+        self.bytes = min(max(self.bytes, ceil(size * growth)), most_bytes)
         self._is_cut = self.messages < self._most_messages or self.bytes < self._most_bytes
 
     def _was_size_the_cause(self, count: int, size: int) -> bool:

@@ -35,6 +35,8 @@ class Call(msgspec.Struct, eq=False):
     #: Its messages and their bytes.
     count: int = 0
     size: int = 0
+    #: A batch at least as large began later and was delivered, so this one is not too large.
+    is_overtaken: bool = False
 
     def is_slow(self, timed_out: bool, now: float) -> bool:
         return timed_out or now - self.started_at >= SLOW_SECONDS
