@@ -21,7 +21,7 @@ class BatchSizeLimit:
         self._most_bytes = most_bytes
         self._timeout = timeout
         self._is_cut = False
-        #: Until then, it grows only to this count and this size.
+        #: Until this time, it grows only to the count and the size in `_ceiling`.
         self._held_until = -inf
         self._ceiling = most_messages, most_bytes
         self._next_hold = timeout

@@ -105,10 +105,9 @@ class Selection:
 
     def is_suspect(self, envelope: Envelope) -> bool:
         """No two run at once in a process, so the one that kills it cannot doom the other."""
-        deaths = envelope.deaths
-        return deaths >= SUSPECT_FROM_DEATHS or (
-            deaths > 0 and self._lease.is_on_last_try(envelope)
-        )
+        if not envelope.deaths:
+            return False
+        return envelope.deaths >= SUSPECT_FROM_DEATHS or self._lease.is_on_last_try(envelope)
 
     def _most_suspect_first(self, envelope: Envelope) -> tuple[int, int, bool]:
         has_no_last_chance = envelope.last_error != LAST_CHANCE
