@@ -14,7 +14,7 @@ from .._core.blocking.sender import BlockingSender
 from .._core.errors import ConfigurationError, DestinationError
 from .._core.handler import MessageHandler
 from .._core.message import Message
-from .._core.runtime.adapters import GlobalMessageHandler
+from .._core.runtime.adapters import GlobalMessageHandler, check_function
 from .._core.sender import QueueMessageSender
 from .._core.typed_channel import ChannelView
 from ..jobs import Job, Jobs
@@ -41,6 +41,7 @@ class _NamedFunction(GlobalMessageHandler):
     """Keeps the messages if the function turns out to be a factory, which its signature hid."""
 
     def __init__(self, action: Any, target: str) -> None:
+        check_function(target, action)  # The base class's check would call it "action".
         super().__init__(action)
         self._target = target
 
@@ -88,8 +89,6 @@ def _is_in(jobs: Jobs, thing: object) -> bool:
 def _fault_of_its_signature(found: Any) -> str | None:
     if not callable(found):
         return f"is of type {type(found).__name__}; {_CHOICES}"
-    if inspect.isgeneratorfunction(found) or inspect.isasyncgenfunction(found):
-        return "yields, so calling it would do nothing; have it return the messages that failed"
     try:
         signature = inspect.signature(found)
     except ValueError:
