@@ -56,6 +56,10 @@ class TestBeanstalk(QueueContract):
         self.moment = 0.6  # The server gives ages in whole seconds.
         await super().test_it_says_how_long_the_next_message_has_waited(queue)
 
+    async def test_a_delayed_message_has_waited_only_since_it_became_due(self, queue):
+        self.moment = 0.6  # The delay is then rounded up by more than an age can be wrong.
+        await super().test_a_delayed_message_has_waited_only_since_it_became_due(queue)
+
     @pytest.fixture
     def restart_server(self, server):
         return server.restart

@@ -55,12 +55,16 @@ class LookingTests(Base):
             with pytest.raises(Unsupported):
                 await queue.waiting_since("events")
             return
-        due_at = time.time() + 2 * self.moment
-        await queue.publish(range(2), "events", delay=2 * self.moment)
+        delay = 2 * self.moment
+        earliest = time.time() + 0.9 * delay
+        await queue.publish(range(2), "events", delay=delay)
+        if "age before a lease" not in self.lacks:
+            with anyio.fail_after(PATIENCE_SECONDS):  # Some services round a delay up.
+                while (since := await queue.waiting_since("events")) is None:
+                    await anyio.sleep(0.05)
+            assert since >= earliest
         await self.take(queue, 1)
-        since = await queue.waiting_since("events")
-        assert since is not None
-        assert since >= due_at - self.moment
+        assert (await queue.waiting_since("events") or 0) >= earliest
 
     @pytest.mark.parametrize("state", ["pending", "failed"])
     async def test_one_message_is_found_and_deleted_by_its_id(
